@@ -1,0 +1,18 @@
+"""Kernel CCA in JAX: how a computation X → H → Y routes information through its hidden state."""
+
+from rjax.kernels.custom import Kernel
+from rjax.kernels.dot import Linear, Polynomial
+from rjax.kernels.fitted import FittedKernel
+from rjax.kernels.labels import Delta, Hamming
+from rjax.kernels.radial import RBF, Matern
+from rjax.kernels.rescaled import Standardized, Whitened
+from rjax.routing.diagnostics import ConvergenceWarning
+from rjax.routing.grams import center, fit_kernel, gram, route_grams
+from rjax.routing.methods import Exact, Fourier, Nystrom
+from rjax.routing.observe import observe
+from rjax.routing.results import CCA, Routing, Summary
+from rjax.routing.route import cca, route
+from rjax.routing.whitened import WhitenedView, cross_covariance, whiten
+from rjax.solvers.ridge import Relative
+from rjax.stats.evaluate import Evaluation, evaluate
+from rjax.stats.validate import Validation, validate

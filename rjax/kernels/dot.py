@@ -1,0 +1,93 @@
+"""Kernels of the dot product. Both have finite features."""
+
+import collections
+import dataclasses
+import itertools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from rjax.kernels.base import BaseKernel
+from rjax.kernels.distances import squared_norms
+from rjax.kernels.rescaled import Affine
+from rjax.kernels.sample import Sample
+from rjax.numerics import linalg
+from rjax.numerics.checks import Valid, require_count, require_scalar
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree, static
+
+
+@pytree
+class Linear(BaseKernel):
+    """k(a, b) = a·b, which gives classical CCA."""
+
+    @property
+    def ignores_offsets(self) -> bool:
+        return True
+
+    def fit(self, sample: Sample) -> Affine:
+        return Affine(self, lax.stop_gradient(sample.column_means()), reduced_only=True)
+
+    def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
+        return matmul(a.astype(dtype), b.astype(dtype).T)
+
+    def feature_count(self, width: int) -> int:
+        return width
+
+    def features(self, rows: Array, dtype: np.dtype) -> Array:
+        return rows.astype(dtype)
+
+
+@pytree
+class Polynomial(BaseKernel):
+    """k(a, b) = (a·b / length² + offset)^degree.
+
+    A `length` of None is the root mean square norm of the rows, so that their unit does not matter.
+    """
+
+    degree: int = static(default=2)
+    offset: ArrayLike = 1.0
+    length: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        require_count("kernel: the degree of Polynomial", self.degree)
+
+    def check(self, name: str, rows: Array) -> Valid:
+        valid = require_scalar(f"the offset of the kernel on {name}", self.offset, zero_ok=True)
+        if self.length is None:
+            return valid
+        return valid & require_scalar(f"the length of the kernel on {name}", self.length)
+
+    def fit(self, sample: Sample) -> "Polynomial":
+        if self.length is not None:
+            return self
+        mean_square = sample.mean(lambda rows: squared_norms(rows)[:, None])[0]
+        return dataclasses.replace(self, length=linalg.nonzero(linalg.safe_sqrt(mean_square)))
+
+    def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
+        products = matmul(self._scaled(a, dtype), self._scaled(b, dtype).T)
+        return (products + jnp.asarray(self.offset, dtype)) ** int(self.degree)
+
+    def feature_count(self, width: int) -> int:
+        return math.comb(width + self.degree, self.degree) - 1
+
+    def features(self, rows: Array, dtype: np.dtype) -> Array:
+        root = linalg.safe_sqrt(jnp.asarray(self.offset, dtype))
+        padded = jnp.hstack([jnp.full((len(rows), 1), root), self._scaled(rows, dtype)])
+        columns, multiplicity = _monomials(padded.shape[1], self.degree)
+        return math.prod(padded[:, column] for column in columns.T) * np.sqrt(multiplicity).astype(
+            dtype
+        )
+
+    def _scaled(self, rows: Array, dtype: np.dtype) -> Array:
+        return rows.astype(dtype) / jnp.asarray(self.length, dtype)
+
+
+def _monomials(width: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each monomial's columns and multinomial coefficient, but for the constant one."""
+    terms = list(itertools.combinations_with_replacement(range(width), degree))[1:]
+    repeats = [math.prod(map(math.factorial, collections.Counter(t).values())) for t in terms]
+    return np.array(terms, np.int32), math.factorial(degree) / np.array(repeats, float)

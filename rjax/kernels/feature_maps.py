@@ -1,0 +1,118 @@
+"""Finite features for a fitted kernel: its own, or those of Nyström or Fourier."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rjax.kernels import subsample
+from rjax.kernels.base import BaseKernel
+from rjax.kernels.distances import squared_norms
+from rjax.kernels.sample import Sample
+from rjax.numerics import linalg
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+
+_AUDIT_ROWS = 256
+
+
+class Features(NamedTuple):
+    """Features (n, m) of some rows, and for each row the squared norm (n,) that they miss."""
+
+    values: Array
+    missed: Array
+
+
+@pytree
+class Explicit:
+    """A kernel's own finite features."""
+
+    kernel: BaseKernel
+
+    def __call__(self, rows: Array, dtype: np.dtype) -> Array:
+        return self.kernel.features(rows, dtype)
+
+    def features(self, rows: Array, dtype: np.dtype) -> Features:
+        return Features(self(rows, dtype), jnp.zeros(len(rows), dtype))
+
+    def expand(self, coefficients: Array) -> tuple["Basis", Array]:
+        """A basis and coefficients on it, for functions with `coefficients` on the features."""
+        return self, coefficients
+
+
+@pytree
+class Sections:
+    """The functions k(·, anchorⱼ) − meanⱼ."""
+
+    kernel: BaseKernel
+    anchors: Array
+    means: Array
+
+    def __call__(self, rows: Array, dtype: np.dtype) -> Array:
+        return self.kernel.gram(rows, self.anchors, dtype, reduced=True) - self.means
+
+
+Basis = Explicit | Sections
+
+
+@pytree
+class Landmarks:
+    """Nyström features: coordinates in the flat that passes through the landmarks' features.
+
+    Measuring from the landmarks' mean, not from 0, spends no digits on the kernel's constant part.
+    """
+
+    sections: Sections
+    whitener: Array
+
+    def features(self, rows: Array, dtype: np.dtype) -> Features:
+        raw = self.sections(rows, dtype)
+        level = raw.mean(1)
+        values = matmul(raw - level[:, None], self.whitener)
+        norms = self.sections.kernel.diagonal(rows, dtype) - 2 * level - self.sections.means.mean()
+        return Features(values, norms - squared_norms(values))
+
+    def expand(self, coefficients: Array) -> tuple[Basis, Array]:
+        expanded = matmul(self.whitener, coefficients)
+        return self.sections, expanded - expanded.mean(0)
+
+
+FeatureMap = Explicit | Landmarks
+
+
+def nystrom(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Landmarks:
+    """Features on `count` landmarks. With as many as there are rows, they are exact."""
+    anchors = sample.data
+    if count < len(sample):
+        anchors = sample.take(subsample.at_random(sample, count, key))
+    elif sample.weights is not None:
+        anchors = jnp.where(sample.weights[:, None] > 0, anchors, sample.anchor())
+    gram = kernel.gram(anchors, anchors, sample.dtype, reduced=True)
+    means = gram.mean(0)
+    centred = gram - means - means[:, None] + means.mean()
+
+    size = linalg.nonzero(jnp.maximum(jnp.diag(centred).mean(), jnp.abs(jnp.diag(gram)).mean()))
+    jitter = len(anchors) * linalg.epsilon(sample.dtype)
+    # Centring leaves the constant vector null; adding a multiple of 11ᵀ changes nothing else.
+    unit = linalg.unit_of(size)
+    padded = centred / unit + 1 / len(anchors)
+    factor = linalg.cholesky(linalg.add_diagonal(linalg.symmetrize(padded), jitter * size / unit))
+    whitener = linalg.invert_lower(factor).T * lax.rsqrt(unit)
+    return Landmarks(Sections(kernel, anchors, means), whitener)
+
+
+def fourier(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Explicit:
+    return Explicit(kernel.with_fourier_features(key, sample.data.shape[1], count, sample.dtype))
+
+
+def gram_error(kernel: BaseKernel, features: Explicit, sample: Sample) -> Array:
+    """‖G − Ĝ‖ / ‖G‖ in the trace norm, for the centred Gram matrix of a subsample."""
+    index, weights = subsample.by_radius(sample, _AUDIT_ROWS)
+    kernel, features, rows = lax.stop_gradient((kernel, features, sample.take(index)))
+    root = jnp.sqrt(weights / weights.sum())
+    centring = jnp.diag(root) - jnp.outer(root, root**2)
+    exact = matmul(centring, matmul(kernel.gram(rows, rows, sample.dtype, reduced=True), centring.T))
+    values = matmul(centring, features(rows, sample.dtype))
+    error = (exact - matmul(values, values.T)) / linalg.nonzero(jnp.trace(exact))
+    return jnp.abs(jnp.linalg.eigvalsh(linalg.zero_unless_finite(error))).sum()

@@ -1,0 +1,123 @@
+"""From what a user passes as a view to checked (N, d) rows on the device."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rjax.kernels.base import BaseKernel
+from rjax.numerics.checks import Valid, evaluate_now, require, require_finite
+from rjax.numerics.control import is_traced
+
+# Squares and their sums must stay well inside the dtype's range.
+_WIDEST_SPREAD = {"float32": 1e14, "float64": 1e140}
+_LARGE_OFFSET = 16
+
+
+def as_numbers(name: str, data: Any) -> Array | np.ndarray:
+    """A real array, left on the host if it came from there."""
+    if np.ma.is_masked(data):
+        raise ValueError(f"{name} has masked entries; fill them, and give their rows weight 0")
+    try:
+        array = data if isinstance(data, Array) else np.asarray(data)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} is not an array: {error}") from error
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
+    if isinstance(array, np.ndarray):
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array
+
+
+def as_view(name: str, data: Any) -> Array | np.ndarray:
+    array = as_numbers(name, data)
+    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
+        raise ValueError(f"{name} must have shape (N, d) or (N,), not {array.shape}")
+    if array.ndim == 2:
+        return array
+    return evaluate_now(lambda flat: flat[:, None], array) if not is_traced(array) else array[:, None]
+
+
+def compute_dtype(*arrays: Array | np.ndarray | None) -> np.dtype:
+    """float64 if it is enabled and some array has it, else float32."""
+    wide = any(a is not None and a.dtype.kind == "f" and a.dtype.itemsize >= 8 for a in arrays)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64) if wide else np.float32)
+
+
+def find_origin(view: Array | np.ndarray, kernel: BaseKernel, dtype: np.dtype) -> Array | None:
+    """A point to subtract before rounding to `dtype`, where an offset would swamp the spread."""
+    if not (kernel.ignores_offsets and _is_wider(view, dtype)):
+        return None
+    low, high = (extreme(np.asarray(view), 0).astype(np.float64) for extreme in (np.min, np.max))
+    with np.errstate(all="ignore"):
+        origin = np.where(np.abs(low) > _LARGE_OFFSET * (high - low), low, 0).astype(dtype)
+    return _to_device(origin) if origin.any() and np.isfinite(origin).all() else None
+
+
+def checked_rows(
+    name: str, data: Any, kernel: BaseKernel, origin: Array | None = None
+) -> tuple[Array, Valid]:
+    """The rows less `origin`, and whether they and the kernel's parameters are valid."""
+    view = as_view(name, data)
+    if origin is not None and view.shape[1] == len(origin):
+        view = _measure_from(view, origin)
+    rows = view if isinstance(view, Array) else _to_device(_narrow(name, view, kernel))
+    return rows, kernel.check(name, rows) & require_finite(name, rows)
+
+
+def require_spread(name: str, view: Array | np.ndarray, dtype: np.dtype) -> Valid:
+    """Refuse a view whose variance would overflow, or underflow and pass for a constant."""
+    if not jnp.issubdtype(view.dtype, jnp.floating) or view.dtype == jnp.float16:
+        return True
+    if isinstance(view, np.ndarray) and _is_wider(view, dtype):
+        spread = np.ptp(view, 0).max()
+    else:
+        spread = evaluate_now(_spread, view, dtype)
+    limit = _WIDEST_SPREAD[dtype.name]
+    return require(
+        evaluate_now(lambda s: (s == 0) | ((s >= 1 / limit) & (s <= limit)), spread),
+        f"the spread of {name} is outside {1 / limit:g} to {limit:g}, "
+        f"which {dtype.name} cannot square; rescale it",
+    )
+
+
+@jax.jit(static_argnums=1)
+def _spread(view: Array, dtype: np.dtype) -> Array:
+    return jnp.max(view.max(0).astype(dtype) - view.min(0).astype(dtype))
+
+
+def _is_wider(view: Array | np.ndarray, dtype: np.dtype) -> bool:
+    """Whether the values are at hand, and may have more digits than `dtype`."""
+    digits = view.dtype.itemsize + (view.dtype.kind in "iu")
+    return digits > dtype.itemsize and not is_traced(view)
+
+
+def _measure_from(view: Array | np.ndarray, origin: Array) -> Array | np.ndarray:
+    if is_traced((view, origin)):
+        return jnp.asarray(view, origin.dtype) - origin
+    shifted = np.empty(view.shape, origin.dtype)
+    with np.errstate(all="ignore"):
+        return np.subtract(view, np.asarray(origin), out=shifted, dtype=np.float64)
+
+
+def _narrow(name: str, view: np.ndarray, kernel: BaseKernel) -> np.ndarray:
+    """Cast to a dtype that JAX has enabled, without wrapping integers or merging labels."""
+    target = jax.dtypes.canonicalize_dtype(np.float64 if view.dtype.itemsize > 8 else view.dtype)
+    if target == view.dtype:
+        return view
+    with np.errstate(all="ignore"):
+        narrow = view.astype(target if kernel.compares_labels else np.float32)
+    if kernel.compares_labels and np.isfinite(view).all() and not np.array_equal(narrow, view):
+        wrapped = view.dtype.kind in "iu"
+        if wrapped or len(np.unique(narrow)) < len(np.unique(view)):
+            raise ValueError(
+                f"{name} has labels that do not fit {target}; renumber them with "
+                "numpy.unique(..., return_inverse=True), or enable jax_enable_x64"
+            )
+    return narrow
+
+
+def _to_device(array: np.ndarray) -> Array:
+    return evaluate_now(jnp.asarray, array)

@@ -1,0 +1,89 @@
+"""Bounded sets of distinct rows that stand for a weighted sample."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rjax.kernels.sample import Sample
+from rjax.numerics import linalg
+
+_POOL_ROWS = 8192
+
+
+def by_radius(sample: Sample, count: int) -> tuple[Array, Array]:
+    """Positions and weights of rows at quantiles of the distance to the mean.
+
+    Up to the size of the pool, the choice does not depend on the order of the rows.
+    """
+    index, weights, order = _distinct_pool(sample, _POOL_ROWS, jax.random.key(0))
+    count = min(count, len(index))
+    chosen, weights = _thin(weights[order], jnp.full(count, 0.5, sample.dtype))
+    return index[order[chosen]], weights
+
+
+def at_random(sample: Sample, count: int, key: Array) -> Array:
+    """Positions of `count` rows, one from each stretch of equal weight.
+
+    The choice does not change when the values move a little, so results stay differentiable.
+    """
+    pool_key, key = jax.random.split(key)
+    index, weights, _ = _distinct_pool(sample, max(_POOL_ROWS, 4 * count), pool_key)
+    return index[_thin(weights, _offsets(key, count, sample.dtype))[0]]
+
+
+def _distinct_pool(sample: Sample, size: int, key: Array) -> tuple[Array, Array, Array]:
+    """Up to `size` positions; their weights, with equal rows merged; their order by radius."""
+    dtype = sample.dtype
+    given = None if sample.weights is None else lax.stop_gradient(sample.weights)
+    if len(sample) <= size:
+        index = jnp.arange(len(sample), dtype=jnp.int32)
+        weights = jnp.ones(len(sample), dtype) if given is None else given
+    else:
+        offsets, weights = _offsets(key, size, dtype), jnp.ones(size, dtype)
+        if given is None:
+            index = jnp.minimum(_levels(offsets) * len(sample), len(sample) - 1).astype(jnp.int32)
+        else:
+            index = _quantiles(given, offsets)
+    weights = weights / weights.sum()
+
+    rows = lax.stop_gradient(sample.take(index))
+    centred = rows.astype(dtype) - jnp.sum(weights[:, None] * rows.astype(dtype), 0)
+    tie_break = np.cos(np.arange(1, rows.shape[1] + 1) ** 2.0).astype(dtype)
+    order = jnp.lexsort((weights == 0, jnp.sum(centred * tie_break, 1), jnp.sum(centred**2, 1)))
+
+    ranked = rows[order]
+    is_new = jnp.any(ranked != jnp.roll(ranked, 1, 0), 1)
+    first = lax.cummax(jnp.where(is_new, jnp.arange(len(rows)), 0))
+    return index, jnp.zeros_like(weights).at[order[first]].add(weights[order]), order
+
+
+def _thin(weights: Array, offsets: Array) -> tuple[Array, Array]:
+    """Choose len(offsets) positions: all of positive weight if they fit, else a weighted sample."""
+    count = len(offsets)
+    present = jnp.count_nonzero(weights)
+    everything = jnp.nonzero(weights, size=count, fill_value=jnp.argmax(weights))[0]
+    own_weights = jnp.where(jnp.arange(count) < present, weights[everything], 0)
+
+    # The cap keeps one much-repeated row from taking all the places.
+    chance = jnp.minimum(weights, 1 / count)
+    drawn = _quantiles(chance, offsets)
+    drawn_weights = weights[drawn] / linalg.nonzero(chance[drawn])
+
+    fits = present <= count
+    chosen = jnp.where(fits, everything.astype(jnp.int32), drawn)
+    return chosen, jnp.where(fits, own_weights, drawn_weights)
+
+
+def _offsets(key: Array, count: int, dtype: np.dtype) -> Array:
+    # Drawn in one dtype, so that float32 and float64 choose the same rows.
+    return jax.random.uniform(key, (count,), jnp.float32, 0.01, 0.99).astype(dtype)
+
+
+def _levels(offsets: Array) -> Array:
+    return (jnp.arange(len(offsets), dtype=offsets.dtype) + offsets) / len(offsets)
+
+
+def _quantiles(weights: Array, offsets: Array) -> Array:
+    cumulative = jnp.cumsum(weights)
+    return jnp.searchsorted(cumulative, _levels(offsets) * cumulative[-1]).astype(jnp.int32)

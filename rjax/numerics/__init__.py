@@ -1,0 +1,1 @@
+"""Array plumbing that every layer shares."""

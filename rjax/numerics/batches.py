@@ -1,0 +1,84 @@
+"""Passes over rows in batches, so that working memory does not grow with their number."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+T = TypeVar("T")
+
+BATCH_ROWS = 4096
+_PAIRWISE_ELEMENTS = 2**22
+
+
+class Batch(NamedTuple):
+    """Rows, their weights and their positions. A row that was already seen has weight 0."""
+
+    rows: Any
+    weights: Array
+    index: Array
+
+
+def fold_batches(
+    summarize: Callable[[Batch], T],
+    merge: Callable[[T, T], T],
+    rows: Any,
+    weights: Array | None,
+    dtype: DTypeLike,
+) -> T:
+    """Merge the summaries of all batches of `rows`, a pytree of aligned arrays.
+
+    `weights` sum to 1, and None is uniform. A summary of zeros must be neutral for `merge`.
+    """
+    total = len(jax.tree.leaves(rows)[0])
+    count, size = _even_batches(total, BATCH_ROWS)
+
+    def summary(number: Array | int) -> T:
+        start = jnp.minimum(number * size, total - size)
+        index = start + jnp.arange(size, dtype=start.dtype)
+        share = 1 / total if weights is None else lax.dynamic_slice_in_dim(weights, start, size)
+        batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
+        return summarize(Batch(batch, (index >= number * size).astype(dtype) * share, index))
+
+    if count == 1:
+        return summary(0)
+    recomputed = jax.checkpoint(summary, prevent_cse=False)
+    numbers = jnp.arange(count, dtype=jnp.int32)
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(recomputed, numbers[0]))
+    return lax.scan(lambda so_far, i: (merge(so_far, recomputed(i)), None), empty, numbers)[0]
+
+
+def sum_batches(
+    summarize: Callable[[Batch], T], rows: Any, weights: Array | None, dtype: DTypeLike
+) -> T:
+    return fold_batches(summarize, lambda a, b: jax.tree.map(jnp.add, a, b), rows, weights, dtype)
+
+
+def map_batches(transform: Callable[[Array], Array], rows: Array, limit: int = BATCH_ROWS) -> Array:
+    """`transform(rows)` for a function that treats each row alone."""
+    count, size = _even_batches(len(rows), limit)
+    if count == 1:
+        return transform(rows)
+    recomputed = jax.checkpoint(transform, prevent_cse=False)
+    part = jax.eval_shape(recomputed, rows[:size])
+
+    def fill(number: Array, output: Array) -> Array:
+        # Both slices clamp their start, so the last batch overlaps the one before it.
+        result = recomputed(lax.dynamic_slice_in_dim(rows, number * size, size))
+        return lax.dynamic_update_slice_in_dim(output, result, number * size, 0)
+
+    return lax.fori_loop(0, count, fill, jnp.zeros((len(rows), *part.shape[1:]), part.dtype))
+
+
+def pairwise(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """The matrix of a function of two rows, without an (n, m, d) intermediate."""
+    against_b = jax.vmap(lambda row: jax.vmap(lambda other: function(row, other))(b))
+    return map_batches(against_b, a, max(8, _PAIRWISE_ELEMENTS // b.size))
+
+
+def _even_batches(total: int, limit: int) -> tuple[int, int]:
+    count = max(1, -(-total // limit))
+    return count, -(-total // count)

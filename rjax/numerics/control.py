@@ -1,0 +1,57 @@
+"""Control over what JAX's transformations do."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def run_if(needed: Array, compute: Callable[..., T], *operands: Any, otherwise: T) -> T:
+    """`compute(*operands)` if needed. Not differentiable.
+
+    Under `vmap`, `lax.cond` always runs both branches. This loop of at most one turn is skipped
+    unless some member of the batch needs it.
+    """
+
+    def turn(state: tuple[Array, T]) -> tuple[Array, T]:
+        # The barrier keeps XLA from hoisting the work out of the loop.
+        flag, inputs = lax.optimization_barrier((state[0], operands))
+        return jnp.zeros_like(flag), compute(*inputs)
+
+    return lax.while_loop(lambda state: state[0], turn, (needed, otherwise))[1]
+
+
+def first_order_only(tree: T) -> T:
+    """Pass the inputs of a derivative rule through this: differentiating the rule then raises."""
+    return jax.tree.map(_undifferentiable, tree)
+
+
+@jax.custom_jvp
+def _undifferentiable(value: Array) -> Array:
+    return value
+
+
+@_undifferentiable.defjvp
+def _refuse(primals: Any, tangents: Any) -> NoReturn:
+    raise NotImplementedError("rjax gives first derivatives only; second derivatives are refused")
+
+
+def nan_unless(valid: Array | bool, tree: T) -> T:
+    """Turn every float in `tree`, and its gradient, into NaN unless `valid`."""
+
+    def spoil(leaf: Array) -> Array:
+        leaf = jnp.asarray(leaf)
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return leaf * jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
+
+    return jax.tree.map(spoil, tree)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

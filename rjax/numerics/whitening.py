@@ -1,0 +1,48 @@
+"""The inverse square root of a covariance matrix that may be singular."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rjax.numerics import linalg
+from rjax.numerics.control import run_if
+from rjax.numerics.linalg import matmul
+
+# In units of ε: an eigenvalue of the correlation matrix is null below the larger of these two.
+_NULL_RELATIVE = 20  # times the top eigenvalue: the error of `eigh`
+_NULL_ABSOLUTE = 200  # the error of a long sum of equal terms, as one-hot features give
+
+
+class Whitening(NamedTuple):
+    """`matrix`ᵀ (C + λI) `matrix` is the identity, except for zero columns where rank is lost."""
+
+    matrix: Array
+    kept: Array
+
+
+def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
+    """Whiten C + λI, dropping the directions that rounding cannot tell from null."""
+    dtype, size = covariance.dtype, len(covariance)
+    eps = linalg.epsilon(dtype)
+    diagonal = jnp.diag(covariance) + ridge
+    varies = diagonal > jnp.finfo(dtype).tiny / eps
+    rescale = lax.stop_gradient(jnp.where(varies, lax.rsqrt(diagonal), 0))
+    correlation = rescale[:, None] * linalg.add_diagonal(covariance, ridge) * rescale
+
+    unchanged = (jnp.eye(size, dtype=dtype), jnp.ones(size, bool))
+
+    def range_basis(matrix: Array) -> tuple[Array, Array]:
+        values, vectors = jnp.linalg.eigh(linalg.zero_unless_finite(matrix))
+        kept = values > eps * jnp.maximum(_NULL_RELATIVE * values[-1], _NULL_ABSOLUTE)
+        basis = jnp.where(kept, vectors * lax.rsqrt(values), 0)
+        # At full rank the Cholesky factor alone keeps the result smooth in the data.
+        return jnp.where(kept.all(), unchanged[0], basis), kept
+
+    may_be_singular = ~(ridge > 4 * _NULL_RELATIVE * eps * jnp.trace(covariance)) | ~varies.all()
+    basis, kept = run_if(
+        may_be_singular, range_basis, lax.stop_gradient(correlation), otherwise=unchanged
+    )
+    reduced = matmul(basis.T, matmul(correlation, basis))
+    padded = linalg.add_diagonal(linalg.symmetrize(reduced), (~kept).astype(dtype))
+    return Whitening(rescale[:, None] * linalg.divide_right(basis, padded), kept)

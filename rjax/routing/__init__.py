@@ -1,0 +1,1 @@
+"""Kernel CCA and routing: the public functions and their results."""

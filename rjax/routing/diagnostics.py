@@ -1,0 +1,83 @@
+"""What a result says about each view, and why it may not be trusted."""
+
+import warnings
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from rjax.numerics.control import is_traced
+from rjax.numerics.pytree import pytree, static
+from rjax.solvers.modes import PairDiagnostics
+
+_USE_FLOAT64 = "pass float64 with jax_enable_x64 on"
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """An eager call returned `converged=False`."""
+
+
+@pytree
+class ViewDiagnostics:
+    """How one view was represented and regularised.
+
+    Attributes:
+        effective_dimension: tr P, the number of directions that the ridge lets through.
+        ridge: λ.
+        relative_ridge: λ / tr C.
+        resolved: False if the ridge is too small for the dtype.
+        approximation_error: The share of the view's variance that its features get wrong. It is 0
+            for an exact view, and as a rule exceeds the error in σ and τ.
+        bandwidth: The kernel's bandwidth, if it has one.
+        rank: The directions kept by the primal solver; at ridge 0, the view's numerical rank.
+        form: "gram" for the dual solver; "features", "nystrom" or "fourier" for the primal.
+    """
+
+    effective_dimension: Float[Array, ""]
+    ridge: Float[Array, ""]
+    relative_ridge: Float[Array, ""]
+    resolved: Bool[Array, ""]
+    approximation_error: Float[Array, ""]
+    bandwidth: Float[Array, ""] | None
+    rank: Int[Array, ""] | None
+    form: str = static()
+
+
+def find_problems(
+    views: Mapping[str, ViewDiagnostics], pairs: Mapping[str, PairDiagnostics]
+) -> list[str]:
+    """Why a concrete, unbatched result did not converge: a sentence for each cause."""
+    problems = []
+    for name, view in views.items():
+        dtype, relative = view.ridge.dtype, float(view.relative_ridge)
+        remedy = "raise it" if dtype == np.float64 else f"raise it, or {_USE_FLOAT64}"
+        if not view.resolved and np.isfinite(relative):
+            problems.append(
+                f"the ridge on {name}, {relative:.1e} of its variance, is too small for {dtype} "
+                f"with this kernel; {remedy}"
+            )
+        elif not np.isfinite(view.effective_dimension):
+            problems.append(
+                f"{name} has a bad value, or its kernel overflows {dtype} or is not positive "
+                "semi-definite"
+            )
+    dual = any(view.form == "gram" for view in views.values())
+    for name, pair in ({} if problems else pairs).items():
+        if not pair.converged:
+            cause = "the iteration stalled" if dual else "the features are too nearly collinear"
+            problems.append(
+                f"for the {name}, {cause} (residual {float(pair.residual):.1e}); "
+                f"raise the ridge, lower k, or {_USE_FLOAT64}"
+            )
+    return problems
+
+
+def announce(converged: Array, values: Array, problems: Callable[[], list[str]]) -> None:
+    """Raise if an eager call gave no numbers, and warn if it gave doubtful ones."""
+    if is_traced((converged, values)) or converged:
+        return
+    message = "; ".join(problems())
+    if not np.isfinite(values).all():
+        raise ValueError(message)
+    warnings.warn(f"not converged: {message}", ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,106 @@
+"""Which solver runs, and how each view is represented: a function of shapes and static options."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from rjax.kernels.base import BaseKernel
+from rjax.numerics.batches import BATCH_ROWS
+from rjax.routing.methods import Exact, Fourier, Method, Nystrom
+
+QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
+DEFAULT_LANDMARKS = 1024
+
+Form = Literal["gram", "features", "nystrom", "fourier"]
+
+
+class ViewShape(NamedTuple):
+    name: str
+    kernel: BaseKernel
+    width: int
+    unregularized: bool = False
+
+
+class ViewPlan(NamedTuple):
+    """`size` is what was asked of the approximation, and `count` the features that result."""
+
+    form: Form
+    size: int
+    count: int
+
+
+class Plan(NamedTuple):
+    rows: int
+    views: tuple[ViewPlan, ...]
+    method: Method
+
+    @property
+    def is_dual(self) -> bool:
+        return self.views[0].form == "gram"
+
+    def working_bytes(self, dtype: np.dtype) -> int:
+        """Roughly the peak memory of a fit, beyond its input."""
+        if self.is_dual:
+            return (3 * len(self.views) + 1) * self.rows**2 * dtype.itemsize
+        counts = [view.count for view in self.views]
+        squares = 6 * sum(count**2 for count in counts) + 6 * max(counts) ** 2
+        return (squares + 4 * min(self.rows, BATCH_ROWS) * sum(counts)) * dtype.itemsize
+
+
+def make_plan(rows: int, views: Sequence[ViewShape], method: Method | None) -> Plan:
+    if not isinstance(method, Method | None):
+        raise ValueError(f"method must be Exact(), Nystrom(m), Fourier(m) or None, not {method!r}")
+    sizes = _sizes(method, len(views))
+    plans = [_plan_view(rows, v, method, size) for v, size in zip(views, sizes, strict=True)]
+
+    if any(plan.form in ("nystrom", "fourier") for plan in plans):
+        ran = method or Nystrom(DEFAULT_LANDMARKS)
+    else:
+        ran = Exact()
+        if any(plan.form == "gram" for plan in plans) and not any(v.unregularized for v in views):
+            return Plan(rows, (ViewPlan("gram", rows, rows),) * len(views), ran)
+    every_row = ViewPlan("nystrom", rows, rows)
+    return Plan(rows, tuple(every_row if plan.form == "gram" else plan for plan in plans), ran)
+
+
+def _sizes(method: Method | None, views: int) -> Sequence[int]:
+    if not isinstance(method, Nystrom | Fourier):
+        return [DEFAULT_LANDMARKS] * views
+    sizes = [method.m] * views if isinstance(method.m, int) else method.m
+    if len(sizes) != views:
+        raise ValueError(f"method must have one m, or one for each of {views} views, not {method}")
+    return sizes
+
+
+def _plan_view(rows: int, view: ViewShape, method: Method | None, size: int) -> ViewPlan:
+    """The view's own preference, where "gram" stands for any exact form that uses all rows."""
+    count = view.kernel.feature_count(view.width)
+    if view.unregularized:
+        if count is None:
+            raise ValueError(
+                f"ridge 0 on {view.name} needs finite features (Linear, Polynomial, or Delta with "
+                f"classes), which {view.kernel!r} lacks; use a positive ridge"
+            )
+        if count > max(rows, 4 * QUICK_SIZE):
+            raise ValueError(
+                f"ridge 0 on {view.name} needs its {count:,} features written out, which is more "
+                f"than its rows and than {4 * QUICK_SIZE:,}; use a positive ridge"
+            )
+        return ViewPlan("features", count, count)
+
+    if isinstance(method, Fourier):
+        drawn = view.kernel.fourier_count(view.width, size)
+        if drawn is None or (count is not None and count > max(size, QUICK_SIZE)):
+            raise ValueError(
+                f"method Fourier cannot serve {view.kernel!r} on {view.name}: only RBF and Matern "
+                "have Fourier features; use Nystrom"
+            )
+        return ViewPlan("fourier" if count is None else "features", size, drawn)
+
+    affordable = rows if isinstance(method, Exact) else QUICK_SIZE if method is None else size
+    if count is not None and count <= min(rows, affordable):
+        return ViewPlan("features", count, count)
+    if rows <= affordable:
+        return ViewPlan("gram", rows, rows)
+    return ViewPlan("nystrom", size, size)

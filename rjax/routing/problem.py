@@ -1,0 +1,223 @@
+"""Checked arguments, gathered into one pytree for the compiled fit."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax import Array
+from jax.typing import ArrayLike
+
+from rjax.kernels import rows as kernel_rows
+from rjax.kernels.base import BaseKernel
+from rjax.kernels.fitted import FittedKernel
+from rjax.kernels.sample import Sample
+from rjax.numerics import checks
+from rjax.numerics.checks import Valid
+from rjax.numerics.control import is_traced
+from rjax.numerics.pytree import pytree, static
+from rjax.routing.methods import Method
+from rjax.routing.plan import Plan, ViewShape, make_plan
+from rjax.solvers.ridge import Relative, Ridge
+
+KernelOption = BaseKernel | Sequence[BaseKernel]
+RidgeOption = Ridge | Sequence[Ridge | None] | None
+
+# Each view has its own random stream, so `cca` and `observe` draw what `route` does.
+_STREAMS = {"x": 0, "a": 0, "h": 1, "b": 1, "y": 2}
+_NO_SEED = np.zeros(2, np.uint32)
+
+
+@pytree
+class NoRidge:
+    """A literal 0. It has no leaf, so it still chooses the solver after passing through `jit`."""
+
+
+@pytree
+class ViewOptions:
+    kernel: BaseKernel
+    ridge: Ridge | NoRidge | None
+
+
+@pytree
+class View:
+    rows: Array
+    origin: Array | None
+    options: ViewOptions
+    name: str = static()
+
+
+@pytree
+class Problem:
+    """The views in order, with raw weights. `valid` is False if a traced value was bad."""
+
+    views: tuple[View, ...]
+    weights: Array | None
+    seed: Array | np.ndarray
+    valid: Valid
+    plan: Plan = static()
+    dtype: np.dtype = static()
+
+    def sample(self, view: View) -> Sample:
+        return Sample(view.rows, normalize(self.weights, self.dtype), self.dtype)
+
+    def key(self, view: View) -> Array:
+        key = jax.random.wrap_key_data(jnp.asarray(self.seed), impl="threefry2x32")
+        return jax.random.fold_in(key, _STREAMS.get(view.name, 0))
+
+    def ridge(self, view: View) -> Ridge:
+        return concrete_ridge(view.options.ridge, self.plan.rows, self.weights, self.dtype)
+
+
+def pose(
+    data: Mapping[str, ArrayLike],
+    *,
+    kernel: KernelOption,
+    ridge: Any = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    seed: Array | np.ndarray = _NO_SEED,
+) -> Problem:
+    """Check everything that can be checked before solving."""
+    arrays = aligned_views(data)
+    rows = len(next(iter(arrays.values())))
+    kernels, ridges = one_each("kernel", kernel, data), one_each("ridge", ridge, data)
+    weights = None if weights is None else kernel_rows.as_numbers("weights", weights)
+    dtype = kernel_rows.compute_dtype(*arrays.values(), weights)
+    weights, valid = checked_weights(weights, rows, dtype)
+
+    options, shapes = {}, []
+    for name, array in arrays.items():
+        if not isinstance(kernels[name], BaseKernel):
+            raise ValueError(f"kernel must be a kernel such as RBF(), not {kernels[name]!r}")
+        view_ridge, ridge_valid = checked_ridge(name, ridges[name])
+        valid &= ridge_valid
+        options[name] = ViewOptions(kernels[name], view_ridge)
+        shapes.append(ViewShape(name, kernels[name], array.shape[1], isinstance(view_ridge, NoRidge)))
+    plan = make_plan(rows, shapes, method)
+
+    views = []
+    for name, array in arrays.items():
+        view_rows, origin, view_valid = checked_view(name, array, kernels[name], dtype)
+        valid &= view_valid
+        views.append(View(view_rows, origin, options[name], name))
+    return Problem(tuple(views), weights, seed, valid, plan, dtype)
+
+
+def aligned_views(data: Mapping[str, ArrayLike]) -> dict[str, Array | np.ndarray]:
+    arrays = {name: kernel_rows.as_view(name, value) for name, value in data.items()}
+    first, rows = next((name, len(array)) for name, array in arrays.items())
+    for name, array in arrays.items():
+        if len(array) != rows:
+            raise ValueError(f"{name} has {len(array)} rows, but {first} has {rows}")
+    if rows < 2:
+        raise ValueError(f"{first} has {rows} rows; a correlation needs at least 2")
+    return arrays
+
+
+def checked_view(
+    name: str, array: Array | np.ndarray, kernel: BaseKernel, dtype: np.dtype
+) -> tuple[Array, Array | None, Valid]:
+    """Rows to fit on, the origin that they are measured from, and whether they are valid."""
+    if isinstance(kernel, FittedKernel):
+        origin = kernel.origin
+    else:
+        origin = kernel_rows.find_origin(array, kernel, dtype)
+    rows, valid = kernel_rows.checked_rows(name, array, kernel, origin)
+    if not kernel.compares_labels:
+        valid &= kernel_rows.require_spread(name, array, dtype)
+    return rows, origin, valid
+
+
+def one_each(option: str, value: Any, names: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(value, tuple | list):
+        return dict.fromkeys(names, value)
+    if len(value) != len(names):
+        raise ValueError(
+            f"{option} must be one value, or one for each of {', '.join(names)}; got {len(value)}"
+        )
+    return dict(zip(names, value, strict=True))
+
+
+def checked_ridge(name: str, ridge: Any) -> tuple[Ridge | NoRidge | None, Valid]:
+    if ridge is None or isinstance(ridge, NoRidge):
+        return ridge, True
+    value = ridge.rho if isinstance(ridge, Relative) else ridge
+    valid = checks.require_scalar(f"the ridge on {name}", value, zero_ok=True)
+    if is_traced(value):
+        return ridge, valid
+    if float(value) == 0:  # pyright: ignore[reportArgumentType]
+        return NoRidge(), valid
+    return ridge, valid
+
+
+def concrete_ridge(
+    ridge: Ridge | NoRidge | None, rows: int, weights: Array | None, dtype: np.dtype
+) -> Ridge:
+    """The ridge as a number or `Relative`; the default is 0.1/√N, relative."""
+    if ridge is not None:
+        return 0.0 if isinstance(ridge, NoRidge) else ridge
+    if weights is None:
+        return Relative(0.1 * rows**-0.5)
+    total, present = weights.sum(), jnp.count_nonzero(weights).astype(dtype)
+    return Relative(0.1 * jax.lax.rsqrt(jnp.maximum(total, present)))
+
+
+def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Array | None, Valid]:
+    if weights is None:
+        return None, True
+    weights = kernel_rows.as_numbers("weights", weights)
+    if weights.shape != (rows,):
+        raise ValueError(f"weights must have shape ({rows},), not {weights.shape}")
+    if is_traced(weights):
+        weights = jnp.asarray(weights, dtype)
+    else:
+        weights = checks.evaluate_now(jnp.asarray, weights, dtype)
+    valid = checks.require_finite("weights", weights)
+    valid &= checks.require_entries("weights", weights, "a negative value", jnp.greater_equal, 0)
+    return weights, valid & checks.require(
+        checks.evaluate_now(jnp.any, weights), "weights are all zero"
+    )
+
+
+def normalize(weights: Array | None, dtype: np.dtype) -> Array | None:
+    if weights is None:
+        return None
+    weights = weights.astype(dtype) / jax.lax.stop_gradient(weights.max()).astype(dtype)
+    return weights / weights.sum()
+
+
+def checked_key(key: Any) -> Array:
+    """A typed key; None is a fixed one."""
+    if key is None:
+        return jax.random.key(0)
+    if not isinstance(key, Array | np.ndarray):
+        raise ValueError(f"key must be a JAX random key such as jax.random.key(0), not {key!r}")
+    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.dtype != np.uint32 or key.ndim != 1:
+            raise ValueError(f"key must be a JAX random key, not {key.dtype} of shape {key.shape}")
+        key = jax.random.wrap_key_data(jnp.asarray(key))
+    if key.shape != ():
+        raise ValueError(f"key must be one key, not {key.shape} of them; vmap over it")
+    return key
+
+
+def seed_from(key: Any) -> Array:
+    """Two words that stand for any kind of key, and can be saved."""
+    return jax.random.bits(checked_key(key), (2,), jnp.uint32)
+
+
+def require_memory(problem: Problem) -> None:
+    """Refuse a concrete job that cannot fit, before the system kills the process for it."""
+    if is_traced(problem):
+        return
+    device = next(iter(problem.views[0].rows.devices()))
+    limit = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+    needed = problem.plan.working_bytes(problem.dtype)
+    if needed > limit:
+        raise MemoryError(
+            f"{problem.plan.method} on {problem.plan.rows:,} rows needs about {needed / 1e9:,.0f} GB "
+            f"of memory, and there are {limit / 1e9:,.0f}; use method=Nystrom(m) with a smaller m"
+        )

@@ -1,0 +1,43 @@
+"""Modes as functions that can be evaluated on new rows."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rjax.kernels.feature_maps import Basis
+from rjax.kernels.fitted import FittedKernel
+from rjax.numerics.batches import map_batches
+from rjax.numerics.checks import Valid
+from rjax.numerics.control import nan_unless
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+
+
+@pytree
+class Readout:
+    """The scores `basis(rows) @ coefficients − offsets`, one column for each mode."""
+
+    basis: Basis
+    coefficients: Array
+    offsets: Array
+
+    def __call__(self, rows: Array) -> Array:
+        return matmul(self.basis(rows, self.coefficients.dtype), self.coefficients) - self.offsets
+
+
+def score(
+    name: str, data: ArrayLike | None, kernel: FittedKernel, *readouts: Readout
+) -> list[Array | None]:
+    """The scores of one view under each readout, or Nones if the view is not given."""
+    if data is None:
+        return [None] * len(readouts)
+    if readouts[0].offsets.ndim != 1:
+        raise ValueError("this result is a batch of results; vmap over it to take scores")
+    rows, valid = kernel.accept(name, data)
+    return [_score_rows(readout, rows, valid) for readout in readouts]
+
+
+@jax.jit
+def _score_rows(readout: Readout, rows: Array, valid: Valid) -> Array:
+    return nan_unless(valid, map_batches(readout, rows))

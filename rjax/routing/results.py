@@ -1,0 +1,182 @@
+"""The results of `route` and `cca`."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float
+
+from rjax.kernels.fitted import FittedKernel
+from rjax.numerics import linalg
+from rjax.numerics.control import is_traced
+from rjax.numerics.pytree import pytree, static
+from rjax.routing.diagnostics import ViewDiagnostics, find_problems
+from rjax.routing.methods import Method
+from rjax.routing.problem import ViewOptions
+from rjax.routing.readout import Readout, score
+from rjax.solvers.modes import PairDiagnostics
+
+
+def show(title: str, **fields: object) -> str:
+    """A `repr` with one short line for each field."""
+
+    def text(value: object, indent: int) -> str:
+        if not isinstance(value, Array | np.ndarray) or is_traced(value):
+            return repr(value)
+        options = {"precision": 4, "suppress_small": True, "threshold": 100, "edgeitems": 4}
+        return np.array2string(np.asarray(value), 100, prefix=" " * indent, **options)  # pyright: ignore[reportArgumentType]
+
+    lines = [f"  {name}={text(value, len(name) + 3)}," for name, value in fields.items()]
+    return "\n".join([f"{title}(", *lines, ")"])
+
+
+@pytree
+class Summary:
+    """A routing and its diagnostics, with nothing of size N: what a `vmap` should return.
+
+    Attributes:
+        sigma: Encoder strengths, in falling order.
+        R: R[j, k] is the overlap in H of encoder mode j and decoder mode k.
+        tau: Decoder strengths, in falling order.
+        converged: False when the numbers should not be trusted; `problems()` says why.
+        encoder, decoder: Convergence, gaps and ties of each pair.
+        x, h, y: The effective dimension, ridge and approximation error of each view.
+        method: The method that ran.
+    """
+
+    sigma: Float[Array, " k1"]
+    R: Float[Array, "k1 k2"]
+    tau: Float[Array, " k2"]
+    converged: Bool[Array, ""]
+    encoder: PairDiagnostics
+    decoder: PairDiagnostics
+    x: ViewDiagnostics
+    h: ViewDiagnostics
+    y: ViewDiagnostics
+    method: Method
+
+    def __repr__(self) -> str:
+        return show(
+            type(self).__name__,
+            sigma=self.sigma,
+            R=self.R,
+            tau=self.tau,
+            converged=self.converged,
+            method=self.method,
+            approximation_error=self.approximation_error if isinstance(self.R, Array) else None,
+        )
+
+    @property
+    def coverage(self) -> Float[Array, " k2"]:
+        """Σⱼ Rⱼₖ², the share of each decoder mode that the kept encoder modes span."""
+        return jnp.sum(self.R**2, axis=-2)
+
+    @property
+    def principal_angles(self) -> Float[Array, " k"]:
+        """The angles in radians, rising, between the kept encoder and decoder modes in H."""
+        finite = jnp.isfinite(self.R).all((-2, -1))[..., None]
+        cosines = jnp.linalg.svd(jnp.where(finite[..., None], self.R, 0), compute_uv=False)
+        angles = lax.atan2(linalg.safe_sqrt(1 - cosines**2), cosines)
+        return jnp.where(finite, angles, jnp.nan)
+
+    @property
+    def approximation_error(self) -> Float[Array, ""]:
+        """That of the worst view."""
+        return jnp.stack([view.approximation_error for view in (self.x, self.h, self.y)]).max(0)
+
+    def problems(self) -> list[str]:
+        """Why `converged` is False, with remedies. For one concrete result."""
+        views = {"x": self.x, "h": self.h, "y": self.y}
+        return find_problems(views, {"encoder": self.encoder, "decoder": self.decoder})
+
+
+@pytree
+class Scores:
+    """Modes on rows, (N, k) each: `u` of x, `w` and `w_tilde` of h, `v` of y; None if not asked."""
+
+    u: Float[Array, "n k1"] | None = None
+    w: Float[Array, "n k1"] | None = None
+    w_tilde: Float[Array, "n k2"] | None = None
+    v: Float[Array, "n k2"] | None = None
+
+
+@pytree
+class Provenance:
+    """What `observe` needs in order to fit another decoder in the same way."""
+
+    h: ViewOptions
+    y: ViewOptions
+    method: Method | None
+    weights: Array | None
+    seed: Array
+    fingerprint: Array
+    rows: int = static()
+
+
+@pytree
+class Routing(Summary):
+    """A `Summary`, with the modes as functions. `kernels` holds the fitted kernels by view."""
+
+    kernels: dict[str, FittedKernel]
+    readouts: dict[str, Readout]
+    provenance: Provenance
+
+    __repr__ = Summary.__repr__
+
+    @property
+    def summary(self) -> Summary:
+        return Summary(*(getattr(self, field.name) for field in dataclasses.fields(Summary)))
+
+    def scores(
+        self, *, x: ArrayLike | None = None, h: ArrayLike | None = None, y: ArrayLike | None = None
+    ) -> Scores:
+        """The modes on new rows of any of the views.
+
+        On the fitted rows, cov(uⱼ, wⱼ) = σⱼ and cov(w̃ₖ, vₖ) = τₖ.
+        """
+        kernels, readouts = self.kernels, self.readouts
+        return Scores(
+            *score("x", x, kernels["x"], readouts["u"]),
+            *score("h", h, kernels["h"], readouts["w"], readouts["w_tilde"]),
+            *score("y", y, kernels["y"], readouts["v"]),
+        )
+
+
+@pytree
+class PairScores:
+    """Modes on rows of each view, (N, k); None if not asked."""
+
+    a: Float[Array, "n k"] | None = None
+    b: Float[Array, "n k"] | None = None
+
+
+@pytree
+class CCA:
+    """The canonical correlations of two views. The fields follow those of `Routing`."""
+
+    correlations: Float[Array, " k"]
+    converged: Bool[Array, ""]
+    pair: PairDiagnostics
+    a: ViewDiagnostics
+    b: ViewDiagnostics
+    method: Method
+    kernels: dict[str, FittedKernel]
+    readouts: dict[str, Readout]
+
+    def __repr__(self) -> str:
+        return show(
+            "CCA", correlations=self.correlations, converged=self.converged, method=self.method
+        )
+
+    def problems(self) -> list[str]:
+        """Why `converged` is False, with remedies. For one concrete result."""
+        return find_problems({"a": self.a, "b": self.b}, {"pair": self.pair})
+
+    def scores(self, *, a: ArrayLike | None = None, b: ArrayLike | None = None) -> PairScores:
+        """The modes on new rows of either view."""
+        return PairScores(
+            *score("a", a, self.kernels["a"], self.readouts["a"]),
+            *score("b", b, self.kernels["b"], self.readouts["b"]),
+        )

@@ -1,0 +1,130 @@
+"""Building blocks on one whitened view, and the cross-covariance of two."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.kernels.base import BaseKernel
+from rjax.kernels.dot import Linear
+from rjax.kernels.fitted import FittedKernel
+from rjax.kernels.rows import checked_rows
+from rjax.numerics import linalg
+from rjax.numerics.batches import map_batches
+from rjax.numerics.checks import evaluate_now, require
+from rjax.numerics.control import nan_unless
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing import engine
+from rjax.routing.diagnostics import ViewDiagnostics, announce, find_problems
+from rjax.routing.methods import Method
+from rjax.routing.problem import Problem, pose, require_memory, seed_from
+from rjax.routing.results import show
+from rjax.routing.route import DEFAULT_KERNEL
+from rjax.solvers.gram_view import GramView, row_weights
+from rjax.solvers.primal import FeatureRows
+from rjax.solvers.ridge import Ridge
+
+
+@pytree
+class WhitenedView:
+    """One view on the rows it was fitted to.
+
+    With F its centred features and p the weights, Z = √p F (C + λI)^(−½) and P = Z Zᵀ.
+    """
+
+    kernel: FittedKernel
+    diagnostics: ViewDiagnostics
+    weights: Float[Array, " n"]
+    form: GramView | FeatureRows
+
+    def __repr__(self) -> str:
+        return show("WhitenedView", effective_dimension=self.effective_dimension)
+
+    @property
+    def effective_dimension(self) -> Float[Array, ""]:
+        """tr P."""
+        return self.diagnostics.effective_dimension
+
+    @property
+    def leverages(self) -> Float[Array, " n"]:
+        """The diagonal of P."""
+        return self.form.leverages()
+
+    @property
+    def z(self) -> Float[Array, "n m"]:
+        """Z, up to a rotation of its columns. A view held as a Gram matrix has N of them."""
+        return self.form.whitened()
+
+    def smooth(self, targets: ArrayLike) -> Array:
+        """Apply P to `targets`, (N,) or (N, t): their kernel ridge regression, less their mean.
+
+        Rows of weight 0 get 0.
+        """
+        columns, valid = checked_rows("targets", targets, Linear())
+        if len(columns) != len(self.weights):
+            raise ValueError(f"targets has {len(columns)} rows, but the view has {len(self.weights)}")
+        root = linalg.safe_sqrt(self.weights)[:, None]
+        columns = columns.astype(root.dtype)
+        fitted = self.form.project(root * (columns - matmul(self.weights, columns)))
+        return nan_unless(valid, fitted * linalg.safe_reciprocal(root)).reshape(np.shape(targets))
+
+
+def whiten(
+    rows: ArrayLike,
+    *,
+    kernel: BaseKernel = DEFAULT_KERNEL,
+    ridge: Ridge | None = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+) -> WhitenedView:
+    """Whiten one view. Options are those of `route`. The result holds N × m numbers.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> rows = np.random.default_rng(0).normal(size=(50, 3))
+        >>> print(rjax.whiten(rows, kernel=rjax.Linear(), ridge=0).leverages.sum().round(3))
+        3.0
+    """
+    seed = seed_from(key)
+    problem = pose(
+        {"rows": rows}, kernel=kernel, ridge=ridge, method=method, weights=weights, seed=seed
+    )
+    require_memory(problem)
+    view, usable = _whiten(problem)
+    announce(usable, view.effective_dimension, lambda: find_problems({"rows": view.diagnostics}, {}))
+    return view
+
+
+def cross_covariance(
+    a: WhitenedView, b: WhitenedView, *, whitened: bool = True
+) -> Float[Array, "ma mb"]:
+    """Z_aᵀ Z_b, whose singular values are the canonical correlations; or F_aᵀ p F_b."""
+    if a.weights.shape != b.weights.shape:
+        raise ValueError(f"b has {len(b.weights)} rows, but a has {len(a.weights)}")
+    alike = evaluate_now(lambda pair: jnp.allclose(*pair, atol=0), (a.weights, b.weights))
+    valid = require(alike, "b was whitened with other weights than a")
+    left, right = (view.z if whitened else view.form.features() for view in (a, b))
+    return nan_unless(valid, matmul(left.T, right))
+
+
+@jax.jit
+def _whiten(problem: Problem) -> tuple[WhitenedView, Array]:
+    (view,), (plan,) = problem.views, problem.plan.views
+    kernel = engine.fit_view_kernel(problem, view)
+    if problem.plan.is_dual:
+        form = engine.whiten_gram(problem, view, kernel)
+        described, weights = engine.describe_gram(form, kernel), form.weights
+    else:
+        features = engine.feature_map(problem, view, plan, kernel)
+        sums = engine.accumulate(problem, {view.name: features}, [])
+        whitened, described = engine.whiten_features(problem, view, plan, kernel, features, sums)
+        values = map_batches(lambda rows: features.features(rows, problem.dtype).values, view.rows)
+        weights = row_weights(problem.sample(view).weights, values)
+        centred = linalg.safe_sqrt(weights)[:, None] * (values - sums.means[view.name])
+        form = FeatureRows(centred, whitened.whitener)
+    result = nan_unless(problem.valid, WhitenedView(kernel, described, weights, form))
+    return result, described.resolved & jnp.isfinite(result.effective_dimension)

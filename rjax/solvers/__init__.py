@@ -1,0 +1,1 @@
+"""Whitened views and their modes: dual (Gram matrices) and primal (moments)."""

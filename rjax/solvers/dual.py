@@ -1,0 +1,135 @@
+"""The dual solver: the modes of two Gram views, and their derivative.
+
+For a mode with correlation σ, c is its eigenvector of T (see `krylov`) and
+
+    g = (I + K₂)⁻¹ c        h = P₂ c = c − g        a = (I + K₁)⁻¹ h
+
+so that h holds the inner scores and σc the outer ones, each times √p.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rjax.numerics import linalg
+from rjax.numerics.control import first_order_only, nan_unless
+from rjax.numerics.linalg import column_dots, matmul
+from rjax.solvers import chebyshev, krylov
+from rjax.solvers.gram_view import GramView
+from rjax.solvers.krylov import Pair
+from rjax.solvers.modes import Modes, diagnose, pad_modes
+
+# Bounds the steps of the derivative's linear solve, at 500 in float32.
+_SMALLEST_RELATIVE_GAP = 1e-4
+
+
+class _Eigenmodes(NamedTuple):
+    sigma: Array
+    c: Array
+    g: Array
+    a: Array
+
+
+def dual_modes(outer: GramView, inner: GramView, count: int) -> Modes:
+    """The top `count` modes. Those at or below the floor are zeros."""
+    pair = krylov.pair_of(*lax.stop_gradient((outer, inner)))
+    ritz = krylov.top_modes(pair, count)
+    modes, values, following = _polish(pair, ritz, count)
+    sigma, c, g, a = _attach(outer.scaled_gram, inner.scaled_gram, pair, modes, values, following)
+
+    diagnostics = diagnose(
+        sigma,
+        jnp.sqrt(jnp.where(_above_floor(pair, following), following / (1 + following), 0)),
+        floor=jnp.sqrt(pair.floor_squared),
+        blur=jnp.asarray(4 * linalg.epsilon(sigma.dtype), sigma.dtype),
+        residual=ritz.error,
+        converged=ritz.error < krylov.CONVERGED_BELOW,
+    )
+    result = Modes(sigma, a * linalg.safe_reciprocal(sigma), g, c - g, c, diagnostics)
+    return nan_unless(~jnp.isnan(ritz.error), result)
+
+
+def _above_floor(pair: Pair, values: Array) -> Array:
+    return values > pair.floor_squared * (1 + values)
+
+
+def _polish(pair: Pair, ritz: krylov.Ritz, count: int) -> tuple[_Eigenmodes, Array, Array]:
+    """The modes in falling order, their eigenvalues μ, and the largest eigenvalue left out."""
+    values = pad_modes(ritz.values, count + 1)
+    live = _above_floor(pair, values[:count])
+    following = jnp.max(jnp.where(jnp.append(live, False), 0, values))
+
+    c = jnp.where(live, pad_modes(ritz.vectors, count), 0)
+    h = pair.inner.project(c)
+    image = pair.outer.project(h)
+    squares = column_dots(h, image) * linalg.safe_reciprocal(column_dots(c, h))
+    # Rayleigh-Ritz cannot see the part of c that P₂ removes, but the derivative depends on it.
+    update = image * linalg.safe_reciprocal(squares) - c
+    c = c + update - matmul(c, matmul(h.T, update))
+    g = pair.inner.resolve(c)
+    norm = linalg.safe_reciprocal(linalg.safe_sqrt(column_dots(c, c - g)))
+    c, g = c * norm, g * norm
+
+    sigma = linalg.safe_sqrt(jnp.minimum(squares, 1))
+    order = jnp.argsort(-sigma)
+    modes = _Eigenmodes(sigma, c, g, pair.outer.resolve(c - g))
+    modes, values = jax.tree.map(lambda array: array[..., order], (modes, values[:count]))
+    return modes, values, following
+
+
+@jax.custom_jvp
+def _attach(
+    outer: Array, inner: Array, pair: Pair, modes: _Eigenmodes, values: Array, following: Array
+) -> _Eigenmodes:
+    """`modes`, as a differentiable function of the two matrices K that they were solved from."""
+    return modes
+
+
+@_attach.defjvp
+def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[_Eigenmodes, _Eigenmodes]:
+    pair, modes, values, following = _tied_to(primals)
+    d_outer, d_inner = tangents[:2]
+    sigma, c, g, a = modes
+    h, live = c - g, sigma > 0
+    values = jnp.where(live, values, 1)
+    push_outer, push_inner = matmul(d_outer, a), matmul(d_inner, g)
+
+    d_squares = column_dots(a, push_outer) + sigma**2 * column_dots(g, push_inner)
+    d_sigma = d_squares * linalg.safe_reciprocal(2 * sigma)
+
+    # dT c, split into a turn among the kept modes and a move out of their span.
+    push = (1 + values) * (push_outer + pair.through_outer(push_inner - push_outer))
+    inside = matmul(h.T, push)
+    differences = values - values[:, None]
+    tie = math.sqrt(linalg.epsilon(c.dtype))
+    apart = jnp.abs(differences) > tie * jnp.maximum(values, values[:, None])
+    turn = linalg.symmetrize(inside) * jnp.where(apart, linalg.safe_reciprocal(differences), 0)
+    turn = turn - linalg.symmetrize(matmul(g.T, push_inner)) / 2
+
+    def deflate(columns: Array) -> Array:
+        return columns - matmul(c, matmul(h.T, columns))
+
+    # A tie with a mode left out has no derivative. A nominal gap keeps the result modest.
+    gaps = 1 - following / values
+    gaps = jnp.where(gaps > tie / 4, jnp.maximum(gaps, _SMALLEST_RELATIVE_GAP), 0.05)
+    outside = chebyshev.solve(
+        lambda x: values * x - deflate(pair.apply(x)),
+        deflate(push),
+        low=values * jnp.where(live, gaps, 1),
+        high=values * 1.01,
+        tolerance=1e-4 if c.dtype == jnp.float32 else 1e-9,
+    )
+    d_c = matmul(c, turn) + deflate(outside)
+    d_g = pair.inner.resolve(d_c - push_inner)
+    d_a = pair.outer.resolve(d_c - d_g - push_outer)
+    return modes, _Eigenmodes(d_sigma, d_c, d_g, d_a)
+
+
+def _tied_to(primals: tuple) -> tuple[Pair, _Eigenmodes, Array, Array]:
+    """The solved quantities, made to depend on the two K so that a second derivative raises."""
+    outer, inner, pair, modes, values, following = primals
+    nothing = 0 * first_order_only(outer[0, 0] + inner[0, 0])
+    return pair, jax.tree.map(lambda array: array + nothing, modes), values, following

@@ -1,0 +1,98 @@
+"""A whitened view held as its Gram matrix."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rjax.numerics import linalg
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.solvers.ridge import Ridge, Scaled, scale_ridge
+
+
+def row_weights(weights: Array | None, gram: Array) -> Array:
+    return jnp.full(len(gram), 1 / len(gram), gram.dtype) if weights is None else weights
+
+
+def center_gram(gram: Array, weights: Array) -> tuple[Array, Array]:
+    """The centred Gram matrix, and the weighted means of its columns."""
+    means = matmul(gram, weights)
+    shift = means - matmul(weights, means) / 2
+    return gram - (shift[:, None] + shift), means
+
+
+@pytree
+class GramView:
+    """K = √p G √p / λ for the centred Gram matrix G. The ridge smoother is P = K (I + K)⁻¹.
+
+    Attributes:
+        scaled_gram: K.
+        factor: The Cholesky factor of I + K.
+        weights: p, which sums to 1.
+        means: The column means that centring removed.
+        ridge: λ.
+        noise: The rounding error of K, about ε/ρ.
+    """
+
+    scaled_gram: Array
+    factor: Array
+    weights: Array
+    means: Array
+    ridge: Scaled
+    noise: Array
+
+    def resolve(self, columns: Array) -> Array:
+        """(I + K)⁻¹ columns."""
+        return linalg.cholesky_solve(self.factor, columns)
+
+    def project(self, columns: Array) -> Array:
+        """P columns."""
+        return columns - self.resolve(columns)
+
+    def leverages(self) -> Array:
+        return jnp.maximum(1 - jnp.sum(linalg.invert_lower(self.factor) ** 2, 0), 0)
+
+    def effective_dimension(self) -> Array:
+        """tr P."""
+        return self.leverages().sum()
+
+    def features(self) -> Array:
+        """An (N, N) matrix F with F Fᵀ = √p G √p, to within `noise` · λ."""
+        return self._root() * linalg.safe_sqrt(self.ridge.absolute)
+
+    def whitened(self) -> Array:
+        """An (N, N) matrix Z with Z Zᵀ = P, to within `noise`."""
+        root = self._root()
+        return linalg.divide_right(root, linalg.add_diagonal(matmul(root.T, root), 1.0))
+
+    def _root(self) -> Array:
+        # K (K + δ)^(−½), unlike the Cholesky factor of K + δ, is still null where K is.
+        return linalg.divide_right(
+            self.scaled_gram, linalg.add_diagonal(self.scaled_gram, 2 * self.noise)
+        )
+
+    def expansion(self, coefficients: Array) -> Array:
+        """Weights on k(·, rowᵢ) − meansᵢ that extend K `coefficients` / √p to new rows."""
+        spread = linalg.safe_sqrt(self.weights)[:, None] * coefficients
+        centred = spread - self.weights[:, None] * spread.sum(0)
+        return centred / linalg.nonzero(self.ridge.ridge) / self.ridge.unit
+
+
+def gram_view(
+    gram: Array, ridge: Ridge, weights: Array | None, varies: Array | bool = True
+) -> GramView:
+    """Whiten a Gram matrix. `varies` is False for a constant view, whose G is only rounding."""
+    weights = row_weights(weights, gram)
+    gram = jnp.where(varies, gram, 0)
+    centred, means = center_gram(gram, weights)
+    diagonal = jnp.diag(gram)
+    trace = matmul(weights, diagonal - means)
+    scaled = scale_ridge(ridge, trace)
+    # Entries far above the variance, as from a large constant term, round that much more coarsely.
+    size = jnp.maximum(jnp.abs(trace), matmul(weights, jnp.abs(diagonal)) / 8) / scaled.unit
+    divisor = jnp.where(size == 0, 1, scaled.ridge)
+    noise = linalg.epsilon(gram.dtype) * (1 + lax.stop_gradient(size / divisor))
+
+    root = linalg.safe_sqrt(weights) * lax.rsqrt(divisor)
+    scaled_gram = centred / scaled.unit * (root[:, None] * root)
+    factor = linalg.cholesky(linalg.add_diagonal(scaled_gram, 1.0))
+    return GramView(scaled_gram, factor, weights, means, scaled, noise)

@@ -1,0 +1,61 @@
+"""The top singular triplets of a matrix, with a derivative that is finite at ties."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rjax.numerics import linalg
+from rjax.numerics.control import first_order_only
+from rjax.numerics.linalg import matmul
+
+
+class Triplets(NamedTuple):
+    """k left vectors, k + 1 values in falling order, and k right vectors, fewer if the size is."""
+
+    left: Array
+    values: Array
+    right: Array
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def top_triplets(matrix: Array, floor: Array, count: int) -> Triplets:
+    """The top triplets of a matrix of norm at most 1. Those at or below `floor` are zeros."""
+    return _cut(_decompose(matrix, floor), count)
+
+
+@top_triplets.defjvp
+def _top_triplets_jvp(
+    count: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Triplets, Triplets]:
+    matrix, floor = first_order_only(primals)
+    full = _decompose(matrix, floor)
+    left, values, right = top = _cut(full, count)
+    values = values[:count]
+    onto_left, onto_right = matmul(tangents[0], right), matmul(tangents[0].T, left)
+    forward, backward = matmul(full.left.T, onto_left), matmul(full.right.T, onto_right)
+
+    eps = linalg.epsilon(matrix.dtype)
+    differences, sums = values - full.values[:, None], values + full.values[:, None]
+    # A gap counts relative to the nearer of 0 and 1, since correlations crowd against both.
+    apart = jnp.abs(differences) > math.sqrt(eps) * sums / 2 * jnp.abs(1 - sums / 2) + 64 * eps
+    together = (forward + backward) / 2 * jnp.where(apart, linalg.safe_reciprocal(differences), 0)
+    against = (forward - backward) / 2 * linalg.safe_reciprocal(sums)
+
+    inverse = linalg.safe_reciprocal(values)
+    d_left = matmul(full.left, together + against - forward * inverse) + onto_left * inverse
+    d_right = matmul(full.right, together - against - backward * inverse) + onto_right * inverse
+    d_values = jnp.zeros_like(top.values).at[: len(values)].set(jnp.diagonal(forward))
+    return top, Triplets(d_left, d_values, d_right)
+
+
+def _decompose(matrix: Array, floor: Array) -> Triplets:
+    left, values, right = jnp.linalg.svd(linalg.zero_unless_finite(matrix), full_matrices=False)
+    return Triplets(*(jnp.where(values > floor, part, 0) for part in (left, values, right.T)))
+
+
+def _cut(full: Triplets, count: int) -> Triplets:
+    return Triplets(full.left[:, :count], full.values[: count + 1], full.right[:, :count])

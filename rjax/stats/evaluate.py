@@ -1,0 +1,156 @@
+"""`evaluate`: the evidence for each mode, on rows that the routing has not seen."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float
+
+from rjax.numerics import linalg
+from rjax.numerics.checks import Valid, require_count
+from rjax.numerics.control import nan_unless
+from rjax.numerics.linalg import column_dots, matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing.problem import aligned_views, checked_key, checked_weights, normalize
+from rjax.routing.results import Routing, Scores, show
+from rjax.stats import nulls
+from rjax.stats.groups import group_codes
+
+
+@pytree
+class Evaluation:
+    """Held-out evidence for each mode.
+
+    Attributes:
+        encoder, decoder: The Pearson correlation of uⱼ with wⱼ, and of w̃ₖ with vₖ.
+        p_encoder, p_decoder: One-sided permutation p-values. They never fall with the mode's
+            number, so the significant modes are the first few.
+        testable_encoder, testable_decoder: False for a mode that is constant on these rows, as
+            under a delta kernel on unseen inputs; its correlation and p-value are NaN. Also False
+            for a place above the rank, which has correlation 0 and p-value 1.
+    """
+
+    encoder: Float[Array, " k1"]
+    decoder: Float[Array, " k2"]
+    p_encoder: Float[Array, " k1"]
+    p_decoder: Float[Array, " k2"]
+    testable_encoder: Bool[Array, " k1"]
+    testable_decoder: Bool[Array, " k2"]
+
+    def __repr__(self) -> str:
+        names = ("encoder", "p_encoder", "decoder", "p_decoder")
+        return show(type(self).__name__, **{name: getattr(self, name) for name in names})
+
+
+def evaluate(
+    routing: Routing,
+    x: ArrayLike,
+    h: ArrayLike,
+    y: ArrayLike,
+    *,
+    groups: Any = None,
+    shifts: bool = False,
+    weights: ArrayLike | None = None,
+    permutations: int = 999,
+    key: Array | None = None,
+) -> Evaluation:
+    """Correlations of a routing's modes on new rows, and their p-values.
+
+    Args:
+        routing: The result of `route`, on other rows than these.
+        x, h, y: The new rows.
+        groups: (N,) labels, where rows of one group (a sequence) depend on each other. Whole
+            groups are then permuted, so what rows share only by position is not significant.
+        shifts: The rows are one series, in order: shift them circularly instead of permuting.
+        weights: (N,). They weight the correlations; for the test, each row is one observation.
+        permutations: The number of draws. No p-value is below 1 / (permutations + 1).
+        key: Chooses the draws. None is a fixed key.
+    """
+    if not isinstance(routing, Routing):
+        raise ValueError(f"routing must be the result of route, not {type(routing).__name__}")
+    views = aligned_views({"x": x, "h": h, "y": y})
+    rows = len(views["x"])
+    permutations = require_count("permutations", permutations)
+    weights, valid = checked_weights(weights, rows, routing.sigma.dtype)
+    codes, count, groups_valid = (None, 0, True) if groups is None else group_codes(groups, rows)
+    return _evaluate(
+        routing.scores(**views),
+        (routing.sigma, routing.tau),
+        codes,
+        weights,
+        checked_key(key),
+        valid & groups_valid,
+        count=count,
+        shifts=bool(shifts),
+        permutations=permutations,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("count", "shifts", "permutations"))
+def _evaluate(
+    scores: Scores,
+    strengths: tuple[Array, Array],
+    groups: Array | np.ndarray | None,
+    weights: Array | None,
+    key: Array,
+    valid: Valid,
+    *,
+    count: int,
+    shifts: bool,
+    permutations: int,
+) -> Evaluation:
+    u, w, w_tilde, v = jax.tree.leaves(scores)
+    fitted, dtype = jnp.concatenate(strengths), u.dtype
+    share = normalize(jnp.ones(len(u), dtype) if weights is None else weights, dtype)
+    assert share is not None
+    outer, outer_varies = _standardize(jnp.hstack([u, v]), share, fitted)
+    inner, inner_varies = _standardize(jnp.hstack([w, w_tilde]), share, fitted)
+    outer = share[:, None] * outer
+    correlations = jnp.clip(column_dots(outer, inner), -1, 1)
+
+    order_key, key = jax.random.split(key)
+    if shifts:
+        null = nulls.by_shifts(jnp.arange(len(u)) if groups is None else jnp.argsort(groups), share > 0)
+    elif groups is None:
+        null = nulls.by_rows(share > 0, order_key)
+    else:
+        null = nulls.by_groups(jnp.asarray(groups), count, share > 0)
+    p_values = _p_values(*lax.stop_gradient((outer, inner)), null, key, permutations)
+
+    testable, absent = outer_varies & inner_varies & valid, fitted == 0
+
+    def report(part: slice) -> tuple[Array, Array, Array]:
+        tested, empty = testable[part], absent[part]
+        running = lax.cummax(jnp.where(tested, p_values[part], 0))
+        correlation = jnp.where(tested, correlations[part], jnp.where(empty, 0, jnp.nan))
+        return correlation, jnp.where(tested, running, jnp.where(empty, 1, jnp.nan)), tested
+
+    encoder, decoder = report(slice(u.shape[1])), report(slice(u.shape[1], None))
+    result = Evaluation(encoder[0], decoder[0], encoder[1], decoder[1], encoder[2], decoder[2])
+    return nan_unless(valid & jnp.isfinite(correlations).all(), result)
+
+
+def _standardize(scores: Array, share: Array, fitted: Array) -> tuple[Array, Array]:
+    """Z-scores, and which columns vary. On the fitted rows, each deviation was at least σ."""
+    scores = scores - lax.stop_gradient(scores[jnp.argmax(share)])
+    centred = scores - matmul(share, scores)
+    deviation = linalg.safe_sqrt(matmul(share, centred**2))
+    varies = deviation > math.sqrt(linalg.epsilon(scores.dtype)) * fitted
+    return centred * linalg.safe_reciprocal(deviation), varies
+
+
+def _p_values(outer: Array, inner: Array, null: nulls.Null, key: Array, draws: int) -> Array:
+    outer, inner = jnp.where(null.used[:, None], outer[null.order], 0), inner[null.order]
+    # A draw that differs from the data only by rounding counts as a tie.
+    observed = column_dots(outer, inner) - 64 * linalg.epsilon(outer.dtype)
+    as_large = lax.map(
+        lambda key: column_dots(outer, inner[null.partners(key)]) >= observed,
+        jax.random.split(key, draws),
+        batch_size=max(1, min(draws, 2**20 // inner.size)),
+    )
+    return (1 + as_large.sum(0, dtype=outer.dtype)) / (1 + draws)
