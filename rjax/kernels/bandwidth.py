@@ -6,7 +6,6 @@ from jax import Array, lax
 from rjax.kernels import distances, subsample
 from rjax.kernels.sample import Sample
 from rjax.numerics import linalg
-from rjax.numerics.control import run_if
 
 MEDIAN_ROWS = 1024
 
@@ -17,19 +16,20 @@ def median_distance(sample: Sample) -> Array:
     rows = sample.take(index)
     frozen = lax.stop_gradient(rows)
     pair_weights = _pair_weights(index, weights)
-
-    def lengths(points: Array, pairs: Array) -> Array:
-        first, second = jnp.divmod(pairs, len(points))
-        return linalg.safe_sqrt(distances.squared_norms(points[first] - points[second]))
-
-    def exactly(points: Array) -> Array:
-        return _middle_entries(distances.by_differences(points, points), pair_weights)
-
-    pairs = _middle_entries(distances.by_products(frozen, frozen), pair_weights)
     typical = jnp.sum(weights * distances.squared_norms(frozen)) / weights.sum()
-    blurred = typical > distances.FAR * lengths(frozen, pairs)[0] ** 2
-    pairs = run_if(blurred, exactly, frozen, otherwise=pairs)
-    return linalg.nonzero(lengths(rows, pairs).mean())
+
+    def search(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        _, carefully, _ = state
+        squared = distances.squared_distances(frozen, frozen, jnp.where(carefully, 0, jnp.inf))
+        pairs = _middle_entries(squared, pair_weights)
+        # Tight clusters far from the mean: look once more, with distances by differences.
+        blurred = typical > distances.FAR * squared.ravel()[pairs[0]]
+        return pairs, blurred, blurred & ~carefully
+
+    start = (jnp.zeros(2, jnp.int32), jnp.array(False), jnp.array(True))
+    first, second = jnp.divmod(lax.while_loop(lambda state: state[2], search, start)[0], len(rows))
+    lengths = linalg.safe_sqrt(distances.squared_norms(rows[first] - rows[second]))
+    return linalg.nonzero(lengths.mean())
 
 
 def median_mismatches(sample: Sample) -> Array:
@@ -42,6 +42,9 @@ def median_mismatches(sample: Sample) -> Array:
 
 
 def _pair_weights(index: Array, weights: Array) -> Array:
+    # In units of the lightest row, equal weights are whole numbers and their sums are exact.
+    lightest = jnp.min(jnp.where(weights > 0, weights, jnp.inf))
+    weights = weights / jnp.maximum(lightest, weights.max() / 4096)
     return jnp.where(index[:, None] != index, weights[:, None] * weights, 0)
 
 
@@ -62,9 +65,10 @@ def _middle_entries(values: Array, weights: Array) -> Array:
         trial = found | (jnp.ones((), integer) << (width - 2 - step).astype(integer))
         return jnp.where(mass_below(trial) < half * (1 - slack), trial, found)
 
-    def first_from(bound: Array) -> Array:
-        return jnp.argmin(jnp.where((bits >= bound) & (weights > 0), bits, top))
-
     lower = lax.fori_loop(0, width - 1, set_bit, jnp.zeros((), integer))
     upper = jnp.where(mass_below(lower + 1) > half * (1 + slack), lower, lower + 1)
-    return jnp.stack([first_from(lower), first_from(upper)])
+    candidates = (bits >= jnp.stack([lower, upper])[:, None, None]) & (weights > 0)
+    candidates = jnp.where(candidates, bits, top)
+    rows = jnp.argmin(candidates.min(2), 1)
+    columns = jnp.argmin(candidates[jnp.arange(2), rows], 1)
+    return (rows * len(values) + columns).astype(jnp.int32)

@@ -16,19 +16,19 @@ def squared_norms(rows: Array) -> Array:
     return jnp.sum(rows * rows, axis=-1)
 
 
-def by_products(a: Array, b: Array) -> Array:
+def _by_products(a: Array, b: Array) -> Array:
     return jnp.maximum(squared_norms(a)[:, None] + squared_norms(b) - 2 * matmul(a, b.T), 0)
 
 
-def by_differences(a: Array, b: Array) -> Array:
+def _by_differences(a: Array, b: Array) -> Array:
     return pairwise(lambda row, other: squared_norms(row - other), a, b)
 
 
 @jax.custom_jvp
-def squared_distances(a: Array, b: Array, far: float) -> Array:
+def squared_distances(a: Array, b: Array, far: float | Array) -> Array:
     """Squared distances; by differences if both sides have a row with a squared norm over `far`."""
     reach = jnp.minimum(squared_norms(a).max(initial=0), squared_norms(b).max())
-    return run_if(reach > far, by_differences, a, b, otherwise=by_products(a, b))
+    return run_if(reach > far, _by_differences, a, b, otherwise=_by_products(a, b))
 
 
 @squared_distances.defjvp

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from rjax.kernels.base import BaseKernel
+from rjax.numerics.batches import Batch, fold_batches
 from rjax.numerics.checks import Valid, evaluate_now, require, require_finite
 from rjax.numerics.control import is_traced
 
@@ -85,7 +86,10 @@ def require_spread(name: str, view: Array | np.ndarray, dtype: np.dtype) -> Vali
 
 @jax.jit(static_argnums=1)
 def _spread(view: Array, dtype: np.dtype) -> Array:
-    return jnp.max(view.max(0).astype(dtype) - view.min(0).astype(dtype))
+    def reach(batch: Batch) -> Array:
+        return jnp.abs(batch.rows.astype(dtype) - view[0].astype(dtype)).max()
+
+    return fold_batches(reach, jnp.maximum, view, None, dtype)
 
 
 def _is_wider(view: Array | np.ndarray, dtype: np.dtype) -> bool:

@@ -16,8 +16,10 @@ def by_radius(sample: Sample, count: int) -> tuple[Array, Array]:
 
     Up to the size of the pool, the choice does not depend on the order of the rows.
     """
-    index, weights, order = _distinct_pool(sample, _POOL_ROWS, jax.random.key(0))
-    count = min(count, len(index))
+    offsets = np.random.RandomState(0).uniform(size=_POOL_ROWS).astype(sample.dtype)
+    index, weights, order = _distinct_pool(sample, jnp.asarray(offsets))
+    if len(index) <= count:
+        return index, weights
     chosen, weights = _thin(weights[order], jnp.full(count, 0.5, sample.dtype))
     return index[order[chosen]], weights
 
@@ -27,24 +29,26 @@ def at_random(sample: Sample, count: int, key: Array) -> Array:
 
     The choice does not change when the values move a little, so results stay differentiable.
     """
-    pool_key, key = jax.random.split(key)
-    index, weights, _ = _distinct_pool(sample, max(_POOL_ROWS, 4 * count), pool_key)
-    return index[_thin(weights, _offsets(key, count, sample.dtype))[0]]
+    # Drawn in one dtype, so that float32 and float64 choose the same rows.
+    pool = max(_POOL_ROWS, 4 * count)
+    offsets = jax.random.uniform(key, (count + pool,), jnp.float32, 0.01, 0.99).astype(sample.dtype)
+    index, weights, _ = _distinct_pool(sample, offsets[count:])
+    return index[_thin(weights, offsets[:count])[0]]
 
 
-def _distinct_pool(sample: Sample, size: int, key: Array) -> tuple[Array, Array, Array]:
-    """Up to `size` positions; their weights, with equal rows merged; their order by radius."""
-    dtype = sample.dtype
+def _distinct_pool(sample: Sample, offsets: Array) -> tuple[Array, Array, Array]:
+    """Up to len(offsets) positions; their weights, equal rows merged; their order by radius."""
+    dtype, size = sample.dtype, len(offsets)
     given = None if sample.weights is None else lax.stop_gradient(sample.weights)
     if len(sample) <= size:
         index = jnp.arange(len(sample), dtype=jnp.int32)
         weights = jnp.ones(len(sample), dtype) if given is None else given
     else:
-        offsets, weights = _offsets(key, size, dtype), jnp.ones(size, dtype)
+        weights = jnp.ones(size, dtype)
         if given is None:
             index = jnp.minimum(_levels(offsets) * len(sample), len(sample) - 1).astype(jnp.int32)
         else:
-            index = _quantiles(given, offsets)
+            index = _quantiles(given, _levels(offsets))
     weights = weights / weights.sum()
 
     rows = lax.stop_gradient(sample.take(index))
@@ -60,30 +64,20 @@ def _distinct_pool(sample: Sample, size: int, key: Array) -> tuple[Array, Array,
 
 def _thin(weights: Array, offsets: Array) -> tuple[Array, Array]:
     """Choose len(offsets) positions: all of positive weight if they fit, else a weighted sample."""
-    count = len(offsets)
-    present = jnp.count_nonzero(weights)
-    everything = jnp.nonzero(weights, size=count, fill_value=jnp.argmax(weights))[0]
-    own_weights = jnp.where(jnp.arange(count) < present, weights[everything], 0)
-
-    # The cap keeps one much-repeated row from taking all the places.
-    chance = jnp.minimum(weights, 1 / count)
-    drawn = _quantiles(chance, offsets)
-    drawn_weights = weights[drawn] / linalg.nonzero(chance[drawn])
-
+    count, places = len(offsets), jnp.arange(len(offsets), dtype=weights.dtype)
+    present = jnp.count_nonzero(weights).astype(weights.dtype)
     fits = present <= count
-    chosen = jnp.where(fits, everything.astype(jnp.int32), drawn)
-    return chosen, jnp.where(fits, own_weights, drawn_weights)
-
-
-def _offsets(key: Array, count: int, dtype: np.dtype) -> Array:
-    # Drawn in one dtype, so that float32 and float64 choose the same rows.
-    return jax.random.uniform(key, (count,), jnp.float32, 0.01, 0.99).astype(dtype)
+    # The cap keeps one much-repeated row from taking all the places.
+    chance = jnp.where(fits, jnp.sign(weights), jnp.minimum(weights, 1 / count))
+    each_once = (jnp.minimum(places, present - 1) + 0.5) / present
+    chosen = _quantiles(chance, jnp.where(fits, each_once, _levels(offsets)))
+    return chosen, jnp.where(places < present, weights[chosen] / linalg.nonzero(chance[chosen]), 0)
 
 
 def _levels(offsets: Array) -> Array:
     return (jnp.arange(len(offsets), dtype=offsets.dtype) + offsets) / len(offsets)
 
 
-def _quantiles(weights: Array, offsets: Array) -> Array:
+def _quantiles(weights: Array, levels: Array) -> Array:
     cumulative = jnp.cumsum(weights)
-    return jnp.searchsorted(cumulative, _levels(offsets) * cumulative[-1]).astype(jnp.int32)
+    return jnp.searchsorted(cumulative, levels * cumulative[-1]).astype(jnp.int32)

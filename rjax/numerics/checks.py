@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rjax.numerics.batches import Batch, fold_batches
 from rjax.numerics.control import is_traced
 
 Valid = Array | bool
@@ -49,10 +50,12 @@ def require_entries(
     name: str, data: Array, problem: str, accept: Callable[..., Array], *options: Any
 ) -> Valid:
     """Every entry must pass `accept(data, *options)`; the error names the first row that fails."""
-    row = evaluate_now(_first_bad_row, data, accept, options)
-    if is_traced(row):
-        return row == len(data)
-    return require(int(row) == len(data), f"{name} has {problem} in row {int(row)}")
+    if not len(data):
+        return True
+    remaining = evaluate_now(_rows_from_first_bad, data, accept, options)
+    if is_traced(remaining):
+        return remaining == 0
+    return require(int(remaining) == 0, f"{name} has {problem} in row {len(data) - int(remaining)}")
 
 
 def require_finite(name: str, data: Array) -> Valid:
@@ -70,6 +73,9 @@ def evaluate_now(function: Callable[..., Any], data: Any, *options: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _first_bad_row(data: Array, accept: Callable[..., Array], options: tuple[Any, ...]) -> Array:
-    rows = jax.lax.broadcasted_iota(jnp.int32, data.shape, 0)
-    return jnp.min(jnp.where(accept(data, *options), len(data), rows), initial=len(data))
+def _rows_from_first_bad(data: Array, accept: Callable[..., Array], options: tuple) -> Array:
+    def count(batch: Batch) -> Array:
+        good = accept(batch.rows, *options).all(tuple(range(1, data.ndim)))
+        return jnp.max(jnp.where(good, 0, len(data) - batch.index))
+
+    return fold_batches(count, jnp.maximum, data, None, jnp.float32)

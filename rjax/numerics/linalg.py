@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.typing import DTypeLike
 
-_DIRECT_INVERSE_SIZE = 640
+_DIRECT_INVERSE_SIZE = 1024
 
 
 def epsilon(dtype: DTypeLike) -> float:
@@ -45,14 +45,16 @@ def safe_reciprocal(value: Array) -> Array:
 
 
 def unit_of(value: Array) -> Array:
-    """A power of two near `value`, or 1 for 0. Dividing by it is exact and carries no gradient."""
+    """The power of two at or below `value`, or 1 for 0: an exact divisor, with no gradient."""
     value = nonzero(lax.stop_gradient(value))
-    return value / jnp.frexp(value)[0]
+    info = jnp.finfo(value.dtype)
+    bits = lax.bitcast_convert_type(value, jnp.dtype(f"int{info.bits}"))
+    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, value.dtype)
 
 
 def zero_unless_finite(matrix: Array) -> Array:
     """Keep NaN away from iterative factorisations, which need not terminate on it."""
-    return jnp.where(jnp.isfinite(matrix).all(), matrix, 0)
+    return jnp.where(jnp.isfinite(matrix), matrix, 0)
 
 
 def cholesky(matrix: Array) -> Array:

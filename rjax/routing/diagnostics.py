@@ -29,7 +29,6 @@ class ViewDiagnostics:
         resolved: False if the ridge is too small for the dtype.
         approximation_error: The share of the view's variance that its features get wrong. It is 0
             for an exact view, and as a rule exceeds the error in σ and τ.
-        bandwidth: The kernel's bandwidth, if it has one.
         rank: The directions kept by the primal solver; at ridge 0, the view's numerical rank.
         form: "gram" for the dual solver; "features", "nystrom" or "fourier" for the primal.
     """
@@ -39,7 +38,6 @@ class ViewDiagnostics:
     relative_ridge: Float[Array, ""]
     resolved: Bool[Array, ""]
     approximation_error: Float[Array, ""]
-    bandwidth: Float[Array, ""] | None
     rank: Int[Array, ""] | None
     form: str = static()
 

@@ -16,14 +16,13 @@ from rjax.kernels.fitted import FittedKernel
 from rjax.numerics import checks, linalg
 from rjax.numerics.checks import Valid
 from rjax.numerics.control import nan_unless
-from rjax.routing import engine
+from rjax.routing import engine, gram_fit
 from rjax.routing import problem as problems
 from rjax.routing.diagnostics import announce
 from rjax.routing.methods import Exact
 from rjax.routing.problem import NoRidge, Problem, RidgeOption
 from rjax.routing.results import Summary
 from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
-from rjax.solvers.dual import dual_modes
 from rjax.solvers.gram_view import center_gram, gram_view, row_weights
 from rjax.solvers.modes import overlaps
 
@@ -84,7 +83,7 @@ def route_grams(
 
 @jax.jit
 def _fit_kernel(problem: Problem) -> FittedKernel:
-    return nan_unless(problem.valid, engine.fit_view_kernel(problem, problem.views[0]))
+    return nan_unless(problem.valid, engine.fit_kernels(problem)["rows"])
 
 
 def _checked_grams(
@@ -98,14 +97,16 @@ def _checked_grams(
         if array.shape[0] != array.shape[1]:
             raise ValueError(f"{name} must be a square Gram matrix, not of shape {array.shape}")
         matrix, finite = kernel_rows.checked_rows(name, array, Linear())
-        valid &= finite & checks.require_entries(name, matrix, "an asymmetry", _is_symmetric, dtype)
+        symmetric = checks.evaluate_now(_is_symmetric, matrix, dtype)
+        valid &= finite & checks.require(symmetric, f"{name} must be a symmetric Gram matrix")
         grams.append(matrix.astype(dtype))
     return grams, weights, valid
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def _is_symmetric(matrix: Array, dtype: np.dtype) -> Array:
     matrix = matrix.astype(dtype)
-    return jnp.abs(matrix - matrix.T) <= 1e-4 * jnp.abs(matrix).max()
+    return jnp.abs(matrix - matrix.T).max() <= 1e-4 * jnp.abs(matrix).max()
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -114,7 +115,7 @@ def _route_grams(
 ) -> Summary:
     rows, dtype = len(grams[0]), grams[0].dtype
     x, h, y = (
-        gram_view(
+        gram_fit.Unwhitened(
             linalg.symmetrize(matrix),
             problems.concrete_ridge(ridge, rows, weights, dtype),
             problems.normalize(weights, dtype),
@@ -122,13 +123,11 @@ def _route_grams(
         )
         for matrix, ridge in zip(grams, ridges, strict=True)
     )
-    pairs = []
-    for outer, count in zip((x, y), ranks, strict=True):
-        modes = dual_modes(outer, h, count)
-        pairs.append(modes.flipped(modes.covectors.max(0) < -modes.covectors.min(0)))
-    (encoder, decoder), views = nan_unless(
-        valid, (pairs, [engine.describe_gram(view, None) for view in (x, h, y)])
-    )
+    shared = gram_view(*h)
+    sides = gram_fit.solve_sides([x, y], shared, list(ranks))
+    pairs = [s.modes.flipped(s.modes.covectors.max(0) < -s.modes.covectors.min(0)) for s in sides]
+    views = [sides[0].diagnostics, gram_fit.describe(shared), sides[1].diagnostics]
+    (encoder, decoder), views = nan_unless(valid, (pairs, views))
     return Summary(
         encoder.correlations,
         overlaps(encoder, decoder),

@@ -13,7 +13,6 @@ from rjax.kernels.rows import as_view
 from rjax.numerics import linalg
 from rjax.numerics.batches import Batch, sum_batches
 from rjax.numerics.checks import evaluate_now, require, require_count
-from rjax.numerics.control import nan_unless
 from rjax.routing import engine
 from rjax.routing.diagnostics import announce
 from rjax.routing.fingerprint import fingerprint, matches
@@ -93,8 +92,7 @@ def _is_fitted(given: tuple[Problem, jax.Array]) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
-    solution = engine.solve(problem, "h", {"y": count})
-    kernels, views, pairs = nan_unless(problem.valid, solution)
+    kernels, views, pairs = engine.solve(problem, "h", {"y": count})
     modes, v, w_tilde = pairs["y"]
     h, y = problem.views
 
@@ -103,8 +101,7 @@ def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
         w = routing.readouts["w"](batch.rows[0])
         return linalg.matmul(w.T * batch.weights, v(batch.rows[1]))
 
-    weights = problem.sample(h).weights
-    cross = sum_batches(covariance, (h.rows, y.rows), weights, problem.dtype)
+    cross = sum_batches(covariance, (h.rows, y.rows), problem.shares(), problem.dtype)
     encoder_holds = routing.encoder.converged & jnp.isfinite(routing.sigma).all()
     decoder_holds = engine.is_trustworthy([routing.x, routing.h, views["y"]], [modes])
     before = routing.provenance

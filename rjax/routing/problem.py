@@ -19,15 +19,15 @@ from rjax.numerics.checks import Valid
 from rjax.numerics.control import is_traced
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.methods import Method
-from rjax.routing.plan import Plan, ViewShape, make_plan
-from rjax.solvers.ridge import Relative, Ridge
+from rjax.routing.plan import Plan, ViewPlan, ViewShape, make_plan
+from rjax.solvers.ridge import Penalty, Relative, Ridge, penalty
 
 KernelOption = BaseKernel | Sequence[BaseKernel]
 RidgeOption = Ridge | Sequence[Ridge | None] | None
 
 # Each view has its own random stream, so `cca` and `observe` draw what `route` does.
 _STREAMS = {"x": 0, "a": 0, "h": 1, "b": 1, "y": 2}
-_NO_SEED = np.zeros(2, np.uint32)
+_FIXED_SEED = np.zeros(2, np.uint32)
 
 
 @pytree
@@ -47,6 +47,7 @@ class View:
     origin: Array | None
     options: ViewOptions
     name: str = static()
+    plan: ViewPlan = static()
 
 
 @pytree
@@ -60,14 +61,18 @@ class Problem:
     plan: Plan = static()
     dtype: np.dtype = static()
 
+    def shares(self) -> Array | None:
+        """The weights, summing to 1."""
+        return normalize(self.weights, self.dtype)
+
     def sample(self, view: View) -> Sample:
-        return Sample(view.rows, normalize(self.weights, self.dtype), self.dtype)
+        return Sample(view.rows, self.shares(), self.dtype)
 
     def key(self, view: View) -> Array:
         key = jax.random.wrap_key_data(jnp.asarray(self.seed), impl="threefry2x32")
         return jax.random.fold_in(key, _STREAMS.get(view.name, 0))
 
-    def ridge(self, view: View) -> Ridge:
+    def ridge(self, view: View) -> Penalty:
         return concrete_ridge(view.options.ridge, self.plan.rows, self.weights, self.dtype)
 
 
@@ -78,7 +83,7 @@ def pose(
     ridge: Any = None,
     method: Method | None = None,
     weights: ArrayLike | None = None,
-    seed: Array | np.ndarray = _NO_SEED,
+    seed: Array | np.ndarray = _FIXED_SEED,
 ) -> Problem:
     """Check everything that can be checked before solving."""
     arrays = aligned_views(data)
@@ -99,10 +104,10 @@ def pose(
     plan = make_plan(rows, shapes, method)
 
     views = []
-    for name, array in arrays.items():
+    for (name, array), view_plan in zip(arrays.items(), plan.views, strict=True):
         view_rows, origin, view_valid = checked_view(name, array, kernels[name], dtype)
         valid &= view_valid
-        views.append(View(view_rows, origin, options[name], name))
+        views.append(View(view_rows, origin, options[name], name, view_plan))
     return Problem(tuple(views), weights, seed, valid, plan, dtype)
 
 
@@ -155,14 +160,14 @@ def checked_ridge(name: str, ridge: Any) -> tuple[Ridge | NoRidge | None, Valid]
 
 def concrete_ridge(
     ridge: Ridge | NoRidge | None, rows: int, weights: Array | None, dtype: np.dtype
-) -> Ridge:
-    """The ridge as a number or `Relative`; the default is 0.1/√N, relative."""
-    if ridge is not None:
-        return 0.0 if isinstance(ridge, NoRidge) else ridge
-    if weights is None:
-        return Relative(0.1 * rows**-0.5)
-    total, present = weights.sum(), jnp.count_nonzero(weights).astype(dtype)
-    return Relative(0.1 * jax.lax.rsqrt(jnp.maximum(total, present)))
+) -> Penalty:
+    """The ridge that an option stands for. The default is 0.1/√N, relative."""
+    if ridge is None and weights is None:
+        ridge = Relative(0.1 * rows**-0.5)
+    elif ridge is None and weights is not None:
+        present = jnp.count_nonzero(weights).astype(weights.dtype)
+        ridge = Relative(0.1 * jax.lax.rsqrt(jnp.maximum(weights.sum(), present)))
+    return penalty(0.0 if ridge is None or isinstance(ridge, NoRidge) else ridge, dtype)
 
 
 def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Array | None, Valid]:
@@ -204,9 +209,12 @@ def checked_key(key: Any) -> Array:
     return key
 
 
-def seed_from(key: Any) -> Array:
+def seed_from(key: Any) -> Array | np.ndarray:
     """Two words that stand for any kind of key, and can be saved."""
-    return jax.random.bits(checked_key(key), (2,), jnp.uint32)
+    if key is None:
+        return _FIXED_SEED
+    words = jax.random.key_data(checked_key(key))
+    return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
 
 def require_memory(problem: Problem) -> None:

@@ -1,5 +1,7 @@
 """Modes as functions that can be evaluated on new rows."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,11 +14,12 @@ from rjax.numerics.checks import Valid
 from rjax.numerics.control import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
+from rjax.solvers.modes import Modes
 
 
 @pytree
 class Readout:
-    """The scores `basis(rows) @ coefficients − offsets`, one column for each mode."""
+    """The scores `basis(rows) @ coefficients − offsets`. A failed fit has NaN offsets."""
 
     basis: Basis
     coefficients: Array
@@ -24,6 +27,12 @@ class Readout:
 
     def __call__(self, rows: Array) -> Array:
         return matmul(self.basis(rows, self.coefficients.dtype), self.coefficients) - self.offsets
+
+
+class SolvedPair(NamedTuple):
+    modes: Modes
+    outer: Readout
+    inner: Readout
 
 
 def score(
@@ -40,4 +49,4 @@ def score(
 
 @jax.jit
 def _score_rows(readout: Readout, rows: Array, valid: Valid) -> Array:
-    return nan_unless(valid, map_batches(readout, rows))
+    return nan_unless(valid & jnp.isfinite(readout.offsets).all(), map_batches(readout, rows))

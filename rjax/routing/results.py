@@ -110,7 +110,7 @@ class Provenance:
     y: ViewOptions
     method: Method | None
     weights: Array | None
-    seed: Array
+    seed: Array | np.ndarray
     fingerprint: Array
     rows: int = static()
 

@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 
 from rjax.kernels.radial import RBF
 from rjax.numerics.checks import require_count
-from rjax.numerics.control import nan_unless
 from rjax.routing import engine
 from rjax.routing.diagnostics import announce
 from rjax.routing.fingerprint import fingerprint
@@ -110,15 +109,14 @@ def checked_ranks(k: int | tuple[int, int]) -> tuple[int, int]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> Routing:
-    solution = engine.solve(problem, "h", {"x": ranks[0], "y": ranks[1]})
-    kernels, views, pairs = nan_unless(problem.valid, solution)
+    kernels, views, pairs = engine.solve(problem, "h", {"x": ranks[0], "y": ranks[1]})
     encoder, decoder = pairs["x"], pairs["y"]
     _, h, y = problem.views
     return Routing(
         sigma=encoder.modes.correlations,
         R=overlaps(encoder.modes, decoder.modes),
         tau=decoder.modes.correlations,
-        converged=engine.is_trustworthy(list(views.values()), [encoder.modes, decoder.modes]),
+        converged=engine.is_trustworthy(views.values(), [encoder.modes, decoder.modes]),
         encoder=encoder.modes.diagnostics,
         decoder=decoder.modes.diagnostics,
         **views,
@@ -139,12 +137,11 @@ def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> R
 
 @functools.partial(jax.jit, static_argnums=1)
 def _cca(problem: Problem, count: int) -> CCA:
-    solution = engine.solve(problem, "b", {"a": count})
-    kernels, views, pairs = nan_unless(problem.valid, solution)
+    kernels, views, pairs = engine.solve(problem, "b", {"a": count})
     modes, outer, inner = pairs["a"]
     return CCA(
         correlations=modes.correlations,
-        converged=engine.is_trustworthy(list(views.values()), [modes]),
+        converged=engine.is_trustworthy(views.values(), [modes]),
         pair=modes.diagnostics,
         **views,
         method=problem.plan.method,

@@ -17,13 +17,13 @@ from rjax.numerics.checks import evaluate_now, require
 from rjax.numerics.control import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
-from rjax.routing import engine
+from rjax.routing import engine, feature_fit, gram_fit
 from rjax.routing.diagnostics import ViewDiagnostics, announce, find_problems
 from rjax.routing.methods import Method
 from rjax.routing.problem import Problem, pose, require_memory, seed_from
 from rjax.routing.results import show
 from rjax.routing.route import DEFAULT_KERNEL
-from rjax.solvers.gram_view import GramView, row_weights
+from rjax.solvers.gram_view import GramView, gram_view, row_weights
 from rjax.solvers.primal import FeatureRows
 from rjax.solvers.ridge import Ridge
 
@@ -113,18 +113,15 @@ def cross_covariance(
 
 @jax.jit
 def _whiten(problem: Problem) -> tuple[WhitenedView, Array]:
-    (view,), (plan,) = problem.views, problem.plan.views
-    kernel = engine.fit_view_kernel(problem, view)
+    (view,), kernels = problem.views, engine.fit_kernels(problem)
+    kernel = kernels[view.name]
     if problem.plan.is_dual:
-        form = engine.whiten_gram(problem, view, kernel)
-        described, weights = engine.describe_gram(form, kernel), form.weights
+        form = gram_view(*gram_fit.unwhitened(problem, view, kernel))
+        described, weights = gram_fit.describe(form), form.weights
     else:
-        features = engine.feature_map(problem, view, plan, kernel)
-        sums = engine.accumulate(problem, {view.name: features}, [])
-        whitened, described = engine.whiten_features(problem, view, plan, kernel, features, sums)
-        values = map_batches(lambda rows: features.features(rows, problem.dtype).values, view.rows)
-        weights = row_weights(problem.sample(view).weights, values)
-        centred = linalg.safe_sqrt(weights)[:, None] * (values - sums.means[view.name])
-        form = FeatureRows(centred, whitened.whitener)
+        mapped, means, whitened, described = feature_fit.whiten_views(problem, kernels, [])[0][view.name]
+        values = map_batches(lambda rows: mapped.features(rows, problem.dtype).values, view.rows)
+        weights = row_weights(problem.shares(), values)
+        form = FeatureRows(linalg.safe_sqrt(weights)[:, None] * (values - means), whitened.whitener)
     result = nan_unless(problem.valid, WhitenedView(kernel, described, weights, form))
     return result, described.resolved & jnp.isfinite(result.effective_dimension)

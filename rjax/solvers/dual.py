@@ -37,47 +37,28 @@ def dual_modes(outer: GramView, inner: GramView, count: int) -> Modes:
     """The top `count` modes. Those at or below the floor are zeros."""
     pair = krylov.pair_of(*lax.stop_gradient((outer, inner)))
     ritz = krylov.top_modes(pair, count)
-    modes, values, following = _polish(pair, ritz, count)
-    sigma, c, g, a = _attach(outer.scaled_gram, inner.scaled_gram, pair, modes, values, following)
+    spectrum = pad_modes(ritz.values, count + 1)
+    live = pair.above_floor(spectrum)
+    strengths = jnp.where(live, jnp.sqrt(spectrum / (1 + spectrum)), 0)
+    largest_left_out = jnp.max(jnp.where(live.at[count].set(False), 0, spectrum))
+
+    g = pair.inner.resolve(ritz.vectors)
+    columns = (ritz.vectors, g, pair.outer.resolve(ritz.vectors - g))
+    modes = _Eigenmodes(strengths[:count], *(pad_modes(array, count) for array in columns))
+    sigma, c, g, a = _attach(
+        outer.scaled_gram, inner.scaled_gram, pair, modes, spectrum[:count], largest_left_out
+    )
+    sigma = nan_unless(~jnp.isnan(ritz.error), sigma)
 
     diagnostics = diagnose(
         sigma,
-        jnp.sqrt(jnp.where(_above_floor(pair, following), following / (1 + following), 0)),
+        strengths[count],
         floor=jnp.sqrt(pair.floor_squared),
         blur=jnp.asarray(4 * linalg.epsilon(sigma.dtype), sigma.dtype),
         residual=ritz.error,
         converged=ritz.error < krylov.CONVERGED_BELOW,
     )
-    result = Modes(sigma, a * linalg.safe_reciprocal(sigma), g, c - g, c, diagnostics)
-    return nan_unless(~jnp.isnan(ritz.error), result)
-
-
-def _above_floor(pair: Pair, values: Array) -> Array:
-    return values > pair.floor_squared * (1 + values)
-
-
-def _polish(pair: Pair, ritz: krylov.Ritz, count: int) -> tuple[_Eigenmodes, Array, Array]:
-    """The modes in falling order, their eigenvalues μ, and the largest eigenvalue left out."""
-    values = pad_modes(ritz.values, count + 1)
-    live = _above_floor(pair, values[:count])
-    following = jnp.max(jnp.where(jnp.append(live, False), 0, values))
-
-    c = jnp.where(live, pad_modes(ritz.vectors, count), 0)
-    h = pair.inner.project(c)
-    image = pair.outer.project(h)
-    squares = column_dots(h, image) * linalg.safe_reciprocal(column_dots(c, h))
-    # Rayleigh-Ritz cannot see the part of c that P₂ removes, but the derivative depends on it.
-    update = image * linalg.safe_reciprocal(squares) - c
-    c = c + update - matmul(c, matmul(h.T, update))
-    g = pair.inner.resolve(c)
-    norm = linalg.safe_reciprocal(linalg.safe_sqrt(column_dots(c, c - g)))
-    c, g = c * norm, g * norm
-
-    sigma = linalg.safe_sqrt(jnp.minimum(squares, 1))
-    order = jnp.argsort(-sigma)
-    modes = _Eigenmodes(sigma, c, g, pair.outer.resolve(c - g))
-    modes, values = jax.tree.map(lambda array: array[..., order], (modes, values[:count]))
-    return modes, values, following
+    return Modes(sigma, a * linalg.safe_reciprocal(sigma), g, c - g, c, diagnostics)
 
 
 @jax.custom_jvp

@@ -6,7 +6,7 @@ from jax import Array, lax
 from rjax.numerics import linalg
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
-from rjax.solvers.ridge import Ridge, Scaled, scale_ridge
+from rjax.solvers.ridge import Penalty, Scaled, scale_ridge
 
 
 def row_weights(weights: Array | None, gram: Array) -> Array:
@@ -78,7 +78,7 @@ class GramView:
 
 
 def gram_view(
-    gram: Array, ridge: Ridge, weights: Array | None, varies: Array | bool = True
+    gram: Array, ridge: Penalty, weights: Array | None, varies: Array | bool = True
 ) -> GramView:
     """Whiten a Gram matrix. `varies` is False for a constant view, whose G is only rounding."""
     weights = row_weights(weights, gram)

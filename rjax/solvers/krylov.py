@@ -13,15 +13,17 @@ from jax import Array, lax
 
 from rjax.numerics import linalg
 from rjax.numerics.linalg import column_dots, matmul
+from rjax.numerics.scramble import scrambled
 from rjax.solvers.gram_view import GramView
 from rjax.solvers.modes import TIE_SHARE
 
 EXTRA_MODES = 8
 CONVERGED_BELOW = 0.1
-_DEPTH = 5
+_DEPTH = 6
 _DENSE_ROWS = 256
 _MOST_RESTARTS = 40
 _PATIENCE = 3
+_STRONG = 10.0  # in μ, so σ = 0.95
 
 
 class Pair(NamedTuple):
@@ -38,6 +40,9 @@ class Pair(NamedTuple):
     @property
     def floor_squared(self) -> Array:
         return 4 * self.noise
+
+    def above_floor(self, values: Array) -> Array:
+        return values > self.floor_squared * (1 + values)
 
     def through_outer(self, columns: Array) -> Array:
         """K₁ S⁻¹ columns."""
@@ -62,7 +67,7 @@ def pair_of(outer: GramView, inner: GramView) -> Pair:
 
 
 def top_modes(pair: Pair, count: int) -> Ritz:
-    """`count` modes and up to `EXTRA_MODES` more, orthonormal under P₂. Not differentiable."""
+    """`count` modes and up to `EXTRA_MODES` more: orthonormal under P₂, or 0 below the floor."""
     rows, dtype = len(pair.factor), pair.factor.dtype
     block = count + EXTRA_MODES
     if rows <= max(_DENSE_ROWS, block * _DEPTH):
@@ -84,7 +89,7 @@ def top_modes(pair: Pair, count: int) -> Ritz:
         best = jax.tree.map(lambda a, b: jnp.where(ritz.error > best.error, b, a), ritz, best)
         return ritz.images, best, stalls, restarts + 1
 
-    start = pair.apply(jax.random.normal(jax.random.key(0), (rows, block), dtype))
+    start = pair.apply(scrambled(jnp.arange(rows), block, dtype))
     nothing = Ritz(jnp.zeros(block, dtype), start, start, jnp.asarray(jnp.inf, dtype))
     zero = jnp.zeros((), jnp.int32)
     return lax.while_loop(unfinished, restart, (start, nothing, zero, zero))[1]
@@ -110,29 +115,48 @@ def _krylov_basis(pair: Pair, start: Array) -> tuple[Array, Array]:
 
 
 def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
-    """Rayleigh-Ritz: solve (Vᵀ P₂ T V) y = μ (Vᵀ P₂ V) y."""
+    """Rayleigh-Ritz on the basis V: by T for the strong modes, and by P₁P₂ for the weak.
+
+    T rounds at ε times its largest eigenvalue, which blurs the weak modes; P₁P₂ blurs the strong.
+    """
     eps = linalg.epsilon(basis.dtype)
-    projected = pair.inner.project(basis)
-    mass, axes = _eigh(matmul(projected.T, basis))
+    inner = pair.inner.project(basis)
+    outer = pair.outer.project(inner)
+    mass, axes = _falling_eigh(matmul(inner.T, basis))
     seen = mass > jnp.clip(pair.inner.noise, 100 * eps, 1e-4)
     frame = jnp.where(seen, axes * lax.rsqrt(mass), 0)
-    values, rotation = _eigh(matmul(matmul(projected, frame).T, matmul(images, frame)))
+
+    by_t, rotation = _falling_eigh(matmul(matmul(inner, frame).T, matmul(images, frame)))
+    frame, strong = matmul(frame, rotation), by_t > _STRONG
+    weak_block = matmul(matmul(inner, frame).T, matmul(outer, frame))
+    # The strong modes stay first and in order, as eigenvalues above any σ².
+    places = jnp.diag(jnp.where(strong, jnp.linspace(3, 2, len(mass), dtype=mass.dtype), 0))
+    squares, rotation = _falling_eigh(jnp.where(strong[:, None] | strong, places, weak_block))
+    values = lax.cummin(jnp.where(strong, by_t, jnp.maximum(squares / (1 - squares), 0)))
 
     keep = count + EXTRA_MODES
-    values, mix = jnp.maximum(values[::-1][:keep], 0), matmul(frame, rotation[:, ::-1][:, :keep])
+    mix = matmul(frame, rotation[:, :keep])
     vectors, images = matmul(basis, mix), matmul(images, mix)
-
-    wanted = values[:count]
-    misfit = images[:, :count] - vectors[:, :count] * wanted
+    values, strong = values[:keep], strong[:keep]
+    squares, live = values / (1 + values), pair.above_floor(values)
+    weak_misfit = matmul(outer, mix) - vectors * squares
+    misfit = jnp.where(strong, images - vectors * values, weak_misfit)
     residuals = linalg.safe_sqrt(column_dots(misfit, pair.inner.project(misfit)))
-    distance = jnp.abs(values[:, None] - wanted)
-    untied = distance > TIE_SHARE * wanted + pair.floor_squared * (1 + wanted)
-    gaps = jnp.minimum(jnp.min(jnp.where(untied, distance, jnp.inf), 0), wanted)
-    above_floor = wanted > pair.floor_squared * (1 + wanted)
-    error = jnp.max(jnp.where(above_floor, residuals / gaps, 0))
-    return Ritz(values, vectors, images, jnp.where(jnp.isfinite(misfit).all(), error, jnp.nan))
+
+    # Each residual is held against a gap in the spectrum of its own operator.
+    distance = jnp.abs(values[:, None] - values)
+    untied = distance > TIE_SHARE * values + pair.floor_squared * (1 + values)
+    distance = jnp.where(strong, distance, distance / (1 + values) / (1 + values[:, None]))
+    gaps = jnp.min(jnp.where(untied, distance, jnp.inf), 0)
+    errors = residuals / jnp.minimum(gaps, jnp.where(strong, values, squares))
+    error = jnp.max(jnp.where(live, errors, 0)[:count])
+
+    # Rayleigh-Ritz cannot see the part of a vector that P₂ removes, but derivatives depend on it.
+    vectors, step = jnp.where(live, vectors, 0), jnp.where(live, weak_misfit / squares, 0)
+    vectors = vectors + step - matmul(vectors, matmul(matmul(inner, mix).T, step))
+    return Ritz(values, vectors, images, jnp.where(jnp.isfinite(residuals).all(), error, jnp.nan))
 
 
-def _eigh(matrix: Array) -> tuple[Array, Array]:
-    values, vectors = jnp.linalg.eigh(linalg.zero_unless_finite(matrix))
-    return values, vectors
+def _falling_eigh(matrix: Array) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(linalg.zero_unless_finite(-matrix))
+    return -values, vectors

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from rjax.numerics import linalg
+from rjax.numerics.control import nan_unless
 from rjax.numerics.pytree import pytree
 
 TIE_SHARE = 0.01
@@ -39,7 +40,7 @@ class Modes(NamedTuple):
     """The top modes of an outer view (X or Y) against the inner one (H), a column each.
 
     The coefficients give scores. Between two pairs with the same inner view, the overlaps of
-    their inner modes are `a.covectors`ᵀ `b.vectors`.
+    their inner modes are `a.covectors`ᵀ `b.vectors`. NaN correlations mark a failure.
     """
 
     correlations: Array
@@ -61,7 +62,8 @@ class Modes(NamedTuple):
 
 def overlaps(encoder: Modes, decoder: Modes) -> Array:
     """The routing matrix R."""
-    return linalg.matmul(encoder.covectors.T, decoder.vectors)
+    solved = jnp.isfinite(encoder.correlations[0] + decoder.correlations[0])
+    return nan_unless(solved, linalg.matmul(encoder.covectors.T, decoder.vectors))
 
 
 def diagnose(

@@ -9,7 +9,7 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.whitening import whitening
 from rjax.solvers.modes import Modes, diagnose, pad_modes
-from rjax.solvers.ridge import Ridge, Scaled, scale_ridge
+from rjax.solvers.ridge import Penalty, Scaled, scale_ridge
 from rjax.solvers.svd import top_triplets
 
 _CONVERGED_BELOW = 3e-3
@@ -67,7 +67,7 @@ class FeatureRows:
 
 
 def feature_view(
-    covariance: Array, means: Array, missed: Array, ridge: Ridge, varies: Array | bool = True
+    covariance: Array, means: Array, missed: Array, ridge: Penalty, varies: Array | bool = True
 ) -> FeatureView:
     """Whiten a covariance. `missed` is the variance that the features leave out of tr C."""
     rounding = 4 * linalg.epsilon(covariance.dtype) * jnp.abs(means)
@@ -94,6 +94,7 @@ def primal_modes(outer: FeatureView, inner: FeatureView, cross: Array, count: in
     left, right, values = pad_modes(left, count), pad_modes(right, count), pad_modes(values, count + 1)
     # Rounding can put a correlation just past 1; the clip leaves its gradient alone.
     values = values - lax.stop_gradient(jnp.maximum(values - 1, 0))
+    values = nan_unless(jnp.isfinite(whitened).all(), values)
     outer_coefficients = matmul(outer.whitener, left)
     inner_coefficients = matmul(inner.whitener, right)
 
@@ -106,5 +107,4 @@ def primal_modes(outer: FeatureView, inner: FeatureView, cross: Array, count: in
         residual=blur.max(),
         converged=blur.max() < _CONVERGED_BELOW,
     )
-    modes = Modes(values[:count], outer_coefficients, inner_coefficients, right, right, diagnostics)
-    return nan_unless(jnp.isfinite(whitened).all(), modes)
+    return Modes(values[:count], outer_coefficients, inner_coefficients, right, right, diagnostics)

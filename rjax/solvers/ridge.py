@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from rjax.numerics import linalg
 from rjax.numerics.pytree import pytree
@@ -23,6 +23,20 @@ class Relative:
 Ridge = Relative | ArrayLike
 
 
+class Penalty(NamedTuple):
+    """Either kind of ridge in one form: λ = absolute + relative · tr C."""
+
+    absolute: Array
+    relative: Array
+
+
+def penalty(ridge: Ridge, dtype: DTypeLike) -> Penalty:
+    zero = jnp.zeros((), dtype)
+    if isinstance(ridge, Relative):
+        return Penalty(zero, jnp.asarray(ridge.rho, dtype))
+    return Penalty(jnp.asarray(ridge, dtype), zero)
+
+
 class Scaled(NamedTuple):
     """A ridge in a unit where the view's numbers are near 1, so that nothing overflows."""
 
@@ -39,12 +53,9 @@ class Scaled(NamedTuple):
         return self.ridge / linalg.nonzero(self.trace)
 
 
-def scale_ridge(ridge: Ridge, trace: Array) -> Scaled:
+def scale_ridge(ridge: Penalty, trace: Array) -> Scaled:
     unit = linalg.unit_of(trace)
-    trace = trace / unit
-    if isinstance(ridge, Relative):
-        return Scaled(jnp.asarray(ridge.rho, trace.dtype) * trace, trace, unit)
-    return Scaled(jnp.asarray(ridge, trace.dtype) / unit, trace, unit)
+    return Scaled(ridge.absolute / unit + ridge.relative * (trace / unit), trace / unit, unit)
 
 
 def is_resolved(noise: Array) -> Array:
