@@ -8,8 +8,12 @@ def network(n=150, widths=(3, 6, 2), seed=0, noise=0.1, dtype=np.float32):
     rng = np.random.default_rng(seed)
     dx, dh, dy = widths
     x = rng.normal(size=(n, dx))
-    h = np.tanh(x @ rng.normal(size=(dx, dh)) * 1.5 / np.sqrt(dx)) + noise * rng.normal(size=(n, dh))
-    y = np.tanh(h @ rng.normal(size=(dh, dy)) * 1.5 / np.sqrt(dh)) + noise * rng.normal(size=(n, dy))
+    h = np.tanh(x @ rng.normal(size=(dx, dh)) * 1.5 / np.sqrt(dx)) + noise * rng.normal(
+        size=(n, dh)
+    )
+    y = np.tanh(h @ rng.normal(size=(dh, dy)) * 1.5 / np.sqrt(dh)) + noise * rng.normal(
+        size=(n, dy)
+    )
     return tuple(view.astype(dtype) for view in (x, h, y))
 
 
@@ -32,4 +36,8 @@ def circle(n=60):
     def wave(frequency):
         return np.stack([np.cos(frequency * angle), np.sin(frequency * angle)], 1)
 
-    return wave(1), np.hstack([wave(1), 0.7 * wave(2), 0.4 * wave(3)]), np.hstack([wave(2), 0.3 * wave(1)])
+    return (
+        wave(1),
+        np.hstack([wave(1), 0.7 * wave(2), 0.4 * wave(3)]),
+        np.hstack([wave(2), 0.3 * wave(1)]),
+    )

@@ -1,11 +1,13 @@
 """The median of the non-zero distances between rows."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rjax.kernels import distances, subsample
 from rjax.kernels.sample import Sample
 from rjax.numerics import linalg
+from rjax.numerics.control import first_order_only
 
 MEDIAN_ROWS = 1024
 
@@ -13,23 +15,8 @@ MEDIAN_ROWS = 1024
 def median_distance(sample: Sample) -> Array:
     """The median Euclidean distance of a centred sample, or 1 if all its rows are equal."""
     index, weights = subsample.by_radius(sample, MEDIAN_ROWS)
-    rows = sample.take(index)
-    frozen = lax.stop_gradient(rows)
-    pair_weights = _pair_weights(index, weights)
-    typical = jnp.sum(weights * distances.squared_norms(frozen)) / weights.sum()
-
-    def search(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        _, carefully, _ = state
-        squared = distances.squared_distances(frozen, frozen, jnp.where(carefully, 0, jnp.inf))
-        pairs = _middle_entries(squared, pair_weights)
-        # Tight clusters far from the mean: look once more, with distances by differences.
-        blurred = typical > distances.FAR * squared.ravel()[pairs[0]]
-        return pairs, blurred, blurred & ~carefully
-
-    start = (jnp.zeros(2, jnp.int32), jnp.array(False), jnp.array(True))
-    first, second = jnp.divmod(lax.while_loop(lambda state: state[2], search, start)[0], len(rows))
-    lengths = linalg.safe_sqrt(distances.squared_norms(rows[first] - rows[second]))
-    return linalg.nonzero(lengths.mean())
+    middle = _middle_squares(sample.take(index), _pair_weights(index, weights))
+    return linalg.nonzero(linalg.safe_sqrt(middle).mean())
 
 
 def median_mismatches(sample: Sample) -> Array:
@@ -37,8 +24,7 @@ def median_mismatches(sample: Sample) -> Array:
     index, weights = subsample.by_radius(sample, MEDIAN_ROWS)
     rows = sample.take(index)
     counts = distances.mismatches(rows, rows).astype(sample.dtype)
-    middle = _middle_entries(counts, _pair_weights(index, weights))
-    return linalg.nonzero(counts.ravel()[middle].mean())
+    return linalg.nonzero(_middle_values(counts, _pair_weights(index, weights)).mean())
 
 
 def _pair_weights(index: Array, weights: Array) -> Array:
@@ -48,27 +34,57 @@ def _pair_weights(index: Array, weights: Array) -> Array:
     return jnp.where(index[:, None] != index, weights[:, None] * weights, 0)
 
 
-def _middle_entries(values: Array, weights: Array) -> Array:
-    """Flat positions of the lower and upper weighted median of non-negative values.
+@jax.custom_jvp
+def _middle_squares(rows: Array, weights: Array) -> Array:
+    return _search(rows, weights)[0]
+
+
+@_middle_squares.defjvp
+def _middle_squares_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    rows, weights = first_order_only(primals)
+    middle, squared = _search(rows, weights)
+    at_middle = (squared.ravel() == middle[:, None]) & (weights.ravel() > 0)
+    first, second = jnp.divmod(jnp.argmax(at_middle, 1), len(rows))
+    moved = tangents[0][first] - tangents[0][second]
+    return middle, 2 * jnp.sum((rows[first] - rows[second]) * moved, 1)
+
+
+def _search(rows: Array, weights: Array) -> tuple[Array, Array]:
+    """The lower and upper median of the squared distances, and the matrix of those."""
+    largest = distances.squared_norms(rows).max()
+
+    def look(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, _, carefully, _ = state
+        squared = distances.squared_distances(rows, rows, jnp.where(carefully, 0, jnp.inf))
+        middle = _middle_values(squared, weights)
+        # Tight clusters far from the mean: look once more, with distances by differences.
+        blurred = largest > distances.FAR * middle[0]
+        return middle, squared, blurred, blurred & ~carefully
+
+    start = (jnp.zeros(2, rows.dtype), jnp.zeros_like(weights), jnp.array(False), jnp.array(True))
+    return lax.while_loop(lambda state: state[3], look, start)[:2]
+
+
+def _middle_values(values: Array, weights: Array) -> Array:
+    """The lower and upper weighted median of non-negative values; zeros if nothing has weight.
 
     Such floats are ordered like their bits, and bisecting on those is far quicker than a sort.
     """
     width = 8 * values.dtype.itemsize
     integer = jnp.dtype(f"int{width}")
-    bits, top = lax.bitcast_convert_type(jnp.abs(values), integer), jnp.iinfo(integer).max
     half, slack = weights.sum() / 2, 16 * linalg.epsilon(values.dtype)
 
-    def mass_below(bound: Array) -> Array:
-        return jnp.sum(jnp.where(bits < bound, weights, 0))
+    def as_float(bits: Array) -> Array:
+        return lax.bitcast_convert_type(bits, values.dtype)
 
-    def set_bit(step: Array, found: Array) -> Array:
+    def set_bit(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, mass_through = state
         trial = found | (jnp.ones((), integer) << (width - 2 - step).astype(integer))
-        return jnp.where(mass_below(trial) < half * (1 - slack), trial, found)
+        mass = jnp.sum(jnp.where(values < as_float(trial), weights, 0))
+        short = mass < half * (1 - slack)
+        return jnp.where(short, trial, found), jnp.where(short, mass_through, mass)
 
-    lower = lax.fori_loop(0, width - 1, set_bit, jnp.zeros((), integer))
-    upper = jnp.where(mass_below(lower + 1) > half * (1 + slack), lower, lower + 1)
-    candidates = (bits >= jnp.stack([lower, upper])[:, None, None]) & (weights > 0)
-    candidates = jnp.where(candidates, bits, top)
-    rows = jnp.argmin(candidates.min(2), 1)
-    columns = jnp.argmin(candidates[jnp.arange(2), rows], 1)
-    return (rows * len(values) + columns).astype(jnp.int32)
+    found, mass_through = lax.fori_loop(0, width - 1, set_bit, (jnp.zeros((), integer), 2 * half))
+    lower = as_float(found)
+    above = jnp.min(jnp.where((values > lower) & (weights > 0), values, jnp.inf))
+    return jnp.stack([lower, jnp.where(mass_through >= half * (1 + slack), lower, above)])

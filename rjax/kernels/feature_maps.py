@@ -43,14 +43,21 @@ class Explicit:
 
 @pytree
 class Sections:
-    """The functions k(·, anchorⱼ) − meanⱼ."""
+    """k(·, anchorⱼ), centred on the anchors. `means` are the column means under `weights`."""
 
     kernel: BaseKernel
     anchors: Array
+    weights: Array
     means: Array
 
     def __call__(self, rows: Array, dtype: np.dtype) -> Array:
-        return self.kernel.gram(rows, self.anchors, dtype, reduced=True) - self.means
+        return self.with_levels(rows, dtype)[0]
+
+    def with_levels(self, rows: Array, dtype: np.dtype) -> tuple[Array, Array]:
+        """The centred values, and the mean that centring took from each row."""
+        values = self.kernel.gram(rows, self.anchors, dtype, reduced=True) - self.means
+        levels = matmul(values, self.weights)
+        return values - levels[:, None], levels
 
 
 Basis = Explicit | Sections
@@ -67,15 +74,13 @@ class Landmarks:
     whitener: Array
 
     def features(self, rows: Array, dtype: np.dtype) -> Features:
-        raw = self.sections(rows, dtype)
-        level = raw.mean(1)
-        values = matmul(raw - level[:, None], self.whitener)
-        norms = self.sections.kernel.diagonal(rows, dtype) - 2 * level - self.sections.means.mean()
+        centred, levels = self.sections.with_levels(rows, dtype)
+        values = matmul(centred, self.whitener)
+        norms = self.sections.kernel.diagonal(rows, dtype) - 2 * levels - self.sections.means.mean()
         return Features(values, norms - squared_norms(values))
 
     def expand(self, coefficients: Array) -> tuple[Basis, Array]:
-        expanded = matmul(self.whitener, coefficients)
-        return self.sections, expanded - expanded.mean(0)
+        return self.sections, matmul(self.whitener, coefficients)
 
 
 FeatureMap = Explicit | Landmarks
@@ -99,7 +104,8 @@ def nystrom(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Landm
     padded = centred / unit + 1 / len(anchors)
     factor = linalg.cholesky(linalg.add_diagonal(linalg.symmetrize(padded), jitter * size / unit))
     whitener = linalg.invert_lower(factor).T * lax.rsqrt(unit)
-    return Landmarks(Sections(kernel, anchors, means), whitener)
+    uniform = jnp.full_like(means, 1 / len(means))
+    return Landmarks(Sections(kernel, anchors, uniform, means), whitener)
 
 
 def fourier(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Explicit:
@@ -112,7 +118,9 @@ def gram_error(kernel: BaseKernel, features: Explicit, sample: Sample) -> Array:
     kernel, features, rows = lax.stop_gradient((kernel, features, sample.take(index)))
     root = jnp.sqrt(weights / weights.sum())
     centring = jnp.diag(root) - jnp.outer(root, root**2)
-    exact = matmul(centring, matmul(kernel.gram(rows, rows, sample.dtype, reduced=True), centring.T))
+    exact = matmul(
+        centring, matmul(kernel.gram(rows, rows, sample.dtype, reduced=True), centring.T)
+    )
     values = matmul(centring, features(rows, sample.dtype))
     error = (exact - matmul(values, values.T)) / linalg.nonzero(jnp.trace(exact))
     return jnp.abs(jnp.linalg.eigvalsh(linalg.zero_unless_finite(error))).sum()

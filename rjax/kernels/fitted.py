@@ -1,6 +1,5 @@
 """A kernel fitted to a view, with its bandwidth and scaling frozen."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -49,7 +48,9 @@ class FittedKernel(Wrapper):
 
     def check(self, name: str, rows: Array) -> Valid:
         if rows.shape[1] != self.width:
-            raise ValueError(f"{name} has {rows.shape[1]} columns, but was fitted with {self.width}")
+            raise ValueError(
+                f"{name} has {rows.shape[1]} columns, but was fitted with {self.width}"
+            )
         return self.kernel.check(name, rows)
 
     def fit(self, sample: Sample) -> BaseKernel:

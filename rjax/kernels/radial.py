@@ -165,7 +165,10 @@ def _matern_coefficients(order: int) -> tuple[list[Fraction], list[Fraction]]:
     ]
     series = [
         sum(
-            (c * (-1) ** (n - i) / math.factorial(n - i) for i, c in enumerate(polynomial[: n + 1])),
+            (
+                c * (-1) ** (n - i) / math.factorial(n - i)
+                for i, c in enumerate(polynomial[: n + 1])
+            ),
             Fraction(0),
         )
         for n in range(1, _SERIES_TERMS)

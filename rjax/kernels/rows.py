@@ -38,7 +38,9 @@ def as_view(name: str, data: Any) -> Array | np.ndarray:
         raise ValueError(f"{name} must have shape (N, d) or (N,), not {array.shape}")
     if array.ndim == 2:
         return array
-    return evaluate_now(lambda flat: flat[:, None], array) if not is_traced(array) else array[:, None]
+    return (
+        evaluate_now(lambda flat: flat[:, None], array) if not is_traced(array) else array[:, None]
+    )
 
 
 def compute_dtype(*arrays: Array | np.ndarray | None) -> np.dtype:

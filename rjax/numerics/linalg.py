@@ -80,4 +80,6 @@ def invert_lower(factor: Array) -> Array:
     top, bottom = factor[:half, :half], factor[half:, half:]
     corner = lax.linalg.triangular_solve(top, factor[half:, :half], left_side=False, lower=True)
     corner = -solve_triangular(bottom, corner, lower=True)
-    return jnp.block([[invert_lower(top), jnp.zeros_like(corner.T)], [corner, invert_lower(bottom)]])
+    return jnp.block(
+        [[invert_lower(top), jnp.zeros_like(corner.T)], [corner, invert_lower(bottom)]]
+    )

@@ -54,7 +54,9 @@ def whiten_views(
     """One pass for every view's covariance, and for those of `crosses`, each (outer, inner)."""
     maps = {view.name: _feature_map(problem, view, kernels[view.name]) for view in problem.views}
     sums = _accumulate(problem, maps, crosses)
-    return {v.name: _whiten(problem, v, kernels[v.name], maps[v.name], sums) for v in problem.views}, sums
+    return {
+        v.name: _whiten(problem, v, kernels[v.name], maps[v.name], sums) for v in problem.views
+    }, sums
 
 
 def _feature_map(problem: Problem, view: View, kernel: FittedKernel) -> FeatureMap:

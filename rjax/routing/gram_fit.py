@@ -31,12 +31,11 @@ class Unwhitened(NamedTuple):
 
 
 class Side(NamedTuple):
-    """An outer view's modes and diagnostics, and what extends its scores to new rows."""
+    """An outer view's modes and diagnostics, and the column means of its Gram matrix."""
 
     modes: Modes
     diagnostics: ViewDiagnostics
     means: Array
-    expansion: Array
 
 
 def solve(
@@ -45,23 +44,21 @@ def solve(
     views = {view.name: view for view in problem.views}
     grams = {name: unwhitened(problem, view, kernels[name]) for name, view in views.items()}
     shared = gram_view(*grams[inner])
-    sides = solve_sides([grams[name] for name in ranks], shared, list(ranks.values()))
+    references = {n: reference_function(problem.sample(views[n]))(views[n].rows) for n in ranks}
+    outers = [(grams[name], references[name][:, 0]) for name in ranks]
+    sides = solve_sides(outers, shared, list(ranks.values()))
 
     def readout(name: str, means: Array, coefficients: Array) -> Readout:
-        sections = Sections(kernels[name].kernel, views[name].rows, means)
+        sections = Sections(kernels[name].kernel, views[name].rows, shared.weights, means)
         return Readout(sections, coefficients, jnp.zeros(coefficients.shape[1], problem.dtype))
 
     described, pairs = {inner: describe(shared)}, {}
-    for name, side in zip(ranks, sides, strict=True):
-        reference = reference_function(problem.sample(views[name]))(views[name].rows)[:, 0]
-        reference = linalg.safe_sqrt(shared.weights) * (reference - matmul(shared.weights, reference))
-        backwards = matmul(reference, side.modes.covectors) < 0
-        modes = side.modes.flipped(backwards)
-        described[name] = side.diagnostics
+    for name, (modes, diagnostics, means) in zip(ranks, sides, strict=True):
+        described[name] = diagnostics
         pairs[name] = SolvedPair(
             modes,
-            readout(name, side.means, jnp.where(backwards, -side.expansion, side.expansion)),
-            readout(inner, shared.means, shared.expansion(modes.inner_coefficients)),
+            readout(name, means, modes.outer_coefficients),
+            readout(inner, shared.means, modes.inner_coefficients),
         )
     return described, pairs
 
@@ -72,11 +69,16 @@ def unwhitened(problem: Problem, view: View, kernel: FittedKernel) -> Unwhitened
     return Unwhitened(gram, problem.ridge(view), sample.weights, sample.varies())
 
 
-def solve_sides(outers: list[Unwhitened], inner: GramView, ranks: list[int]) -> list[Side]:
-    def solve_side(outer: Unwhitened, count: int) -> Side:
-        view = gram_view(*outer)
+def solve_sides(
+    outers: list[tuple[Unwhitened, Array]], inner: GramView, ranks: list[int]
+) -> list[Side]:
+    """Solve each outer view, signed to agree with the reference values that come with it."""
+
+    def solve_side(outer: tuple[Unwhitened, Array], count: int) -> Side:
+        view, reference = gram_view(*outer[0]), outer[1]
         modes = dual_modes(view, inner, count)
-        return Side(modes, describe(view), view.means, view.expansion(modes.outer_coefficients))
+        centred = linalg.safe_sqrt(view.weights) * (reference - matmul(view.weights, reference))
+        return Side(modes.flipped(matmul(centred, modes.covectors) < 0), describe(view), view.means)
 
     if len(outers) == 1 or len(set(ranks)) > 1:
         return [solve_side(outer, count) for outer, count in zip(outers, ranks, strict=True)]

@@ -65,7 +65,8 @@ def route_grams(
 ) -> Summary:
     """The routing of three (N, N) Gram matrices, centred or not. Options are those of `route`.
 
-    With no columns to take signs from, each outer mode is positive where it is largest in size.
+    With no columns to take signs from, each outer mode gets a positive covariance with the first
+    row of its Gram matrix. So here the signs, alone, depend on the order of the rows.
     """
     ranks, given = checked_ranks(k), {"x": x, "h": h, "y": y}
     grams, weights, valid = _checked_grams(given, weights)
@@ -124,8 +125,8 @@ def _route_grams(
         for matrix, ridge in zip(grams, ridges, strict=True)
     )
     shared = gram_view(*h)
-    sides = gram_fit.solve_sides([x, y], shared, list(ranks))
-    pairs = [s.modes.flipped(s.modes.covectors.max(0) < -s.modes.covectors.min(0)) for s in sides]
+    sides = gram_fit.solve_sides([(x, x.gram[0]), (y, y.gram[0])], shared, list(ranks))
+    pairs = [side.modes for side in sides]
     views = [sides[0].diagnostics, gram_fit.describe(shared), sides[1].diagnostics]
     (encoder, decoder), views = nan_unless(valid, (pairs, views))
     return Summary(

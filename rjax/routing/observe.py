@@ -56,7 +56,9 @@ def observe(
     before = routing.provenance
     count = len(routing.tau) if k is None else require_count("k", k)
     if len(as_view("h", h)) != before.rows:
-        raise ValueError(f"h must be the {before.rows} fitted rows, not {len(as_view('h', h))} rows")
+        raise ValueError(
+            f"h must be the {before.rows} fitted rows, not {len(as_view('h', h))} rows"
+        )
     problem = pose(
         {"h": h, "y": y},
         kernel=(routing.kernels["h"], before.y.kernel if kernel is None else kernel),

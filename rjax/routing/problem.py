@@ -100,7 +100,9 @@ def pose(
         view_ridge, ridge_valid = checked_ridge(name, ridges[name])
         valid &= ridge_valid
         options[name] = ViewOptions(kernels[name], view_ridge)
-        shapes.append(ViewShape(name, kernels[name], array.shape[1], isinstance(view_ridge, NoRidge)))
+        shapes.append(
+            ViewShape(name, kernels[name], array.shape[1], isinstance(view_ridge, NoRidge))
+        )
     plan = make_plan(rows, shapes, method)
 
     views = []

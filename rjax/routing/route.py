@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -122,7 +121,12 @@ def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> R
         **views,
         method=problem.plan.method,
         kernels=kernels,
-        readouts={"u": encoder.outer, "w": encoder.inner, "w_tilde": decoder.inner, "v": decoder.outer},
+        readouts={
+            "u": encoder.outer,
+            "w": encoder.inner,
+            "w_tilde": decoder.inner,
+            "v": decoder.outer,
+        },
         provenance=Provenance(
             h.options,
             y.options,

@@ -65,7 +65,9 @@ class WhitenedView:
         """
         columns, valid = checked_rows("targets", targets, Linear())
         if len(columns) != len(self.weights):
-            raise ValueError(f"targets has {len(columns)} rows, but the view has {len(self.weights)}")
+            raise ValueError(
+                f"targets has {len(columns)} rows, but the view has {len(self.weights)}"
+            )
         root = linalg.safe_sqrt(self.weights)[:, None]
         columns = columns.astype(root.dtype)
         fitted = self.form.project(root * (columns - matmul(self.weights, columns)))
@@ -95,7 +97,9 @@ def whiten(
     )
     require_memory(problem)
     view, usable = _whiten(problem)
-    announce(usable, view.effective_dimension, lambda: find_problems({"rows": view.diagnostics}, {}))
+    announce(
+        usable, view.effective_dimension, lambda: find_problems({"rows": view.diagnostics}, {})
+    )
     return view
 
 
@@ -119,7 +123,9 @@ def _whiten(problem: Problem) -> tuple[WhitenedView, Array]:
         form = gram_view(*gram_fit.unwhitened(problem, view, kernel))
         described, weights = gram_fit.describe(form), form.weights
     else:
-        mapped, means, whitened, described = feature_fit.whiten_views(problem, kernels, [])[0][view.name]
+        mapped, means, whitened, described = feature_fit.whiten_views(problem, kernels, [])[0][
+            view.name
+        ]
         values = map_batches(lambda rows: mapped.features(rows, problem.dtype).values, view.rows)
         weights = row_weights(problem.shares(), values)
         form = FeatureRows(linalg.safe_sqrt(weights)[:, None] * (values - means), whitened.whitener)

@@ -58,7 +58,8 @@ def dual_modes(outer: GramView, inner: GramView, count: int) -> Modes:
         residual=ritz.error,
         converged=ritz.error < krylov.CONVERGED_BELOW,
     )
-    return Modes(sigma, a * linalg.safe_reciprocal(sigma), g, c - g, c, diagnostics)
+    coefficients = outer.expansion(a * linalg.safe_reciprocal(sigma)), inner.expansion(g)
+    return Modes(sigma, *coefficients, c - g, c, diagnostics)
 
 
 @jax.custom_jvp

@@ -71,10 +71,9 @@ class GramView:
         )
 
     def expansion(self, coefficients: Array) -> Array:
-        """Weights on k(·, rowᵢ) − meansᵢ that extend K `coefficients` / √p to new rows."""
-        spread = linalg.safe_sqrt(self.weights)[:, None] * coefficients
-        centred = spread - self.weights[:, None] * spread.sum(0)
-        return centred / linalg.nonzero(self.ridge.ridge) / self.ridge.unit
+        """Weights on the centred k(·, rowᵢ) that extend K `coefficients` / √p to new rows."""
+        scale = linalg.safe_sqrt(self.weights) / linalg.nonzero(self.ridge.ridge) / self.ridge.unit
+        return scale[:, None] * coefficients
 
 
 def gram_view(

@@ -148,7 +148,10 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     untied = distance > TIE_SHARE * values + pair.floor_squared * (1 + values)
     distance = jnp.where(strong, distance, distance / (1 + values) / (1 + values[:, None]))
     gaps = jnp.min(jnp.where(untied, distance, jnp.inf), 0)
-    errors = residuals / jnp.minimum(gaps, jnp.where(strong, values, squares))
+    rounding = jnp.where(strong, 0, 2 * eps + pair.noise / 50)  # no iteration removes this much
+    errors = jnp.maximum(residuals - rounding, 0) / jnp.minimum(
+        gaps, jnp.where(strong, values, squares)
+    )
     error = jnp.max(jnp.where(live, errors, 0)[:count])
 
     # Rayleigh-Ritz cannot see the part of a vector that P₂ removes, but derivatives depend on it.

@@ -91,7 +91,11 @@ def primal_modes(outer: FeatureView, inner: FeatureView, cross: Array, count: in
     floor = 4 * eps * (1 + jnp.sqrt(outer_gain * inner_gain))
 
     left, values, right = top_triplets(whitened, floor, count)
-    left, right, values = pad_modes(left, count), pad_modes(right, count), pad_modes(values, count + 1)
+    left, right, values = (
+        pad_modes(left, count),
+        pad_modes(right, count),
+        pad_modes(values, count + 1),
+    )
     # Rounding can put a correlation just past 1; the clip leaves its gradient alone.
     values = values - lax.stop_gradient(jnp.maximum(values - 1, 0))
     values = nan_unless(jnp.isfinite(whitened).all(), values)

@@ -21,6 +21,9 @@ from rjax.routing.results import Routing, Scores, show
 from rjax.stats import nulls
 from rjax.stats.groups import group_codes
 
+SIGNIFICANCE = 0.05
+PERMUTATIONS = 999
+
 
 @pytree
 class Evaluation:
@@ -46,6 +49,10 @@ class Evaluation:
         names = ("encoder", "p_encoder", "decoder", "p_decoder")
         return show(type(self).__name__, **{name: getattr(self, name) for name in names})
 
+    def significant(self, level: float = SIGNIFICANCE) -> tuple[Array, Array]:
+        """Which encoder modes, and which decoder modes, have p ≤ `level`."""
+        return self.p_encoder <= level, self.p_decoder <= level
+
 
 def evaluate(
     routing: Routing,
@@ -56,7 +63,7 @@ def evaluate(
     groups: Any = None,
     shifts: bool = False,
     weights: ArrayLike | None = None,
-    permutations: int = 999,
+    permutations: int = PERMUTATIONS,
     key: Array | None = None,
 ) -> Evaluation:
     """Correlations of a routing's modes on new rows, and their p-values.
@@ -115,7 +122,9 @@ def _evaluate(
 
     order_key, key = jax.random.split(key)
     if shifts:
-        null = nulls.by_shifts(jnp.arange(len(u)) if groups is None else jnp.argsort(groups), share > 0)
+        null = nulls.by_shifts(
+            jnp.arange(len(u)) if groups is None else jnp.argsort(groups), share > 0
+        )
     elif groups is None:
         null = nulls.by_rows(share > 0, order_key)
     else:

@@ -9,18 +9,15 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Int
 
-from rjax.kernels.radial import RBF
 from rjax.numerics.checks import evaluate_now, require_count
 from rjax.numerics.control import is_traced
 from rjax.numerics.pytree import pytree
 from rjax.routing.methods import Method
 from rjax.routing.problem import KernelOption, RidgeOption, aligned_views, checked_key, pose
 from rjax.routing.results import Routing
-from rjax.routing.route import route
-from rjax.stats.evaluate import Evaluation, evaluate
+from rjax.routing.route import DEFAULT_KERNEL, route
+from rjax.stats.evaluate import PERMUTATIONS, Evaluation, evaluate
 from rjax.stats.groups import group_codes
-
-_DEFAULT_KERNEL = RBF()
 
 
 @pytree
@@ -42,9 +39,9 @@ def validate(
     groups: Any = None,
     shifts: bool = False,
     held_out: float = 0.5,
-    permutations: int = 999,
+    permutations: int = PERMUTATIONS,
     k: int | tuple[int, int] = 8,
-    kernel: KernelOption = _DEFAULT_KERNEL,
+    kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
     weights: ArrayLike | None = None,
@@ -68,7 +65,9 @@ def validate(
     if not isinstance(held_out, float) or not 0 < held_out < 1:
         raise ValueError(f"held_out must be a static share between 0 and 1, not {held_out!r}")
     if is_traced(groups):
-        raise ValueError("groups sets the sizes of the split, so it cannot be traced; close over it")
+        raise ValueError(
+            "groups sets the sizes of the split, so it cannot be traced; close over it"
+        )
     # Checked before the split, so that an error names the caller's row.
     pose(views, kernel=kernel, weights=weights)
 

@@ -1,0 +1,1 @@
+"""The `rjax` command: arguments, progress and exit codes."""

@@ -1,0 +1,125 @@
+"""The commands and their arguments."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from rjax.cli import terminal
+from rjax.routing.methods import Exact, Fourier, Method, Nystrom
+from rjax.routing.plan import DEFAULT_LANDMARKS
+from rjax.solvers.ridge import Relative
+from rjax.workflows.demo import run_demo
+from rjax.workflows.route_file import route_file
+from rjax.workflows.settings import KERNELS, Settings
+
+MOST_MODES = 512
+
+app = typer.Typer(
+    help="Show how a computation X -> H -> Y routes information through its hidden state.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Out = Annotated[Path, Option(metavar="DIR", help="The folder for report.html and routing.json.")]
+MethodName = Literal["auto", "exact", "nystrom", "fourier"]
+
+
+@app.command()
+def route(
+    file: Annotated[Path, Argument(help="A .npz, a .safetensors, or a folder of .npy files.")],
+    x: Annotated[str, Option("--x", metavar="NAME", help="The input.")],
+    h: Annotated[list[str], Option("--h", metavar="NAME", help="A hidden state. May be repeated.")],
+    y: Annotated[str, Option("--y", metavar="NAME", help="The output.")],
+    out: Out,
+    k: Annotated[str, Option("--k", metavar="K", help="Modes to keep, or ENCODER,DECODER.")] = "8",
+    kernel: Annotated[
+        str, Option(metavar="KIND", help=f"{', '.join(KERNELS)}; or three, as X,H,Y.")
+    ] = "rbf",
+    standardize: Annotated[bool, Option("--standardize", help="Z-score every column.")] = False,
+    labels: Annotated[str | None, Option(metavar="NAME", help="Text to show for each row.")] = None,
+    groups: Annotated[
+        str | None, Option(metavar="NAME", help="Each row's sequence, if H has no axis for it.")
+    ] = None,
+    shifts: Annotated[bool, Option("--shifts", help="The rows are one time series.")] = False,
+    ridge: Annotated[float | None, Option(help="The ridge itself.")] = None,
+    relative_ridge: Annotated[
+        float | None, Option(help="The ridge as a share of variance; 0.1/sqrt(N) by default.")
+    ] = None,
+    method: Annotated[MethodName, Option(help="auto is exact while that is quick.")] = "auto",
+    landmarks: Annotated[
+        int | None, Option(help=f"Features for nystrom or fourier; {DEFAULT_LANDMARKS} by default.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses the split and the draws.")] = 0,
+    memory: Annotated[
+        float | None,
+        Option(min=0, metavar="GB", help="Refuse a larger job; what is free by default."),
+    ] = None,
+) -> None:
+    """Route a file of activations, test the modes on held-out rows, and write a report.
+
+    All axes of H but the last are rows. With two or more of them, the first marks the sequences.
+    """
+    with terminal.working() as progress:
+        if ridge is not None and relative_ridge is not None:
+            raise ValueError("give --ridge or --relative-ridge, not both")
+        settings = Settings(
+            x=x,
+            h=tuple(dict.fromkeys(h)),
+            y=y,
+            labels=labels,
+            groups=groups,
+            shifts=shifts,
+            k=_ranks(k),
+            kernel=_kernel_names(kernel),
+            standardize=standardize,
+            ridge=ridge if relative_ridge is None else Relative(relative_ridge),
+            method=_method(method, landmarks),
+            seed=seed,
+        )
+        report = route_file(file, settings, out, progress=progress, memory=memory and memory * 1e9)
+    terminal.show(report, out)
+
+
+@app.command()
+def demo(out: Out = Path("rjax-demo")) -> None:
+    """Write a report on a small built-in network. Downloads nothing."""
+    with terminal.working() as progress:
+        report = run_demo(out, progress=progress)
+    terminal.show(report, out)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show σ
+    app(prog_name="rjax")
+
+
+def _ranks(text: str) -> tuple[int, int]:
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) > 2 or not all(p.isdecimal() and 1 <= int(p) <= MOST_MODES for p in parts):
+        raise ValueError(f"--k takes one or two numbers from 1 to {MOST_MODES}, not {text!r}")
+    return int(parts[0]), int(parts[-1])
+
+
+def _kernel_names(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip().lower() for name in text.split(","))
+    if len(names) not in (1, 3) or not set(names) <= KERNELS.keys():
+        raise ValueError(f"--kernel takes one or three of {', '.join(KERNELS)}, not {text!r}")
+    return names * (3 // len(names))
+
+
+def _method(name: MethodName, landmarks: int | None) -> Method | None:
+    if name == "exact":
+        if landmarks is not None:
+            raise ValueError("--landmarks does not go with --method exact")
+        return Exact()
+    if landmarks is None:
+        if name == "auto":
+            return None
+        landmarks = DEFAULT_LANDMARKS
+    return Fourier(landmarks) if name == "fourier" else Nystrom(landmarks)

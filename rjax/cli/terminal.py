@@ -1,0 +1,88 @@
+"""What the command shows: progress, the summary table, and errors as one line."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import typer
+from jax.errors import JaxRuntimeError
+from rich import box
+from rich.console import Console
+from rich.progress import Progress as Bar
+from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from rjax.report.content import Layer, Report
+from rjax.workflows.route_arrays import Progress
+from rjax.workflows.route_file import DOCUMENT, PAGE
+
+_MOST_ROWS = 24
+
+
+@contextlib.contextmanager
+def working() -> Iterator[Progress]:
+    """Show each stage on stderr, and turn a failure into one line and exit code 1."""
+    console = _console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    try:
+        if console.is_terminal:
+            with Bar(*columns, console=console, transient=True) as bar:
+                task = bar.add_task("Reading and checking the arrays", total=None)
+                yield lambda stage: bar.update(task, description=_printable(stage))
+        else:
+            yield lambda stage: console.print(_printable(stage), soft_wrap=True)
+    except (ValueError, OSError, MemoryError, JaxRuntimeError) as error:
+        message = " ".join(str(error).split()) or "out of memory"
+        console.print(f"error: {_printable(message)}", style="red", soft_wrap=True)
+        raise typer.Exit(1) from error
+
+
+def show(report: Report, out: Path) -> None:
+    console = _console(stderr=False)
+    for layer in report.layers:
+        title = f"{report.settings['x']} -> {layer.name} -> {report.settings['y']}"
+        console.print(_printable(title), style="bold")
+        console.print(_table(layer))
+        for warning in layer.warnings:
+            console.print(
+                Text.assemble(("warning: ", "yellow"), _printable(warning)), soft_wrap=True
+            )
+    console.print(_printable(f"Wrote {out / PAGE} and {out / DOCUMENT}"), soft_wrap=True)
+
+
+def _table(layer: Layer) -> Table:
+    evidence, routing = layer.validation, layer.validation.routing
+    first, second = map(np.asarray, evidence.significant())
+    columns = [
+        *(("sigma", routing.sigma, first), ("held out", evidence.encoder, first)),
+        *(("p", evidence.p_encoder, first), ("tau", routing.tau, second)),
+        *(("held out", evidence.decoder, second), ("p", evidence.p_decoder, second)),
+        ("spanned", routing.coverage, second),
+    ]
+    count = max(routing.R.shape)
+    more = f"{count - _MOST_ROWS} more modes are in the report" if count > _MOST_ROWS else None
+    table = Table(box=box.SIMPLE_HEAD, caption=more)
+    for heading in ("mode", *(column[0] for column in columns)):
+        table.add_column(heading, justify="right")
+    for mode in range(min(count, _MOST_ROWS)):
+        cells = (_cell(np.asarray(values), flags, mode) for _, values, flags in columns)
+        table.add_row(str(mode + 1), *cells)
+    return table
+
+
+def _cell(values: np.ndarray, significant: np.ndarray, mode: int) -> Text:
+    if mode >= len(values):
+        return Text()
+    text = "n/a" if np.isnan(values[mode]) else f"{values[mode]:z.3f}"
+    return Text(text, style="" if significant[mode] else "dim")
+
+
+def _console(*, stderr: bool) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def _printable(text: str) -> str:
+    """Names come from the user's file, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

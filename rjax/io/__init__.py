@@ -1,0 +1,1 @@
+"""Reading arrays and saving results."""

@@ -1,0 +1,95 @@
+"""`save` and `load`: one result in one safetensors file. Nothing is pickled."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from rjax.io.atomic import write_files
+from rjax.io.codec import Decoder, Encoder, own_kernels
+from rjax.kernels.base import BaseKernel
+from rjax.kernels.custom import Kernel
+from rjax.numerics.control import is_traced
+from rjax.routing.results import CCA, Routing, Summary
+from rjax.stats.evaluate import Evaluation
+from rjax.stats.validate import Validation
+
+FORMAT = 1
+
+Result = Routing | Summary | CCA | Validation | Evaluation
+
+
+def save(path: str | os.PathLike[str], result: Result) -> None:
+    """Write a result of `route`, `cca`, `validate` or `evaluate`, or a summary, atomically.
+
+    To score new rows, the file holds the fitted rows or landmarks of any kernel that needs them.
+    """
+    if not isinstance(result, Result) or is_traced(result):
+        raise ValueError(f"result must be a concrete result of rjax, not {type(result).__name__}")
+    if not Path(path).parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
+    fitted = getattr(getattr(result, "routing", result), "kernels", {})
+    in_order = [fitted[name] for name in ("x", "h", "y", "a", "b") if name in fitted]
+    functions = [kernel.fn for kernel in _distinct(in_order)]
+    encoder = Encoder(functions)
+    metadata = {
+        "library": "rjax",
+        "format": str(FORMAT),
+        "dtype": str(jax.tree.leaves(result)[0].dtype),
+        "functions": json.dumps([getattr(fn, "__name__", type(fn).__name__) for fn in functions]),
+        "tree": json.dumps(encoder.encode(result)),
+    }
+    write_files({Path(path): safetensors.numpy.save(encoder.arrays, metadata)})
+
+
+def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
+    """Read what `save` wrote.
+
+    Args:
+        path: The file.
+        kernel: Only for a result that uses `Kernel`: your function, a list of them in the order
+            of the views, or the `kernel` that you gave to `route`. The params come from the file.
+    """
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _require_readable(path, metadata)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        names, kernels = json.loads(metadata["functions"]), _handed_back(kernel)
+        if names and len(kernels) != len(names):
+            raise ValueError(
+                f"kernel: {path} was fitted with your own {', '.join(names)}, and functions are "
+                "never stored; hand them back with load(path, kernel=...)"
+            )
+        return Decoder(arrays, kernels).decode(json.loads(metadata["tree"]))
+    except (SafetensorError, json.JSONDecodeError, KeyError) as error:
+        raise ValueError(f"{path} is truncated, damaged or not safetensors ({error})") from error
+
+
+def _require_readable(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
+    if metadata.get("library") != "rjax":
+        raise ValueError(f"{path} was not written by rjax.save")
+    if metadata["format"] != str(FORMAT):
+        raise ValueError(
+            f"{path} has format {metadata['format']}, and this rjax reads {FORMAT}; upgrade rjax"
+        )
+    if metadata["dtype"] == "float64" and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise ValueError(f"{path} was fitted in float64; enable jax_enable_x64 to load it")
+
+
+def _handed_back(given: Any) -> list[Kernel]:
+    items = given if isinstance(given, tuple | list) else [given]
+    return _distinct([i if i is None or isinstance(i, BaseKernel) else Kernel(i) for i in items])
+
+
+def _distinct(tree: Any) -> list[Kernel]:
+    """The first `Kernel` around each function."""
+    first: dict[Any, Kernel] = {}
+    for kernel in own_kernels(tree):
+        first.setdefault(kernel.fn, kernel)
+    return list(first.values())

@@ -1,0 +1,150 @@
+"""The three pictures of a routing, each drawn on axes that the caller provides."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import ArrayLike
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from rjax.routing.results import Summary
+from rjax.stats.evaluate import Evaluation
+
+POSITIVE, NEGATIVE, STRONG, GREY, INK = "#b2182b", "#2166ac", "#1b6b5f", "#b8bcc2", "#22262b"
+_MOST_LABELLED = 16
+_MOST_RIBBONS = 400
+
+
+class Side(NamedTuple):
+    """The encoder or the decoder. Without held-out evidence, no mode is greyed."""
+
+    title: str
+    symbol: str
+    fitted: np.ndarray
+    held_out: np.ndarray | None
+    significant: np.ndarray
+
+    @property
+    def colours(self) -> list[str]:
+        return [STRONG if flag else GREY for flag in self.significant]
+
+
+def unvalidated(title: str, symbol: str, fitted: ArrayLike) -> Side:
+    return Side(title, symbol, np.asarray(fitted), None, np.ones(np.shape(fitted), bool))
+
+
+def sides(routing: Summary, evidence: Evaluation | None) -> tuple[Side, Side]:
+    encoder = unvalidated("Encoder, X → H", "σ", routing.sigma)
+    decoder = unvalidated("Decoder, H → Y", "τ", routing.tau)
+    if evidence is None:
+        return encoder, decoder
+    first, second = map(np.asarray, evidence.significant())
+    return (
+        encoder._replace(held_out=np.asarray(evidence.encoder), significant=first),
+        decoder._replace(held_out=np.asarray(evidence.decoder), significant=second),
+    )
+
+
+def draw_flow(axes: Axes, routing: Summary, encoder: Side, decoder: Side) -> None:
+    """Bars for σ and τ, joined by ribbons as wide as |R|."""
+    matrix = np.asarray(routing.R)
+    heights = [-(np.arange(count) + 0.5) / count for count in matrix.shape]
+    for side, height, edge, outward in ((encoder, heights[0], 0, -1), (decoder, heights[1], 1, 1)):
+        lengths = outward * 0.32 * side.fitted
+        thickness = 0.6 / max(len(height), 6)
+        axes.barh(height, lengths, thickness, left=edge, color=side.colours, zorder=3)
+        if len(height) <= _MOST_LABELLED:
+            for number, (level, value) in enumerate(zip(height, side.fitted, strict=True), 1):
+                label = f"{side.symbol}{number}  {value:.2f}"
+                align = "right" if outward < 0 else "left"
+                axes.text(edge + outward * 0.35, level, label, ha=align, va="center", fontsize=9)
+
+    along = np.linspace(0, 1, 24)
+    ease = along**2 * (3 - 2 * along)
+    strongest = np.argsort(np.abs(matrix), axis=None)[-_MOST_RIBBONS:]
+    ribbons = [(j, k) for j, k in zip(*np.unravel_index(strongest, matrix.shape), strict=True)]
+    widest = 120 / max(*matrix.shape, 6)
+    for j, k in ribbons:
+        shown = encoder.significant[j] and decoder.significant[k]
+        colour = GREY if not shown else POSITIVE if matrix[j, k] > 0 else NEGATIVE
+        curve = np.column_stack([along, heights[0][j] + ease * (heights[1][k] - heights[0][j])])
+        size = float(abs(matrix[j, k]))
+        style = {"color": colour, "alpha": min(0.12 + size, 0.85), "zorder": 1 + shown}
+        axes.add_collection(LineCollection([curve], linewidths=widest * size, **style))
+
+    for position, text in ((-0.16, "X → H"), (0.5, "R, inside H"), (1.16, "H → Y")):
+        axes.text(position, 0.02, text, ha="center", va="bottom", fontweight="bold")
+    axes.set(xlim=(-0.68, 1.68), ylim=(-1, 0.08))
+    axes.set_axis_off()
+
+
+def draw_matrix(axes: Axes, routing: Summary) -> None:
+    """R as a heat map, with a dashed frame around the rows or columns of each block of ties."""
+    matrix = np.asarray(routing.R)
+    rows, columns = matrix.shape
+    extent = (0.5, columns + 0.5, rows + 0.5, 0.5)
+    image = axes.imshow(
+        matrix, cmap="RdBu_r", vmin=-1, vmax=1, extent=extent, aspect="auto", interpolation="none"
+    )
+    axes.figure.colorbar(image, ax=axes, ticks=[-1, 0, 1], fraction=0.05).set_label("R")
+    if max(rows, columns) <= 12:
+        for (j, k), value in np.ndenumerate(matrix):
+            colour = "white" if abs(value) > 0.6 else INK
+            text = f"{value:.2f}".replace("-0.00", "0.00").replace("-", "−")
+            axes.text(k + 1, j + 1, text, ha="center", va="center", color=colour, fontsize=7.5)
+
+    frames = [((0.5, a + 0.5), columns, n) for a, n in _blocks(routing.encoder.blocks)]
+    frames += [((a + 0.5, 0.5), n, rows) for a, n in _blocks(routing.decoder.blocks)]
+    for number, frame in enumerate(frames):
+        style = {"fill": False, "edgecolor": INK, "linestyle": "--", "linewidth": 1.6}
+        axes.add_patch(Rectangle(*frame, clip_on=False, gid=f"tied-block-{number}", **style))
+    axes.set(xlabel="decoder mode", ylabel="encoder mode")
+    axes.xaxis.set_major_locator(_mode_ticks())
+    axes.yaxis.set_major_locator(_mode_ticks())
+
+
+def draw_spectrum(axes: Axes, side: Side) -> None:
+    """In-sample strengths in outline, beside the held-out correlations."""
+    modes = np.arange(1, len(side.fitted) + 1)
+    lowest = 0.0
+    if side.held_out is None:
+        axes.bar(modes, side.fitted, 0.7, color=STRONG)
+        axes.set_ylabel(f"in-sample {side.symbol}")
+    else:
+        axes.bar(modes - 0.2, side.fitted, 0.36, color="white", edgecolor=side.colours)
+        axes.bar(modes + 0.2, np.nan_to_num(side.held_out), 0.36, color=side.colours)
+        untestable = modes[np.isnan(side.held_out)]
+        axes.plot(untestable + 0.2, np.full(len(untestable), 0.04), "x", color=INK)
+        keys = {
+            f"in-sample {side.symbol}": Rectangle(
+                (0, 0), 1, 1, facecolor="white", edgecolor=STRONG
+            ),
+            "held-out correlation": Rectangle((0, 0), 1, 1, color=STRONG),
+            "not significant": Rectangle((0, 0), 1, 1, color=GREY),
+            **(
+                {"not testable": Line2D([], [], ls="", marker="x", c=INK)}
+                if len(untestable)
+                else {}
+            ),
+        }
+        placing = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": 2}
+        axes.legend(keys.values(), keys, frameon=False, fontsize=8.5, **placing)
+        lowest = min(0.0, float(np.nan_to_num(side.held_out).min()) * 1.1)
+    axes.axhline(0, color=INK, linewidth=0.8)
+    axes.set(title=side.title, xlabel="mode", xlim=(0.4, len(modes) + 0.6), ylim=(lowest, 1.03))
+    axes.xaxis.set_major_locator(_mode_ticks())
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _blocks(firsts: ArrayLike) -> Iterator[tuple[int, int]]:
+    """The first mode and the size of each block with more than one mode."""
+    starts, sizes = np.unique(np.asarray(firsts), return_counts=True)
+    return zip(starts[sizes > 1].tolist(), sizes[sizes > 1].tolist(), strict=True)
+
+
+def _mode_ticks() -> MaxNLocator:
+    return MaxNLocator(nbins=12, integer=True, min_n_ticks=1)

@@ -1,0 +1,1 @@
+"""Whole jobs: a file to a report, and the demo."""
