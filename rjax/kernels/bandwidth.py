@@ -62,7 +62,8 @@ def _search(rows: Array, weights: Array) -> tuple[Array, Array]:
         return middle, squared, blurred, blurred & ~carefully
 
     start = (jnp.zeros(2, rows.dtype), jnp.zeros_like(weights), jnp.array(False), jnp.array(True))
-    return lax.while_loop(lambda state: state[3], look, start)[:2]
+    middle, squared, *_ = lax.while_loop(lambda state: state[3], look, start)
+    return middle, squared
 
 
 def _middle_values(values: Array, weights: Array) -> Array:

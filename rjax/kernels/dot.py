@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -78,9 +79,8 @@ class Polynomial(BaseKernel):
         root = linalg.safe_sqrt(jnp.asarray(self.offset, dtype))
         padded = jnp.hstack([jnp.full((len(rows), 1), root), self._scaled(rows, dtype)])
         columns, multiplicity = _monomials(padded.shape[1], self.degree)
-        return math.prod(padded[:, column] for column in columns.T) * np.sqrt(multiplicity).astype(
-            dtype
-        )
+        factors = (padded[:, column] for column in columns.T)
+        return functools.reduce(jnp.multiply, factors, jnp.asarray(np.sqrt(multiplicity), dtype))
 
     def _scaled(self, rows: Array, dtype: np.dtype) -> Array:
         return rows.astype(dtype) / jnp.asarray(self.length, dtype)

@@ -10,7 +10,7 @@ from rjax.kernels import subsample
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.distances import squared_norms
 from rjax.kernels.sample import Sample
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 
@@ -102,8 +102,10 @@ def nystrom(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Landm
     # Centring leaves the constant vector null; adding a multiple of 11ᵀ changes nothing else.
     unit = linalg.unit_of(size)
     padded = centred / unit + 1 / len(anchors)
-    factor = linalg.cholesky(linalg.add_diagonal(linalg.symmetrize(padded), jitter * size / unit))
-    whitener = linalg.invert_lower(factor).T * lax.rsqrt(unit)
+    factor = factorize.cholesky(
+        linalg.add_diagonal(linalg.symmetrize(padded), jitter * size / unit)
+    )
+    whitener = factorize.invert_lower(factor).T * lax.rsqrt(unit)
     uniform = jnp.full_like(means, 1 / len(means))
     return Landmarks(Sections(kernel, anchors, uniform, means), whitener)
 
@@ -123,4 +125,4 @@ def gram_error(kernel: BaseKernel, features: Explicit, sample: Sample) -> Array:
     )
     values = matmul(centring, features(rows, sample.dtype))
     error = (exact - matmul(values, values.T)) / linalg.nonzero(jnp.trace(exact))
-    return jnp.abs(jnp.linalg.eigvalsh(linalg.zero_unless_finite(error))).sum()
+    return jnp.abs(factorize.eigh(error)[0]).sum()

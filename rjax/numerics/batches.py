@@ -19,7 +19,7 @@ class Batch(NamedTuple):
 
     rows: Any
     weights: Array
-    index: Array
+    positions: Array
 
 
 def fold_batches(

@@ -1,7 +1,6 @@
 """Checks on values: they raise where they can, and return a flag where the value is traced."""
 
 import functools
-import numbers
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,7 +30,8 @@ def require(ok: Any, message: str) -> Valid:
 
 def require_scalar(name: str, value: Any, *, zero_ok: bool = False) -> Valid:
     """`value` must be one finite number, positive or, if allowed, zero."""
-    if not isinstance(value, numbers.Real | np.ndarray | Array) or np.shape(value) != ():
+    numeric = isinstance(value, int | float | np.number | np.ndarray | Array)
+    if not numeric or np.shape(value) != ():
         raise ValueError(f"{name} must be one number, not {value!r}; vmap over it to try several")
     if not is_traced(value):
         value = float(value)
@@ -76,6 +76,6 @@ def evaluate_now(function: Callable[..., Any], data: Any, *options: Any) -> Any:
 def _rows_from_first_bad(data: Array, accept: Callable[..., Array], options: tuple) -> Array:
     def count(batch: Batch) -> Array:
         good = accept(batch.rows, *options).all(tuple(range(1, data.ndim)))
-        return jnp.max(jnp.where(good, 0, len(data) - batch.index))
+        return jnp.max(jnp.where(good, 0, len(data) - batch.positions))
 
     return fold_batches(count, jnp.maximum, data, None, jnp.float32)

@@ -2,10 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.typing import DTypeLike
-
-_DIRECT_INVERSE_SIZE = 1024
 
 
 def epsilon(dtype: DTypeLike) -> float:
@@ -55,31 +52,3 @@ def unit_of(value: Array) -> Array:
 def zero_unless_finite(matrix: Array) -> Array:
     """Keep NaN away from iterative factorisations, which need not terminate on it."""
     return jnp.where(jnp.isfinite(matrix), matrix, 0)
-
-
-def cholesky(matrix: Array) -> Array:
-    # The transpose of a symmetric matrix is already in LAPACK's column-major order.
-    return lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-
-
-def cholesky_solve(factor: Array, right: Array) -> Array:
-    return cho_solve((factor, True), right)
-
-
-def divide_right(matrix: Array, positive: Array) -> Array:
-    """`matrix` L⁻ᵀ, where `positive` = L Lᵀ."""
-    return lax.linalg.triangular_solve(cholesky(positive), matrix, lower=True, transpose_a=True)
-
-
-def invert_lower(factor: Array) -> Array:
-    """The inverse of a lower triangle, by halves: a plain solve spends most work on zeros."""
-    size = len(factor)
-    if size <= _DIRECT_INVERSE_SIZE:
-        return solve_triangular(factor, jnp.eye(size, dtype=factor.dtype), lower=True)
-    half = size // 2
-    top, bottom = factor[:half, :half], factor[half:, half:]
-    corner = lax.linalg.triangular_solve(top, factor[half:, :half], left_side=False, lower=True)
-    corner = -solve_triangular(bottom, corner, lower=True)
-    return jnp.block(
-        [[invert_lower(top), jnp.zeros_like(corner.T)], [corner, invert_lower(bottom)]]
-    )

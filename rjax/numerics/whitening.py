@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.control import run_if
 from rjax.numerics.linalg import matmul
 
@@ -33,7 +33,7 @@ def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
     unchanged = (jnp.eye(size, dtype=dtype), jnp.ones(size, bool))
 
     def range_basis(matrix: Array) -> tuple[Array, Array]:
-        values, vectors = jnp.linalg.eigh(linalg.zero_unless_finite(matrix))
+        values, vectors = factorize.eigh(matrix)
         kept = values > eps * jnp.maximum(_NULL_RELATIVE * values[-1], _NULL_ABSOLUTE)
         basis = jnp.where(kept, vectors * lax.rsqrt(values), 0)
         # At full rank the Cholesky factor alone keeps the result smooth in the data.
@@ -45,4 +45,4 @@ def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
     )
     reduced = matmul(basis.T, matmul(correlation, basis))
     padded = linalg.add_diagonal(linalg.symmetrize(reduced), (~kept).astype(dtype))
-    return Whitening(rescale[:, None] * linalg.divide_right(basis, padded), kept)
+    return Whitening(rescale[:, None] * factorize.divide_right(basis, padded), kept)

@@ -4,14 +4,20 @@ from typing import Any, NamedTuple
 
 from rjax.stats.validate import Validation
 
+TOP_ROWS = 50
+
 
 class Example(NamedTuple):
-    """One row that scores high or low on a mode. `context` is the text that leads up to it."""
+    """One row that scores high or low on a mode.
+
+    `context` is the text that leads up to it, and `repeats` counts its label in the top rows.
+    """
 
     label: str
     context: str
     place: str
     score: float
+    repeats: int
 
 
 class Extremes(NamedTuple):

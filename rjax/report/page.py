@@ -13,10 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rjax.report import figures
-from rjax.report.content import Layer, Report
+from rjax.report.content import TOP_ROWS, Layer, Report
 from rjax.stats.evaluate import SIGNIFICANCE
 
-_LONGEST_TEXT = 80
+_LONGEST_TEXT = 60
 # Unicode has a picture for each control character; a newline and a tab get plainer ones.
 _VISIBLE = {code: 0x2400 + code for code in range(32)} | {10: ord("↵"), 9: ord("⇥"), 127: 0x2421}
 
@@ -34,6 +34,7 @@ def to_html(report: Report) -> str:
         settings=report.settings,
         layers=[_present(layer) for layer in report.layers],
         level=SIGNIFICANCE,
+        top_rows=TOP_ROWS,
     )
 
 

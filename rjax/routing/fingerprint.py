@@ -21,7 +21,7 @@ def fingerprint(sample: Sample) -> Array:
     def project(batch: Batch) -> tuple[Array, Array]:
         mixed = linalg.matmul(batch.rows.astype(sample.dtype) - means, columns)
         mixed = jnp.sqrt(batch.weights)[:, None] * mixed
-        noise = scrambled(batch.index, _PROJECTIONS, sample.dtype)
+        noise = scrambled(batch.positions, _PROJECTIONS, sample.dtype)
         return jnp.sum(mixed * noise, 0), jnp.sum(mixed**2)
 
     projections, squares = sum_batches(project, sample.data, sample.weights, sample.dtype)

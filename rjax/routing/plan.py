@@ -23,11 +23,11 @@ class ViewShape(NamedTuple):
 
 
 class ViewPlan(NamedTuple):
-    """`size` is what was asked of the approximation, and `count` the features that result."""
+    """`size` is what was asked of the approximation, and `features` the number that result."""
 
     form: Form
     size: int
-    count: int
+    features: int
 
 
 class Plan(NamedTuple):
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
         """Roughly the peak memory of a fit, beyond its input."""
         if self.is_dual:
             return (3 * len(self.views) + 1) * self.rows**2 * dtype.itemsize
-        counts = [view.count for view in self.views]
+        counts = [view.features for view in self.views]
         squares = 6 * sum(count**2 for count in counts) + 6 * max(counts) ** 2
         return (squares + 4 * min(self.rows, BATCH_ROWS) * sum(counts)) * dtype.itemsize
 

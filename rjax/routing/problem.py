@@ -1,7 +1,7 @@
 """Checked arguments, gathered into one pytree for the compiled fit."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -202,13 +202,13 @@ def checked_key(key: Any) -> Array:
         return jax.random.key(0)
     if not isinstance(key, Array | np.ndarray):
         raise ValueError(f"key must be a JAX random key such as jax.random.key(0), not {key!r}")
-    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         if key.dtype != np.uint32 or key.ndim != 1:
             raise ValueError(f"key must be a JAX random key, not {key.dtype} of shape {key.shape}")
         key = jax.random.wrap_key_data(jnp.asarray(key))
     if key.shape != ():
         raise ValueError(f"key must be one key, not {key.shape} of them; vmap over it")
-    return key
+    return cast(Array, key)
 
 
 def seed_from(key: Any) -> Array | np.ndarray:
@@ -228,6 +228,7 @@ def require_memory(problem: Problem) -> None:
     needed = problem.plan.working_bytes(problem.dtype)
     if needed > limit:
         raise MemoryError(
-            f"{problem.plan.method} on {problem.plan.rows:,} rows needs about {needed / 1e9:,.0f} GB "
-            f"of memory, and there are {limit / 1e9:,.0f}; use method=Nystrom(m) with a smaller m"
+            f"{problem.plan.method} on {problem.plan.rows:,} rows needs about "
+            f"{needed / 1e9:,.0f} GB of memory, and there are {limit / 1e9:,.0f}; "
+            "use method=Nystrom(m), with a smaller m"
         )

@@ -19,7 +19,7 @@ def reference_function(sample: Sample) -> Callable[[Array], Array]:
     sample = Sample(lax.stop_gradient(sample.data), weights, sample.dtype)
     means = sample.column_means()
     # Unequal weights, so that no symmetry between columns cancels the covariance.
-    mix = ((np.arange(1, len(means) + 1) + 0.3) ** -0.5).astype(sample.dtype)
+    mix = jnp.asarray((np.arange(1, len(means) + 1) + 0.3) ** -0.5, sample.dtype)
     mix = mix * linalg.safe_reciprocal(sample.column_deviations(means))
 
     def total(rows: Array) -> Array:

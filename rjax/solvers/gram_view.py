@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.solvers.ridge import Penalty, Scaled, scale_ridge
@@ -42,14 +42,14 @@ class GramView:
 
     def resolve(self, columns: Array) -> Array:
         """(I + K)⁻¹ columns."""
-        return linalg.cholesky_solve(self.factor, columns)
+        return factorize.cholesky_solve(self.factor, columns)
 
     def project(self, columns: Array) -> Array:
         """P columns."""
         return columns - self.resolve(columns)
 
     def leverages(self) -> Array:
-        return jnp.maximum(1 - jnp.sum(linalg.invert_lower(self.factor) ** 2, 0), 0)
+        return jnp.maximum(1 - jnp.sum(factorize.invert_lower(self.factor) ** 2, 0), 0)
 
     def effective_dimension(self) -> Array:
         """tr P."""
@@ -62,11 +62,11 @@ class GramView:
     def whitened(self) -> Array:
         """An (N, N) matrix Z with Z Zᵀ = P, to within `noise`."""
         root = self._root()
-        return linalg.divide_right(root, linalg.add_diagonal(matmul(root.T, root), 1.0))
+        return factorize.divide_right(root, linalg.add_diagonal(matmul(root.T, root), 1.0))
 
     def _root(self) -> Array:
         # K (K + δ)^(−½), unlike the Cholesky factor of K + δ, is still null where K is.
-        return linalg.divide_right(
+        return factorize.divide_right(
             self.scaled_gram, linalg.add_diagonal(self.scaled_gram, 2 * self.noise)
         )
 
@@ -93,5 +93,5 @@ def gram_view(
 
     root = linalg.safe_sqrt(weights) * lax.rsqrt(divisor)
     scaled_gram = centred / scaled.unit * (root[:, None] * root)
-    factor = linalg.cholesky(linalg.add_diagonal(scaled_gram, 1.0))
+    factor = factorize.cholesky(linalg.add_diagonal(scaled_gram, 1.0))
     return GramView(scaled_gram, factor, weights, means, scaled, noise)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.scramble import scrambled
 from rjax.solvers.gram_view import GramView
@@ -46,7 +46,7 @@ class Pair(NamedTuple):
 
     def through_outer(self, columns: Array) -> Array:
         """K₁ S⁻¹ columns."""
-        return matmul(self.outer.scaled_gram, linalg.cholesky_solve(self.factor, columns))
+        return matmul(self.outer.scaled_gram, factorize.cholesky_solve(self.factor, columns))
 
     def apply(self, columns: Array) -> Array:
         return self.through_outer(matmul(self.inner.scaled_gram, columns))
@@ -63,7 +63,7 @@ class Ritz(NamedTuple):
 
 def pair_of(outer: GramView, inner: GramView) -> Pair:
     joint = linalg.add_diagonal(outer.scaled_gram + inner.scaled_gram, 1.0)
-    return Pair(outer, inner, linalg.cholesky(joint))
+    return Pair(outer, inner, factorize.cholesky(joint))
 
 
 def top_modes(pair: Pair, count: int) -> Ritz:
@@ -103,7 +103,7 @@ def _krylov_basis(pair: Pair, start: Array) -> tuple[Array, Array]:
         basis, images, new = state
 
         def orthogonalize(_: Array, columns: Array) -> Array:
-            return jnp.linalg.qr(columns - matmul(basis, matmul(basis.T, columns)))[0]
+            return factorize.orthonormalize(columns - matmul(basis, matmul(basis.T, columns)))
 
         new = lax.fori_loop(0, 2, orthogonalize, new)
         image = pair.apply(new)
@@ -161,5 +161,5 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
 
 
 def _falling_eigh(matrix: Array) -> tuple[Array, Array]:
-    values, vectors = jnp.linalg.eigh(linalg.zero_unless_finite(-matrix))
+    values, vectors = factorize.eigh(-matrix)
     return -values, vectors

@@ -18,7 +18,7 @@ def about_view(
     name: str, view: np.ndarray, kernel: BaseKernel, standardized: bool
 ) -> Iterator[str]:
     if (view == view[0]).all():
-        yield f"{name} is the same in every row, so it has no modes. Check that it is the right array."
+        yield f"{name} is the same in every row, so it has no modes. Is it the right array?"
         return
     if kernel.compares_labels:
         return
@@ -38,8 +38,8 @@ def about_view(
         count = int(np.argmax(shares >= 0.95 * shares[few - 1])) + 1
         yield (
             f"A few coordinates hold most of the variance of {name}: {count} of {len(variances)} "
-            f"{'holds' if count == 1 else 'hold'} {shares[count - 1]:.0%}. They drown out the rest. "
-            "Use --standardize."
+            f"{'holds' if count == 1 else 'hold'} {shares[count - 1]:.0%}. They drown out the "
+            "rest. Use --standardize."
         )
 
 
@@ -60,9 +60,9 @@ def about_result(validation: Validation) -> Iterator[str]:
         )
     if (error := float(routing.approximation_error)) > _COARSE:
         yield (
-            f"The approximation is coarse: {routing.method} gets {error:.1%} of one view's variance "
-            "wrong. The held-out correlations are real, but σ, τ and above all R can differ from "
-            "the exact ones. Raise --landmarks, or use --method exact."
+            f"The approximation is coarse: {routing.method} gets {error:.1%} of one view's "
+            "variance wrong. The held-out correlations are real, but σ, τ and above all R can "
+            "differ from the exact ones. Raise --landmarks, or use --method exact."
         )
     yield from _about_coverage(routing, np.asarray(validation.significant()[1]))
     for side, pair, strengths, testable, significant in zip(
@@ -76,9 +76,9 @@ def about_result(validation: Validation) -> Iterator[str]:
         yield from _about_ties(side, pair)
         if (untestable := np.flatnonzero(~testable & (strengths > 0))).size:
             yield (
-                f"Not testable: {side} {_modes(untestable)} cannot be scored on new rows, as with a "
-                "delta kernel on inputs that never repeat. Use a kernel that generalises, such as "
-                "hamming or rbf."
+                f"Not testable: {side} {_modes(untestable)} cannot be scored on new rows, as with "
+                "a delta kernel on inputs that never repeat. Use a kernel that generalises, such "
+                "as hamming or rbf."
             )
         elif strengths.any() and not significant.any():
             yield (
@@ -87,8 +87,8 @@ def about_result(validation: Validation) -> Iterator[str]:
             )
         if not strengths.all() and pair.floor > 0.05:
             yield (
-                f"At this ridge, rounding hides {side} strengths below {float(pair.floor):.2f}, and "
-                "they show as 0. Raise the ridge to see them."
+                f"At this ridge, rounding hides {side} strengths below {float(pair.floor):.2f}, "
+                "and they show as 0. Raise the ridge to see them."
             )
 
 

@@ -12,7 +12,6 @@ from rjax.io.arrays import Header, open_arrays
 from rjax.io.atomic import write_files
 from rjax.report.content import Report
 from rjax.report.document import to_json
-from rjax.report.page import to_html
 from rjax.routing.plan import ViewShape, make_plan
 from rjax.workflows.dataset import row_shape_of
 from rjax.workflows.route_arrays import Progress, route_arrays
@@ -45,6 +44,9 @@ def require_writable(out: Path) -> None:
 
 
 def write_report(report: Report, out: Path, progress: Progress) -> None:
+    # Matplotlib takes a second to load, which a refused job should not wait for.
+    from rjax.report.page import to_html
+
     progress("Drawing the report")
     texts = {PAGE: to_html(report), DOCUMENT: to_json(report)}
     out.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,44 @@
+"""Options and fixtures for the tests and the doctests."""
+
+import os
+from importlib.metadata import version
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compile",
+        action="store_true",
+        help="Turn off XLA's code optimiser. Compiling is most of the suite's time.",
+    )
+
+
+def pytest_configure(config):
+    os.environ["MPLBACKEND"] = "agg"
+    if config.getoption("--quick-compile"):
+        flags = "--xla_backend_optimization_level=0"
+        if version("jaxlib").startswith("0.10."):
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+
+
+@pytest.fixture
+def x64():
+    import jax
+
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Hundreds of live executables exhaust the memory maps that Linux allows a process."""
+    yield
+    import jax
+
+    jax.clear_caches()

@@ -1,0 +1,84 @@
+"""Cholesky, triangular solves, QR and `eigh`, in forms that are safe under `vmap` on a CPU.
+
+jaxlib spreads a batched LAPACK call over XLA's thread pool and blocks until it is done. In 0.10,
+as many such calls at once as there are threads wait on each other forever, and on hosts with many
+cores the calls can overrun OpenBLAS. So on a CPU these loop over the batch, one matrix at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+
+from rjax.numerics.linalg import add_diagonal, matmul, symmetrize, zero_unless_finite
+
+_DIRECT_INVERSE_SIZE = 1024
+
+
+def _unbatched(routine: Callable[..., Any], *matrices: Array, **options: Any) -> Any:
+    call = functools.partial(routine, **options)
+    return (sequential_vmap(call) if jax.default_backend() == "cpu" else call)(*matrices)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Rising eigenvalues and their vectors. Carries no gradient."""
+    values, vectors = _unbatched(jnp.linalg.eigh, zero_unless_finite(lax.stop_gradient(matrix)))
+    return values, vectors
+
+
+def orthonormalize(columns: Array) -> Array:
+    """The Q of a QR factorisation. Carries no gradient."""
+    return _unbatched(jnp.linalg.qr, lax.stop_gradient(columns))[0]
+
+
+@jax.custom_jvp
+def cholesky(matrix: Array) -> Array:
+    # The transpose of a symmetric matrix is already in LAPACK's column-major order.
+    return _unbatched(lax.linalg.cholesky, matrix.T, symmetrize_input=False)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = cholesky(*primals)
+    change = solve_lower(factor, solve_lower(factor, symmetrize(*tangents)).T)
+    return factor, matmul(factor, add_diagonal(jnp.tril(change, -1), jnp.diag(change) / 2))
+
+
+@functools.partial(jax.jit, static_argnames="transposed")
+def solve_lower(factor: Array, right: Array, *, transposed: bool = False) -> Array:
+    """L⁻¹ `right`, or L⁻ᵀ `right`, for a lower triangle L."""
+
+    def solver(transpose: bool) -> Callable[[Any, Array], Array]:
+        options = {"left_side": True, "lower": True, "transpose_a": transpose}
+        return lambda _, b: _unbatched(lax.linalg.triangular_solve, factor, b, **options)
+
+    def multiply(columns: Array) -> Array:
+        return matmul(factor.T if transposed else factor, columns)
+
+    return lax.custom_linear_solve(multiply, right, solver(transposed), solver(not transposed))
+
+
+def cholesky_solve(factor: Array, right: Array) -> Array:
+    return solve_lower(factor, solve_lower(factor, right), transposed=True)
+
+
+def divide_right(matrix: Array, positive: Array) -> Array:
+    """`matrix` L⁻ᵀ, where `positive` = L Lᵀ."""
+    return solve_lower(cholesky(positive), matrix.T).T
+
+
+def invert_lower(factor: Array) -> Array:
+    """The inverse of a lower triangle, by halves: a plain solve spends most work on zeros."""
+    size = len(factor)
+    if size <= _DIRECT_INVERSE_SIZE:
+        return solve_lower(factor, jnp.eye(size, dtype=factor.dtype))
+    half = size // 2
+    top, bottom = factor[:half, :half], factor[half:, half:]
+    corner = -solve_lower(bottom, solve_lower(top, factor[half:, :half].T, transposed=True).T)
+    return jnp.block(
+        [[invert_lower(top), jnp.zeros_like(corner.T)], [corner, invert_lower(bottom)]]
+    )

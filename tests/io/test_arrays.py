@@ -1,0 +1,57 @@
+import zipfile
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_array_equal
+
+from rjax.io.arrays import open_arrays
+
+ARRAY = np.arange(24, dtype=np.float32).reshape(6, 4)
+
+
+def test_every_container_gives_the_same_array(tmp_path):
+    np.savez(tmp_path / "plain.npz", h=ARRAY)
+    np.savez_compressed(tmp_path / "packed.npz", h=np.asfortranarray(ARRAY.astype(">f8")))
+    (tmp_path / "packed.npz").rename(tmp_path / "PACKED.NPZ")
+    safetensors.numpy.save_file({"h": ARRAY.astype(jnp.bfloat16)}, tmp_path / "half.safetensors")
+    (tmp_path / "folder").mkdir()
+    np.save(tmp_path / "folder" / "h.npy", ARRAY)
+    (tmp_path / "folder" / "._h.npy").write_bytes(b"left by macOS")
+    for name in ("plain.npz", "PACKED.NPZ", "half.safetensors", "folder"):
+        source = open_arrays(tmp_path / name)
+        assert source.names == ["h"]
+        assert source.header("h").shape == (6, 4)
+        assert source.header("h").nbytes == source.read("h").nbytes
+        assert_array_equal(source.read("h").astype(np.float32), ARRAY)
+
+
+def test_an_array_of_objects_is_refused_and_spares_the_others(tmp_path):
+    np.savez(
+        tmp_path / "a.npz", h=ARRAY, text=np.array(["a", None]), half=ARRAY.astype(jnp.bfloat16)
+    )
+    source = open_arrays(tmp_path / "a.npz")
+    assert_array_equal(source.read("h"), ARRAY)
+    with pytest.raises(ValueError, match="text holds pickled"):
+        source.read("text")
+    with pytest.raises(ValueError, match="bfloat16"):
+        source.read("half")
+
+
+def test_damage_is_named(tmp_path):
+    np.save(tmp_path / "h.npy", ARRAY)
+    (tmp_path / "h.npy").write_bytes((tmp_path / "h.npy").read_bytes()[:-8])
+    with pytest.raises(ValueError, match=r"cannot read h in .*truncated"):
+        open_arrays(tmp_path).read("h")
+
+    np.savez(tmp_path / "a.npz", h=ARRAY)
+    whole = (tmp_path / "a.npz").read_bytes()
+    (tmp_path / "a.npz").write_bytes(whole.replace(ARRAY.tobytes(), (ARRAY + 1).tobytes()))
+    with pytest.raises(ValueError, match="CRC"):
+        open_arrays(tmp_path / "a.npz").read("h")
+
+    with zipfile.ZipFile(tmp_path / "renamed.npz", "w") as archive:
+        archive.writestr("archive/data.pkl", b"")
+    with pytest.raises(ValueError, match="holds no arrays"):
+        open_arrays(tmp_path / "renamed.npz")
