@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["MPLBACKEND"] = "agg"
+    if config.getoption("numprocesses", None):
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and slow other workers
     if config.getoption("--quick-compile"):
         flags = "--xla_backend_optimization_level=0"
         if version("jaxlib").startswith("0.10."):

@@ -31,7 +31,7 @@ def assert_same_routing(first, second, strengths=1e-4, entries=2e-3):
 
 
 def assert_gradient_matches(losses, point, step=1e-6, tolerance=1e-5):
-    """Each entry of `losses(point)`, along a random direction in each leaf of `point`."""
+    """Each entry of `losses(point)`, along a random direction in each leaf. Returns the Jacobians."""
     value = jax.jit(losses)
     jacobians = jax.tree.leaves(jax.jit(jax.jacrev(losses))(point))
     leaves, structure = jax.tree.flatten(point)
@@ -49,3 +49,4 @@ def assert_gradient_matches(losses, point, step=1e-6, tolerance=1e-5):
         numeric = (moved(step) - moved(-step)) / (2 * step)
         exact = np.tensordot(np.asarray(jacobian), direction, np.ndim(leaf))
         assert_allclose(exact, numeric, rtol=tolerance, atol=tolerance, err_msg=f"leaf {place}")
+    return jacobians

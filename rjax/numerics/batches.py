@@ -62,7 +62,7 @@ def map_batches(transform: Callable[[Array], Array], rows: Array, limit: int = B
     count, size = _even_batches(len(rows), limit)
     if count == 1:
         return transform(rows)
-    recomputed = jax.checkpoint(transform, prevent_cse=False)
+    recomputed = jax.checkpoint(lambda part: transform(part), prevent_cse=False)
     part = jax.eval_shape(recomputed, rows[:size])
 
     def fill(number: Array, output: Array) -> Array:

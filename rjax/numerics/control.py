@@ -7,6 +7,8 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 T = TypeVar("T")
 
@@ -28,17 +30,20 @@ def run_if(needed: Array, compute: Callable[..., T], *operands: Any, otherwise: 
 
 def first_order_only(tree: T) -> T:
     """Pass the inputs of a derivative rule through this: differentiating the rule then raises."""
-    return jax.tree.map(_undifferentiable, tree)
+    return jax.tree.map(_undifferentiable.bind, tree)
 
 
-@jax.custom_jvp
-def _undifferentiable(value: Array) -> Array:
-    return value
-
-
-@_undifferentiable.defjvp
 def _refuse(primals: Any, tangents: Any) -> NoReturn:
     raise NotImplementedError("rjax gives first derivatives only; second derivatives are refused")
+
+
+# A primitive, because reverse mode strips `custom_jvp` rules from the body of a `scan`.
+_undifferentiable = Primitive("rjax_first_order_only")
+_undifferentiable.def_impl(lambda value: value)
+_undifferentiable.def_abstract_eval(lambda value: value)
+mlir.register_lowering(_undifferentiable, lambda context, value: [value])
+batching.defvectorized(_undifferentiable)
+ad.primitive_jvps[_undifferentiable] = _refuse
 
 
 def nan_unless(valid: Array | bool, tree: T) -> T:

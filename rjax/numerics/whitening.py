@@ -15,10 +15,14 @@ _NULL_ABSOLUTE = 200  # the error of a long sum of equal terms, as one-hot featu
 
 
 class Whitening(NamedTuple):
-    """`matrix`ᵀ (C + λI) `matrix` is the identity, except for zero columns where rank is lost."""
+    """`matrix`ᵀ (C + λI) `matrix` is the identity where `kept`, and `matrix` is zero elsewhere.
+
+    There, `lost` has the directions that were dropped, whitened as far as rounding allows.
+    """
 
     matrix: Array
     kept: Array
+    lost: Array
 
 
 def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
@@ -30,19 +34,21 @@ def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
     rescale = lax.stop_gradient(jnp.where(varies, lax.rsqrt(diagonal), 0))
     correlation = rescale[:, None] * linalg.add_diagonal(covariance, ridge) * rescale
 
-    unchanged = (jnp.eye(size, dtype=dtype), jnp.ones(size, bool))
+    unchanged = (jnp.eye(size, dtype=dtype), jnp.ones(size, bool), jnp.zeros_like(covariance))
 
-    def range_basis(matrix: Array) -> tuple[Array, Array]:
+    def range_basis(matrix: Array) -> tuple[Array, Array, Array]:
         values, vectors = factorize.eigh(matrix)
         kept = values > eps * jnp.maximum(_NULL_RELATIVE * values[-1], _NULL_ABSOLUTE)
-        basis = jnp.where(kept, vectors * lax.rsqrt(values), 0)
+        vectors = vectors * lax.rsqrt(jnp.maximum(values, eps))
+        basis, lost = jnp.where(kept, vectors, 0), jnp.where(kept, 0, vectors)
         # At full rank the Cholesky factor alone keeps the result smooth in the data.
-        return jnp.where(kept.all(), unchanged[0], basis), kept
+        return jnp.where(kept.all(), unchanged[0], basis), kept, lost
 
     may_be_singular = ~(ridge > 4 * _NULL_RELATIVE * eps * jnp.trace(covariance)) | ~varies.all()
-    basis, kept = run_if(
+    basis, kept, lost = run_if(
         may_be_singular, range_basis, lax.stop_gradient(correlation), otherwise=unchanged
     )
     reduced = matmul(basis.T, matmul(correlation, basis))
     padded = linalg.add_diagonal(linalg.symmetrize(reduced), (~kept).astype(dtype))
-    return Whitening(rescale[:, None] * factorize.divide_right(basis, padded), kept)
+    matrix = factorize.divide_right(basis, padded)
+    return Whitening(rescale[:, None] * matrix, kept, rescale[:, None] * lost)

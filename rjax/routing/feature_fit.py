@@ -28,6 +28,10 @@ class Whitened(NamedTuple):
     view: FeatureView
     diagnostics: ViewDiagnostics
 
+    @property
+    def noise(self) -> Array:
+        return jnp.where(self.diagnostics.form == "nystrom", self.view.noise, 0)
+
     def readout(self, coefficients: Array) -> Readout:
         return Readout(*self.features.expand(coefficients), matmul(self.means, coefficients))
 
@@ -39,7 +43,8 @@ def solve(
     pairs = {}
     for name, count in ranks.items():
         outer, shared = whitened[name], whitened[inner]
-        modes = primal_modes(outer.view, shared.view, sums.covariance(name, inner), count)
+        noise = jnp.maximum(outer.noise, shared.noise)
+        modes = primal_modes(outer.view, shared.view, sums.covariance(name, inner), count, noise)
         agreement = matmul(sums.covariance(f"{name} reference", name)[0], modes.outer_coefficients)
         modes = modes.flipped(agreement < 0)
         pairs[name] = SolvedPair(

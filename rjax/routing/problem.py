@@ -99,6 +99,8 @@ def pose(
             raise ValueError(f"kernel must be a kernel such as RBF(), not {kernels[name]!r}")
         view_ridge, ridge_valid = checked_ridge(name, ridges[name])
         valid &= ridge_valid
+        if is_traced(view_ridge) and kernels[name].feature_count(array.shape[1]) is None:
+            valid &= jax.tree.leaves(view_ridge)[0] > 0
         options[name] = ViewOptions(kernels[name], view_ridge)
         shapes.append(
             ViewShape(name, kernels[name], array.shape[1], isinstance(view_ridge, NoRidge))

@@ -39,11 +39,12 @@ def dual_modes(outer: GramView, inner: GramView, count: int) -> Modes:
     ritz = krylov.top_modes(pair, count)
     spectrum = pad_modes(ritz.values, count + 1)
     live = pair.above_floor(spectrum)
-    strengths = jnp.where(live, jnp.sqrt(spectrum / (1 + spectrum)), 0)
     largest_left_out = jnp.max(jnp.where(live.at[count].set(False), 0, spectrum))
 
-    g = pair.inner.resolve(ritz.vectors)
-    columns = (ritz.vectors, g, pair.outer.resolve(ritz.vectors - g))
+    *columns, squares = _refine(pair, ritz)
+    strengths = lax.cummin(
+        jnp.where(live, jnp.sqrt(jnp.clip(pad_modes(squares, count + 1), 0, 1)), 0)
+    )
     modes = _Eigenmodes(strengths[:count], *(pad_modes(array, count) for array in columns))
     sigma, c, g, a = _attach(
         outer.scaled_gram, inner.scaled_gram, pair, modes, spectrum[:count], largest_left_out
@@ -60,6 +61,17 @@ def dual_modes(outer: GramView, inner: GramView, count: int) -> Modes:
     )
     coefficients = outer.expansion(a * linalg.safe_reciprocal(sigma)), inner.expansion(g)
     return Modes(sigma, *coefficients, c - g, c, diagnostics)
+
+
+def _refine(pair: Pair, ritz: krylov.Ritz) -> tuple[Array, Array, Array, Array]:
+    """c, g and a, and σ² less the first-order effect of rounding in the Cholesky factors."""
+    c = ritz.vectors
+    g = pair.inner.resolve(c)
+    a = pair.outer.resolve(c - g)
+    outer_error = column_dots(a, c - g - a - matmul(pair.outer.scaled_gram, a))
+    inner_error = column_dots(g, c - g - matmul(pair.inner.scaled_gram, g))
+    squares = ritz.values / (1 + ritz.values)
+    return c, g, a, squares * (1 - inner_error) - outer_error
 
 
 @jax.custom_jvp

@@ -148,7 +148,7 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     untied = distance > TIE_SHARE * values + pair.floor_squared * (1 + values)
     distance = jnp.where(strong, distance, distance / (1 + values) / (1 + values[:, None]))
     gaps = jnp.min(jnp.where(untied, distance, jnp.inf), 0)
-    rounding = jnp.where(strong, 0, 2 * eps + pair.noise / 50)  # no iteration removes this much
+    rounding = jnp.where(strong, 0, 8 * eps + pair.noise / 50)  # no iteration removes this much
     errors = jnp.maximum(residuals - rounding, 0) / jnp.minimum(
         gaps, jnp.where(strong, values, squares)
     )

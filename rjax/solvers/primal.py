@@ -1,5 +1,7 @@
 """The primal solver: whitened views from covariance matrices, and the modes of a pair."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,6 +23,7 @@ class FeatureView:
 
     Attributes:
         whitener: W, with Wᵀ (C + λI) W = I on the directions that rounding can resolve.
+        lost: The directions that it cannot.
         deviations: The standard deviation of each feature.
         ridge: λ.
         rank: The number of directions kept.
@@ -28,6 +31,7 @@ class FeatureView:
     """
 
     whitener: Array
+    lost: Array
     deviations: Array
     ridge: Scaled
     rank: Array
@@ -36,6 +40,10 @@ class FeatureView:
     def amplification(self, coefficients: Array) -> Array:
         """For each column, how much it magnifies a relative rounding error in the covariance."""
         return jnp.sum(lax.stop_gradient(self.deviations[:, None] * coefficients) ** 2, 0)
+
+    def lost_correlation(self, cross: Array) -> Array:
+        """The top correlation of a lost direction with whitened features, from their `cross`."""
+        return jnp.sqrt(jnp.sum(lax.stop_gradient(matmul(self.lost.T, cross)) ** 2, 1).max())
 
     @property
     def noise(self) -> Array:
@@ -75,20 +83,27 @@ def feature_view(
     covariance = jnp.where(alive[:, None] & alive, covariance, 0)
     scaled = scale_ridge(ridge, jnp.trace(covariance) + missed)
     unit_covariance = covariance / scaled.unit
-    matrix, kept = whitening(unit_covariance, scaled.ridge)
-    matrix = jnp.where(alive[:, None], matrix, 0)
+    matrix, kept, lost = whitening(unit_covariance, scaled.ridge)
+    matrix, lost = jnp.where(alive[:, None], matrix, 0), jnp.where(alive[:, None], lost, 0)
     dimension = jnp.sum(matrix * matmul(unit_covariance, matrix))
     whitener = nan_unless(jnp.isfinite(covariance).all(), matrix * lax.rsqrt(scaled.unit))
     deviations = linalg.safe_sqrt(jnp.diag(covariance))
-    return FeatureView(whitener, deviations, scaled, kept.sum(dtype=jnp.int32), dimension)
+    lost = lost * lax.rsqrt(scaled.unit)
+    return FeatureView(whitener, lost, deviations, scaled, kept.sum(dtype=jnp.int32), dimension)
 
 
-def primal_modes(outer: FeatureView, inner: FeatureView, cross: Array, count: int) -> Modes:
-    """The top `count` modes, from the cross-covariance of the outer and the inner features."""
+def primal_modes(
+    outer: FeatureView, inner: FeatureView, cross: Array, count: int, noise: Array | float = 0.0
+) -> Modes:
+    """The top `count` modes, from the cross-covariance of the outer and the inner features.
+
+    `noise` is ε/ρ for features that were computed from a Gram matrix, and so share its floor.
+    """
     eps = linalg.epsilon(cross.dtype)
-    whitened = matmul(outer.whitener.T, matmul(cross, inner.whitener))
+    with_inner, with_outer = matmul(cross, inner.whitener), matmul(cross.T, outer.whitener)
+    whitened = matmul(outer.whitener.T, with_inner)
     outer_gain, inner_gain = (v.amplification(v.whitener).sum() for v in (outer, inner))
-    floor = 4 * eps * (1 + jnp.sqrt(outer_gain * inner_gain))
+    floor = jnp.maximum(4 * eps * (1 + jnp.sqrt(outer_gain * inner_gain)), (4 * noise) ** 0.5)
 
     left, values, right = top_triplets(whitened, floor, count)
     left, right, values = (
@@ -103,12 +118,16 @@ def primal_modes(outer: FeatureView, inner: FeatureView, cross: Array, count: in
     inner_coefficients = matmul(inner.whitener, right)
 
     blur = eps * (outer.amplification(outer_coefficients) + inner.amplification(inner_coefficients))
+    # A dropped direction that correlates with the other view was not null after all.
+    overlooked = jnp.maximum(outer.lost_correlation(with_inner), inner.lost_correlation(with_outer))
+    by_rounding = 30 * math.sqrt(eps) * (jnp.sqrt(outer_gain) + jnp.sqrt(inner_gain))
+    error = jnp.where(overlooked > 0.5 + by_rounding, jnp.minimum(overlooked, 1), blur.max())
     diagnostics = diagnose(
         values[:count],
         values[count],
         floor=floor,
         blur=blur + 32 * eps,
-        residual=blur.max(),
-        converged=blur.max() < _CONVERGED_BELOW,
+        residual=error,
+        converged=error < _CONVERGED_BELOW,
     )
     return Modes(values[:count], outer_coefficients, inner_coefficients, right, right, diagnostics)

@@ -47,7 +47,7 @@ def test_whitening_keeps_the_rank_whatever_the_units():
         size=(3, 5)
     )
     covariance = np.cov((rows * [1e-8, 1, 1e8, 0, 1]).T)
-    matrix, kept = whitening(jnp.asarray(covariance))
+    matrix, kept, _ = whitening(jnp.asarray(covariance))
     assert kept.sum() == 3
     assert_allclose(
         np.float64(matrix).T @ covariance @ np.float64(matrix), np.diag(kept), atol=1e-4

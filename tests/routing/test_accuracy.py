@@ -158,11 +158,17 @@ class TestTraps:
             assert (pair.a.rank, pair.b.rank) == (2, 2)
             assert pair.correlations[0] < 0.02
 
-    def test_nearly_collinear_features_are_flagged(self):
+    @pytest.mark.parametrize("share", [1e-1, 3e-2, 1e-2, 8e-3, 3e-3, 1e-3])
+    @pytest.mark.filterwarnings("ignore::rjax.ConvergenceWarning")
+    def test_a_signal_between_nearly_collinear_columns_is_found_or_flagged(self, share):
         signal, other = np.random.default_rng(0).normal(size=(2, 200))
-        a = np.column_stack([other, other + 0.012 * signal])
-        with pytest.warns(rjax.ConvergenceWarning, match="collinear"):
-            assert not rjax.cca(a, signal, k=1, kernel=rjax.Linear(), ridge=0).converged
+        a = np.column_stack([other, other + share * signal])
+        pair = rjax.cca(a, signal, k=1, kernel=rjax.Linear(), ridge=0)
+        if pair.converged or share > 1e-2:
+            assert pair.correlations[0] == pytest.approx(1, abs=3e-3)
+            assert pair.converged
+        else:
+            assert "collinear" in pair.problems()[0]
 
 
 def test_both_solvers_agree_on_signs_and_scores():

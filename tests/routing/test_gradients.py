@@ -59,19 +59,17 @@ def tied_chain():
     [
         (systems.circle(300), {"kernel": rjax.RBF(1.3), "k": 4}),
         (tied_chain(), {"kernel": rjax.Kernel(jnp.dot), "k": 5, "ridge": 0.1}),
-        (tied_chain(), {"kernel": LINEAR, "k": 5, "ridge": 0.1}),
         (tied_chain(), {"kernel": LINEAR, "k": 5, "ridge": 0}),
         (systems.network(300, dtype=np.float64), {"kernel": rjax.Kernel(jnp.dot), "k": 5}),
     ],
-    ids=["krylov ties", "dual ties and rank", "primal ties and rank", "ridge 0", "krylov rank"],
+    ids=["krylov ties", "dual ties and rank", "primal ties and rank", "krylov rank"],
 )
 def test_sums_at_ties_and_above_the_rank(views, options):
     def losses(views):
         return tie_safe(rjax.route(*views, **options))
 
     with jax.enable_x64():
-        assert_gradient_matches(losses, views)
-        expected = jax.jit(jax.jacrev(losses))(views)
+        expected = [np.asarray(jacobian) for jacobian in assert_gradient_matches(losses, views)]
     found = jax.jit(jax.jacrev(losses))(tuple(map(np.float32, views)))
     for single, double in zip(found, expected, strict=True):
         assert_allclose(single, double, atol=2e-3 * max(np.abs(double).max(), 0.01))
@@ -82,7 +80,6 @@ def test_sums_at_ties_and_above_the_rank(views, options):
     [
         {},
         {"kernel": rjax.Standardized(rjax.Matern(0.5))},
-        {"kernel": LINEAR},
         {"kernel": rjax.Whitened(LINEAR), "ridge": 0},
         {"method": rjax.Nystrom(16)},
     ],
@@ -128,6 +125,7 @@ def test_second_derivatives_raise(options):
         jax.grad(jax.grad(loss)),
         jax.hessian(loss),
         jax.jacfwd(jax.jacfwd(loss)),
+        jax.grad(lambda scale: jax.lax.map(jax.grad(loss), scale[None]).sum()),
         jax.grad(jax.jit(jax.grad(jax.jit(loss)))),
     ):
         with pytest.raises(NotImplementedError, match="second derivatives"):

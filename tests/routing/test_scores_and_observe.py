@@ -72,7 +72,7 @@ def test_observe_checks_that_h_is_the_fitted_rows():
     r = rjax.route(X, H, Y, k=3)
     swapped = H[np.r_[1, 0, 2 : len(H)]]
     for wrong in (swapped, H[::-1], 1.01 * H, H + 0.1, H[:, ::-1], H[:-1]):
-        with pytest.raises(ValueError, match="h (is not|must be) the"):
+        with pytest.raises(ValueError, match=r"h (is not|must be) the"):
             rjax.observe(r, wrong, Y[: len(wrong)])
     rounded_otherwise = np.nextafter(H, np.float32(9))
     traced = jax.jit(rjax.observe)

@@ -6,6 +6,7 @@ import pytest
 from scipy.signal import lfilter
 
 import rjax
+from rjax.stats import nulls
 
 TRIALS = 1000
 # 3.3 standard errors of a binomial share either side of 5%.
@@ -34,8 +35,9 @@ def grouped(lengths):
     return 0.5 * noise(len(groups)) + levels[:, :, groups] + 0.2 * position[:, None], groups
 
 
-@pytest.mark.parametrize("rows", [60, 4200])
-def test_independent_rows(rows):
+@pytest.mark.parametrize("rows", [60, 202], ids=["permutations", "shifts of one shuffle"])
+def test_independent_rows(rows, monkeypatch):
+    monkeypatch.setattr(nulls, "_SHUFFLE_ROWS", 100)
     assert all(LOW < share < HIGH for share in rejections(noise(rows)))
 
 
