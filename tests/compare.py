@@ -31,7 +31,7 @@ def assert_same_routing(first, second, strengths=1e-4, entries=2e-3):
 
 
 def assert_gradient_matches(losses, point, step=1e-6, tolerance=1e-5):
-    """Each entry of `losses(point)`, along a random direction in each leaf. Returns the Jacobians."""
+    """Each entry of `losses(point)`, along a random line in each leaf; gives the Jacobians."""
     value = jax.jit(losses)
     jacobians = jax.tree.leaves(jax.jit(jax.jacrev(losses))(point))
     leaves, structure = jax.tree.flatten(point)

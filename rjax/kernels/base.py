@@ -33,6 +33,10 @@ class BaseKernel(abc.ABC):
     def fit(self, sample: Sample) -> "BaseKernel":
         return self
 
+    def fit_span(self, sample: Sample) -> "BaseKernel":
+        """`fit` for a ridge of 0, where any features with the same span give the same result."""
+        return self.fit(sample)
+
     def fitted_bandwidth(self) -> ArrayLike | None:
         return None
 
@@ -88,6 +92,9 @@ class Sum(BaseKernel):
 
     def fit(self, sample: Sample) -> "Sum":
         return Sum(self.first.fit(sample), self.second.fit(sample))
+
+    def fit_span(self, sample: Sample) -> "Sum":
+        return Sum(self.first.fit_span(sample), self.second.fit_span(sample))
 
     def fitted_bandwidth(self) -> ArrayLike | None:
         first = self.first.fitted_bandwidth()

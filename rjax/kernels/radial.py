@@ -65,7 +65,10 @@ class _Radial(Decaying):
         return jax.random.normal(key, shape, jnp.float32)
 
     def fit(self, sample: Sample) -> Affine:
-        centring = Affine(self, lax.stop_gradient(sample.column_means()))
+        means = lax.stop_gradient(sample.column_means())
+        # A mean that a few outliers made is no offset, and taking it off would round the rest.
+        is_offset = sample.mean(lambda rows: (rows - means) ** 2) < 9 * means**2
+        centring = Affine(self, jnp.where(is_offset, means, 0))
         bandwidth = self.bandwidth
         if bandwidth is None:
             bandwidth = median_distance(sample.then(lambda x: centring.apply(x, sample.dtype)))

@@ -12,7 +12,7 @@ from rjax.numerics.checks import Valid
 from rjax.numerics.control import nan_unless
 from rjax.routing import feature_fit, gram_fit
 from rjax.routing.diagnostics import ViewDiagnostics
-from rjax.routing.problem import Problem
+from rjax.routing.problem import NoRidge, Problem, View
 from rjax.routing.readout import SolvedPair
 from rjax.solvers.modes import Modes
 
@@ -49,15 +49,13 @@ def _spoil(pair: SolvedPair, valid: Valid) -> SolvedPair:
 
 
 def fit_kernels(problem: Problem) -> dict[str, FittedKernel]:
-    return {
-        view.name: FittedKernel(
-            view.options.kernel.fit(problem.sample(view)),
-            view.origin,
-            view.rows.shape[1],
-            problem.dtype.name,
-        )
-        for view in problem.views
-    }
+    def fit(view: View) -> FittedKernel:
+        kernel, sample = view.options.kernel, problem.sample(view)
+        unregularized = isinstance(view.options.ridge, NoRidge)
+        fitted = kernel.fit_span(sample) if unregularized else kernel.fit(sample)
+        return FittedKernel(fitted, view.origin, view.rows.shape[1], problem.dtype.name)
+
+    return {view.name: fit(view) for view in problem.views}
 
 
 def is_trustworthy(views: Iterable[ViewDiagnostics], pairs: Iterable[Modes]) -> Array:

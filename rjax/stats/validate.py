@@ -69,7 +69,12 @@ def validate(
             "groups sets the sizes of the split, so it cannot be traced; close over it"
         )
     # Checked before the split, so that an error names the caller's row.
-    pose(views, kernel=kernel, weights=weights)
+    checked = pose(views, kernel=kernel, weights=weights)
+    for view in checked.views:
+        if view.origin is not None and is_traced(key):
+            raise ValueError(
+                f"{view.name} has an offset that a traced split would round; centre it"
+            )
 
     split_key, route_key, test_key = _now(lambda key: tuple(jax.random.split(key, 3)), _key(key))
     codes = None if groups is None else np.asarray(group_codes(groups, rows)[0])

@@ -180,3 +180,16 @@ def test_labels_are_not_rounded_to_floats():
         small, big = (rjax.cca(a, labels, k=3, kernel=kernel).correlations for a in (labels, large))
         assert small[1] > 0.9
         assert_allclose(big, small, atol=1e-6)
+
+
+def test_one_huge_outlier_does_not_round_the_other_rows():
+    check("dual", X, np.where(np.arange(120)[:, None] == 0, np.float32(1e9), H), Y)
+
+
+def test_a_polynomial_at_ridge_zero_survives_an_offset():
+    near, far = (
+        rjax.route(x, H, Y, k=4, kernel=rjax.Polynomial(2), ridge=0)
+        for x in (X, X + np.float32(500))
+    )
+    assert far.x.rank == 9
+    assert_same_routing(near, far)
