@@ -17,7 +17,7 @@ from benchmarks import peers
 from tests import reference, systems
 
 K, RIDGE, WIDTHS, LANDMARKS = 16, 1e-3, (8, 256, 8), 512
-ROUNDS = 5
+ROUNDS = 3
 
 
 def seconds(job: Callable[[], Any]) -> float:
@@ -61,7 +61,7 @@ def compare(
 
     jobs["peer"] = fit_peer
     for name in first:
-        seconds(jobs[name])
+        seconds(jobs[name])  # compiles again what clearing the caches dropped
     # Taking turns spreads the machine's slow spells over all the jobs.
     rounds = [{name: seconds(job) for name, job in jobs.items()} for _ in range(ROUNDS)]
     typical = {name: statistics.median(r[name] for r in rounds) for name in jobs}

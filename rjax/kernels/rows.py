@@ -66,16 +66,23 @@ def checked_rows(
     view = as_view(name, data)
     if origin is not None and view.shape[1] == len(origin):
         view = _measure_from(view, origin)
-    rows = view if isinstance(view, Array) else _to_device(_narrow(name, view, kernel))
-    return rows, kernel.check(name, rows) & require_finite(name, rows)
+    if isinstance(view, Array):
+        return view, kernel.check(name, view) & require_finite(name, view)
+    view = _narrow(name, view, kernel)
+    rows = _to_device(view)
+    # A look on the host spares compiling the search for a bad row.
+    clean = (
+        view.dtype == np.float32 and np.isfinite([view.min(initial=0), view.max(initial=0)]).all()
+    )
+    return rows, kernel.check(name, rows) & (True if clean else require_finite(name, rows))
 
 
 def require_spread(name: str, view: Array | np.ndarray, dtype: np.dtype) -> Valid:
     """Refuse a view whose variance would overflow, or underflow and pass for a constant."""
     if not jnp.issubdtype(view.dtype, jnp.floating) or view.dtype == jnp.float16:
         return True
-    if isinstance(view, np.ndarray) and _is_wider(view, dtype):
-        spread = np.ptp(view, 0).max()
+    if isinstance(view, np.ndarray) and view.dtype.kind == "f":
+        spread = np.subtract(view.max(0), view.min(0), dtype=np.float64).max()
     else:
         spread = evaluate_now(_spread, view, dtype)
     limit = _WIDEST_SPREAD[dtype.name]

@@ -1,11 +1,12 @@
 """A problem solved by the dual solver: from Gram matrices to modes and readouts."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from rjax.kernels.feature_maps import Sections
 from rjax.kernels.fitted import FittedKernel
@@ -44,17 +45,15 @@ def solve(
     views = {view.name: view for view in problem.views}
     grams = {name: unwhitened(problem, view, kernels[name]) for name, view in views.items()}
     shared = gram_view(*grams[inner])
-    references = {n: reference_function(problem.sample(views[n]))(views[n].rows) for n in ranks}
-    outers = [(grams[name], references[name][:, 0]) for name in ranks]
-    sides = solve_sides(outers, shared, list(ranks.values()))
 
     def readout(name: str, means: Array, coefficients: Array) -> Readout:
         sections = Sections(kernels[name].kernel, views[name].rows, shared.weights, means)
         return Readout(sections, coefficients, jnp.zeros(coefficients.shape[1], problem.dtype))
 
     described, pairs = {inner: describe(shared)}, {}
-    for name, (modes, diagnostics, means) in zip(ranks, sides, strict=True):
-        described[name] = diagnostics
+    for name, count in ranks.items():
+        reference = reference_function(problem.sample(views[name]))(views[name].rows)[:, 0]
+        modes, described[name], means = solve_side(grams[name], reference, shared, count)
         pairs[name] = SolvedPair(
             modes,
             readout(name, means, modes.outer_coefficients),
@@ -69,23 +68,13 @@ def unwhitened(problem: Problem, view: View, kernel: FittedKernel) -> Unwhitened
     return Unwhitened(gram, problem.ridge(view), sample.weights, sample.varies())
 
 
-def solve_sides(
-    outers: list[tuple[Unwhitened, Array]], inner: GramView, ranks: list[int]
-) -> list[Side]:
-    """Solve each outer view, signed to agree with the reference values that come with it."""
-
-    def solve_side(outer: tuple[Unwhitened, Array], count: int) -> Side:
-        view, reference = gram_view(*outer[0]), outer[1]
-        modes = dual_modes(view, inner, count)
-        centred = linalg.safe_sqrt(view.weights) * (reference - matmul(view.weights, reference))
-        return Side(modes.flipped(matmul(centred, modes.covectors) < 0), describe(view), view.means)
-
-    if len(outers) == 1 or len(set(ranks)) > 1:
-        return [solve_side(outer, count) for outer, count in zip(outers, ranks, strict=True)]
-    # In a loop the solver is compiled once, and both sides use the same memory.
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *outers)
-    sides = lax.map(lambda outer: solve_side(outer, ranks[0]), stacked)
-    return [jax.tree.map(lambda leaf, i=i: leaf[i], sides) for i in range(len(outers))]
+@functools.partial(jax.jit, static_argnums=3)  # so that two sides of one rank are traced once
+def solve_side(outer: Unwhitened, reference: Array, inner: GramView, count: int) -> Side:
+    """Solve an outer view, and sign its modes to have a positive covariance with `reference`."""
+    view = gram_view(*outer)
+    modes = dual_modes(view, inner, count)
+    centred = linalg.safe_sqrt(view.weights) * (reference - matmul(view.weights, reference))
+    return Side(modes.flipped(matmul(centred, modes.covectors) < 0), describe(view), view.means)
 
 
 def describe(view: GramView) -> ViewDiagnostics:

@@ -125,7 +125,10 @@ def _route_grams(
         for matrix, ridge in zip(grams, ridges, strict=True)
     )
     shared = gram_view(*h)
-    sides = gram_fit.solve_sides([(x, x.gram[0]), (y, y.gram[0])], shared, list(ranks))
+    sides = [
+        gram_fit.solve_side(outer, outer.gram[0], shared, count)
+        for outer, count in zip((x, y), ranks, strict=True)
+    ]
     pairs = [side.modes for side in sides]
     views = [sides[0].diagnostics, gram_fit.describe(shared), sides[1].diagnostics]
     (encoder, decoder), views = nan_unless(valid, (pairs, views))

@@ -76,9 +76,14 @@ def validate(
                 f"{view.name} has an offset that a traced split would round; centre it"
             )
 
-    split_key, route_key, test_key = _now(lambda key: tuple(jax.random.split(key, 3)), _key(key))
+    # With a concrete key the split is concrete too, and NumPy views stay on the host.
+    split_key, route_key, test_key = evaluate_now(
+        lambda key: tuple(jax.random.split(checked_key(key), 3)), key
+    )
     codes = None if groups is None else np.asarray(group_codes(groups, rows)[0])
-    fitted, tested = _now(lambda key: _split(key, rows, codes, bool(shifts), held_out), split_key)
+    fitted, tested = evaluate_now(
+        lambda key: _split(key, rows, codes, bool(shifts), held_out), split_key
+    )
     if min(len(fitted), len(tested)) < 2:
         cause = f"{rows} rows" if codes is None else f"{rows} rows in {codes.max() + 1} groups"
         raise ValueError(f"{cause} cannot be split into two parts of at least 2 rows")
@@ -102,15 +107,6 @@ def validate(
         key=test_key,
     )
     return Validation(**vars(evidence), routing=routing, fitted_rows=fitted, held_out_rows=tested)
-
-
-def _key(key: Array | None) -> Array:
-    return _now(checked_key, key)
-
-
-def _now(function: Any, key: Any) -> Any:
-    """With a concrete key the split is concrete too, and NumPy views stay on the host."""
-    return function(key) if is_traced(key) else evaluate_now(function, key)
 
 
 def _split(
