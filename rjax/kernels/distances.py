@@ -1,5 +1,7 @@
 """Distances between rows, by a matrix product where that is accurate."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +12,7 @@ from rjax.numerics.linalg import matmul
 
 # ‖a‖² + ‖b‖² − 2a·b errs by about ε‖a‖². Past this many squared bandwidths, that shows in R.
 FAR = 128.0
+_NARROW = 4  # up to this width, differences are as quick as a product, and more exact
 
 
 def squared_norms(rows: Array) -> Array:
@@ -27,6 +30,10 @@ def _by_differences(a: Array, b: Array) -> Array:
 @jax.custom_jvp
 def squared_distances(a: Array, b: Array, far: float | Array) -> Array:
     """Squared distances; by differences if both sides have a row with a squared norm over `far`."""
+    if a.shape[1] <= _NARROW:
+        return functools.reduce(
+            jnp.add, [(a[:, i, None] - b[:, i]) ** 2 for i in range(a.shape[1])]
+        )
     reach = jnp.minimum(squared_norms(a).max(initial=0), squared_norms(b).max())
     return run_if(reach > far, _by_differences, a, b, otherwise=_by_products(a, b))
 

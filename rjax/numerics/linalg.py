@@ -14,6 +14,17 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def careful_matmul(a: Array, b: Array) -> Array:
+    """A product that survives cancellation: the leading 8 bits of each side multiply exactly."""
+
+    def leading(matrix: Array) -> Array:
+        step = unit_of(jnp.abs(matrix).max()) / 128
+        return jnp.round(matrix / step) * step
+
+    top_a, top_b = leading(a), leading(b)
+    return matmul(top_a, top_b) + (matmul(top_a, b - top_b) + matmul(a - top_a, b))
+
+
 def column_dots(a: Array, b: Array) -> Array:
     return jnp.sum(a * b, axis=0)
 

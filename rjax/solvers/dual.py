@@ -24,6 +24,7 @@ from rjax.solvers.modes import Modes, diagnose, pad_modes
 
 # Bounds the steps of the derivative's linear solve, at 500 in float32.
 _SMALLEST_RELATIVE_GAP = 1e-4
+_FEW_ROWS = 1024  # with more, the rounding errors of a plain product average out
 
 
 class _Eigenmodes(NamedTuple):
@@ -41,7 +42,7 @@ def dual_modes(outer: GramView, inner: GramView, count: int) -> Modes:
     live = pair.above_floor(spectrum)
     largest_left_out = jnp.max(jnp.where(live.at[count].set(False), 0, spectrum))
 
-    *columns, squares = _refine(pair, ritz)
+    *columns, squares = _refine(pair, ritz.vectors)
     strengths = lax.cummin(
         jnp.where(live, jnp.sqrt(jnp.clip(pad_modes(squares, count + 1), 0, 1)), 0)
     )
@@ -63,15 +64,16 @@ def dual_modes(outer: GramView, inner: GramView, count: int) -> Modes:
     return Modes(sigma, *coefficients, c - g, c, diagnostics)
 
 
-def _refine(pair: Pair, ritz: krylov.Ritz) -> tuple[Array, Array, Array, Array]:
-    """c, g and a, and σ² less the first-order effect of rounding in the Cholesky factors."""
-    c = ritz.vectors
+def _refine(pair: Pair, c: Array) -> tuple[Array, Array, Array, Array]:
+    """c, g and a, and σ² = hᵀP₁h / cᵀh less the first-order effect of rounding in the solves."""
     g = pair.inner.resolve(c)
-    a = pair.outer.resolve(c - g)
-    outer_error = column_dots(a, c - g - a - matmul(pair.outer.scaled_gram, a))
-    inner_error = column_dots(g, c - g - matmul(pair.inner.scaled_gram, g))
-    squares = ritz.values / (1 + ritz.values)
-    return c, g, a, squares * (1 - inner_error) - outer_error
+    h = c - g
+    a = pair.outer.resolve(h)
+    product = linalg.careful_matmul if len(c) <= _FEW_ROWS else matmul
+    outer_error = column_dots(a, h - a - product(pair.outer.scaled_gram, a))
+    inner_error = column_dots(g, h - product(pair.inner.scaled_gram, g))
+    squares = (column_dots(h, h - a) - outer_error) * linalg.safe_reciprocal(column_dots(c, h))
+    return c, g, a, squares * (1 - inner_error)
 
 
 @jax.custom_jvp

@@ -123,7 +123,7 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     inner = pair.inner.project(basis)
     outer = pair.outer.project(inner)
     mass, axes = _falling_eigh(matmul(inner.T, basis))
-    seen = mass > jnp.clip(pair.inner.noise, 100 * eps, 1e-4)
+    seen = mass > jnp.clip(pair.inner.noise / 10, 100 * eps, 1e-4)
     frame = jnp.where(seen, axes * lax.rsqrt(mass), 0)
 
     by_t, rotation = _falling_eigh(matmul(matmul(inner, frame).T, matmul(images, frame)))

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from rjax.numerics import linalg
 from rjax.numerics.pytree import pytree
 
-# The largest ε/ρ that holds σ to about 1e-3. In float32 it admits relative ridges down to 1e-5.
+# The largest ε/ρ that still holds σ to 1e-3. In float32 it admits relative ridges down to 1e-5.
 _COARSEST_NOISE = 0.0125
 
 

@@ -12,7 +12,7 @@ from tests import reference, systems
 from tests.compare import assert_matches_reference, assert_same_routing
 
 
-@pytest.mark.parametrize("rho", [1.0, 1e-2, 1e-4])
+@pytest.mark.parametrize("rho", [1.0, 1e-2, 1e-3, 1e-4])
 @pytest.mark.parametrize("noise", [0.0, 0.3])
 @pytest.mark.parametrize(
     ("n", "widths"), [(200, (3, 6, 2)), (500, (1, 3, 1)), (500, (8, 64, 8)), (300, (400,) * 3)]
@@ -178,3 +178,15 @@ def test_both_solvers_agree_on_signs_and_scores():
     assert (primal.h.form, dual.h.form) == ("features", "gram")
     assert_same_routing(primal, dual, 1e-5, 1e-4)
     assert_allclose(primal.scores(h=new).w, dual.scores(h=new).w, atol=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_few_rows_hold_the_documented_limits_at_a_small_ridge(seed):
+    """Rounding averages out over rows. With few, modes near the floor are good to 3e-4 only."""
+    views = systems.network(60, (1, 3, 1), seed, noise=0.3)
+    r = rjax.route(*views, k=12, ridge=rjax.Relative(1e-4))
+    expected = reference.route(*views, k=12, rho=1e-4)
+    assert_matches_reference(r, expected, strengths=3e-4)
+    found, wanted = np.r_[r.sigma, r.tau], np.r_[expected.sigma, expected.tau]
+    clear = wanted > 2 * float(r.encoder.floor)
+    assert_allclose(found[clear], wanted[clear], atol=1e-4)
