@@ -58,5 +58,16 @@ def nan_unless(valid: Array | bool, tree: T) -> T:
     return jax.tree.map(spoil, tree)
 
 
+@jax.custom_jvp
+def nan_gradient_unless(valid: Array | bool, value: Array) -> Array:
+    """`value` itself, uncopied. Masks further on cannot turn its gradient back into zeros."""
+    return value
+
+
+@nan_gradient_unless.defjvp
+def _nan_gradient_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return primals[1], nan_unless(primals[0], tangents[1])
+
+
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

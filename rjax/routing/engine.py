@@ -9,7 +9,7 @@ from jax import Array
 
 from rjax.kernels.fitted import FittedKernel
 from rjax.numerics.checks import Valid
-from rjax.numerics.control import nan_unless
+from rjax.numerics.control import nan_gradient_unless, nan_unless
 from rjax.routing import feature_fit, gram_fit
 from rjax.routing.diagnostics import ViewDiagnostics
 from rjax.routing.problem import NoRidge, Problem, View
@@ -27,6 +27,13 @@ class Solution(NamedTuple):
 
 def solve(problem: Problem, inner: str, ranks: Mapping[str, int]) -> Solution:
     """The top `ranks[name]` modes of each named view against the view `inner`."""
+    guarded = tuple(
+        dataclasses.replace(view, rows=nan_gradient_unless(problem.valid, view.rows))
+        if jnp.issubdtype(view.rows.dtype, jnp.floating)
+        else view
+        for view in problem.views
+    )
+    problem = dataclasses.replace(problem, views=guarded)
     kernels = fit_kernels(problem)
     solver = gram_fit.solve if problem.plan.is_dual else feature_fit.solve
     views, pairs = solver(problem, kernels, inner, ranks)

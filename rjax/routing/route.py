@@ -55,7 +55,7 @@ def route(
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))
         >>> r = rjax.route(x, x, x[:, 0], k=(2, 1), kernel=rjax.Linear(), ridge=0)
-        >>> print(r.sigma.round(3), r.tau.round(3), r.coverage.round(3))
+        >>> print(*(np.asarray(a).round(3) for a in (r.sigma, r.tau, r.coverage)))
         [1. 1.] [1.] [1.]
     """
     ranks = checked_ranks(k)
@@ -85,7 +85,7 @@ def cca(
         >>> import numpy as np, rjax
         >>> a, b, counts = np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1]), np.array([4, 1, 1, 4])
         >>> pair = rjax.cca(a, b, k=1, kernel=rjax.Delta(classes=2), ridge=0, weights=counts)
-        >>> print(pair.correlations.round(3))
+        >>> print(np.asarray(pair.correlations).round(3))
         [0.6]
     """
     count = require_count("k", k)

@@ -88,7 +88,7 @@ def whiten(
     Example:
         >>> import numpy as np, rjax
         >>> rows = np.random.default_rng(0).normal(size=(50, 3))
-        >>> print(rjax.whiten(rows, kernel=rjax.Linear(), ridge=0).leverages.sum().round(3))
+        >>> round(float(rjax.whiten(rows, kernel=rjax.Linear(), ridge=0).leverages.sum()), 3)
         3.0
     """
     seed = seed_from(key)
