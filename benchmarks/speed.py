@@ -1,12 +1,8 @@
 """rjax beside its peers, in one run: python -m benchmarks.speed"""
 
 import functools
-import os
-import platform
 import statistics
-import time
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -14,16 +10,11 @@ import numpy as np
 
 import rjax
 from benchmarks import peers
+from benchmarks.timing import describe_machine, seconds
 from tests import reference, systems
 
 K, RIDGE, WIDTHS, LANDMARKS = 16, 1e-3, (8, 256, 8), 512
 ROUNDS = 3
-
-
-def seconds(job: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(job())
-    return time.perf_counter() - start
 
 
 def compare(
@@ -80,9 +71,7 @@ def compare(
 
 
 def main() -> None:
-    packages = ("jax", "deeptime", "scikit-learn", "cca-zoo")
-    print(", ".join(f"{name} {version(name)}" for name in packages))
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}")
+    describe_machine("jax", "deeptime", "scikit-learn", "cca-zoo")
     compare("Exact, N=2,000, against deeptime", 2000, rjax.Exact(), peers.deeptime_exact, 1e-4)
     compare(
         f"Nyström, m={LANDMARKS}, N=100,000, against scikit-learn and cca-zoo",

@@ -1,5 +1,6 @@
 """Kernel CCA in JAX: how a computation X → H → Y routes information through its hidden state."""
 
+from rjax import processes
 from rjax.io.store import load, save
 from rjax.kernels.custom import Kernel
 from rjax.kernels.dot import Linear, Polynomial
@@ -50,6 +51,7 @@ __all__ = [
     "load",
     "observe",
     "plot",
+    "processes",
     "route",
     "route_grams",
     "save",

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from rjax.kernels.base import BaseKernel
+from rjax.numerics.arguments import as_numbers
 from rjax.numerics.batches import Batch, fold_batches
 from rjax.numerics.checks import Valid, evaluate_now, require, require_finite
 from rjax.numerics.control import is_traced
@@ -15,21 +16,6 @@ from rjax.numerics.control import is_traced
 # Squares and their sums must stay well inside the dtype's range.
 _WIDEST_SPREAD = {"float32": 1e14, "float64": 1e140}
 _LARGE_OFFSET = 16
-
-
-def as_numbers(name: str, data: Any) -> Array | np.ndarray:
-    """A real array, left on the host if it came from there."""
-    if np.ma.is_masked(data):
-        raise ValueError(f"{name} has masked entries; fill them, and give their rows weight 0")
-    try:
-        array = data if isinstance(data, Array) else np.asarray(data)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{name} is not an array: {error}") from error
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
-    if isinstance(array, np.ndarray):
-        array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return array
 
 
 def as_view(name: str, data: Any) -> Array | np.ndarray:
@@ -41,12 +27,6 @@ def as_view(name: str, data: Any) -> Array | np.ndarray:
     return (
         evaluate_now(lambda flat: flat[:, None], array) if not is_traced(array) else array[:, None]
     )
-
-
-def compute_dtype(*arrays: Array | np.ndarray | None) -> np.dtype:
-    """float64 if it is enabled and some array has it, else float32."""
-    wide = any(a is not None and a.dtype.kind == "f" and a.dtype.itemsize >= 8 for a in arrays)
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64) if wide else np.float32)
 
 
 def find_origin(view: Array | np.ndarray, kernel: BaseKernel, dtype: np.dtype) -> Array | None:

@@ -1,6 +1,9 @@
 """Small linear algebra at full precision, with finite gradients at zero."""
 
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -12,6 +15,11 @@ def epsilon(dtype: DTypeLike) -> float:
 def matmul(a: Array, b: Array) -> Array:
     """The one matrix product of the library. Accelerators default to fewer bits than it needs."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def host_matmul(a: Any, b: Any) -> Any:
+    """`matmul`, but two NumPy arrays stay on the host and keep their float64."""
+    return a @ b if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else matmul(a, b)
 
 
 def careful_matmul(a: Array, b: Array) -> Array:

@@ -17,3 +17,32 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and register it as a pytree."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def checked_pytree(cls: type[T]) -> type[T]:
+    """As `pytree`, for a class whose own `__init__` checks its arguments and calls `assign`.
+
+    JAX rebuilds it without `__init__`, since gradients and batches would fail those checks.
+    """
+    cls = dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)(cls)
+    fields = dataclasses.fields(cls)  # pyright: ignore[reportArgumentType]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    leaves = [field.name for field in fields if field.name not in fixed]
+
+    def flatten(node: T) -> tuple[list, tuple]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
+        return children, tuple(getattr(node, name) for name in fixed)
+
+    def unflatten(structure: tuple, children: Any) -> T:
+        values = zip([*fixed, *leaves], [*structure, *children], strict=True)
+        return assign(object.__new__(cls), **dict(values))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+def assign(node: T, **fields: Any) -> T:
+    """Set the fields of a frozen object that is being built."""
+    vars(node).update(fields)
+    return node

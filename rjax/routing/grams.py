@@ -14,6 +14,7 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear
 from rjax.kernels.fitted import FittedKernel
 from rjax.numerics import checks, linalg
+from rjax.numerics.arguments import compute_dtype
 from rjax.numerics.checks import Valid
 from rjax.numerics.control import nan_unless
 from rjax.routing import engine, gram_fit
@@ -91,7 +92,7 @@ def _checked_grams(
     given: dict[str, ArrayLike], weights: ArrayLike | None
 ) -> tuple[list[Array], Array | None, Valid]:
     arrays = problems.aligned_views(given)
-    dtype = kernel_rows.compute_dtype(*arrays.values())
+    dtype = compute_dtype(*arrays.values())
     weights, valid = problems.checked_weights(weights, len(next(iter(arrays.values()))), dtype)
     grams = []
     for name, array in arrays.items():

@@ -1,7 +1,7 @@
 """Checked arguments, gathered into one pytree for the compiled fit."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.fitted import FittedKernel
 from rjax.kernels.sample import Sample
 from rjax.numerics import checks
+from rjax.numerics.arguments import as_numbers, checked_key, compute_dtype
 from rjax.numerics.checks import Valid
 from rjax.numerics.control import is_traced
 from rjax.numerics.pytree import pytree, static
@@ -89,8 +90,8 @@ def pose(
     arrays = aligned_views(data)
     rows = len(next(iter(arrays.values())))
     kernels, ridges = one_each("kernel", kernel, data), one_each("ridge", ridge, data)
-    weights = None if weights is None else kernel_rows.as_numbers("weights", weights)
-    dtype = kernel_rows.compute_dtype(*arrays.values(), weights)
+    weights = None if weights is None else as_numbers("weights", weights)
+    dtype = compute_dtype(*arrays.values(), weights)
     weights, valid = checked_weights(weights, rows, dtype)
 
     options, shapes = {}, []
@@ -177,7 +178,7 @@ def concrete_ridge(
 def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Array | None, Valid]:
     if weights is None:
         return None, True
-    weights = kernel_rows.as_numbers("weights", weights)
+    weights = as_numbers("weights", weights)
     if weights.shape != (rows,):
         raise ValueError(f"weights must have shape ({rows},), not {weights.shape}")
     if is_traced(weights):
@@ -196,21 +197,6 @@ def normalize(weights: Array | None, dtype: np.dtype) -> Array | None:
         return None
     weights = weights.astype(dtype) / jax.lax.stop_gradient(weights.max()).astype(dtype)
     return weights / weights.sum()
-
-
-def checked_key(key: Any) -> Array:
-    """A typed key; None is a fixed one."""
-    if key is None:
-        return jax.random.key(0)
-    if not isinstance(key, Array | np.ndarray):
-        raise ValueError(f"key must be a JAX random key such as jax.random.key(0), not {key!r}")
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        if key.dtype != np.uint32 or key.ndim != 1:
-            raise ValueError(f"key must be a JAX random key, not {key.dtype} of shape {key.shape}")
-        key = jax.random.wrap_key_data(jnp.asarray(key))
-    if key.shape != ():
-        raise ValueError(f"key must be one key, not {key.shape} of them; vmap over it")
-    return cast(Array, key)
 
 
 def seed_from(key: Any) -> Array | np.ndarray:

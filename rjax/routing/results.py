@@ -10,26 +10,13 @@ from jaxtyping import Bool, Float
 
 from rjax.kernels.fitted import FittedKernel
 from rjax.numerics import linalg
-from rjax.numerics.control import is_traced
+from rjax.numerics.display import show
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.diagnostics import ViewDiagnostics, find_problems
 from rjax.routing.methods import Method
 from rjax.routing.problem import ViewOptions
 from rjax.routing.readout import Readout, score
 from rjax.solvers.modes import PairDiagnostics
-
-
-def show(title: str, **fields: object) -> str:
-    """A `repr` with one short line for each field."""
-
-    def text(value: object, indent: int) -> str:
-        if not isinstance(value, Array | np.ndarray) or is_traced(value):
-            return repr(value)
-        options = {"precision": 4, "suppress_small": True, "threshold": 100, "edgeitems": 4}
-        return np.array2string(np.asarray(value), 100, prefix=" " * indent, **options)  # pyright: ignore[reportArgumentType]
-
-    lines = [f"  {name}={text(value, len(name) + 3)}," for name, value in fields.items()]
-    return "\n".join([f"{title}(", *lines, ")"])
 
 
 @pytree

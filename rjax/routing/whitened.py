@@ -15,13 +15,13 @@ from rjax.numerics import linalg
 from rjax.numerics.batches import map_batches
 from rjax.numerics.checks import evaluate_now, require
 from rjax.numerics.control import nan_unless
+from rjax.numerics.display import show
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing import engine, feature_fit, gram_fit
 from rjax.routing.diagnostics import ViewDiagnostics, announce, find_problems
 from rjax.routing.methods import Method
 from rjax.routing.problem import Problem, pose, require_memory, seed_from
-from rjax.routing.results import show
 from rjax.routing.route import DEFAULT_KERNEL
 from rjax.solvers.gram_view import GramView, gram_view, row_weights
 from rjax.solvers.primal import FeatureRows

@@ -12,12 +12,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from rjax.numerics import linalg
+from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import Valid, require_count
 from rjax.numerics.control import nan_unless
+from rjax.numerics.display import show
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.pytree import pytree
-from rjax.routing.problem import aligned_views, checked_key, checked_weights, normalize
-from rjax.routing.results import Routing, Scores, show
+from rjax.routing.problem import aligned_views, checked_weights, normalize
+from rjax.routing.results import Routing, Scores
 from rjax.stats import nulls
 from rjax.stats.groups import group_codes
 

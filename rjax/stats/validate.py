@@ -9,11 +9,12 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Int
 
+from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import evaluate_now, require_count
 from rjax.numerics.control import is_traced
 from rjax.numerics.pytree import pytree
 from rjax.routing.methods import Method
-from rjax.routing.problem import KernelOption, RidgeOption, aligned_views, checked_key, pose
+from rjax.routing.problem import KernelOption, RidgeOption, aligned_views, pose
 from rjax.routing.results import Routing
 from rjax.routing.route import DEFAULT_KERNEL, route
 from rjax.stats.evaluate import PERMUTATIONS, Evaluation, evaluate

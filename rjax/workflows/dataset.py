@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rjax.kernels.rows import as_view, compute_dtype
+from rjax.kernels.rows import as_view
+from rjax.numerics.arguments import compute_dtype
 from rjax.routing.problem import checked_view
 from rjax.stats.groups import group_codes
 from rjax.workflows.settings import Settings

@@ -1,0 +1,265 @@
+"""What every distribution over sequences can do."""
+
+import abc
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from rjax.numerics import linalg
+from rjax.numerics.arguments import checked_key, namespace
+from rjax.numerics.batches import map_batches
+from rjax.numerics.checks import Valid, require_count
+from rjax.numerics.control import is_traced, nan_unless
+from rjax.numerics.display import show
+from rjax.numerics.pytree import pytree
+from rjax.processes.checks import checked_tokens, longest_word, require_words
+from rjax.processes.draws import draw, thresholds
+from rjax.processes.operators import Values
+
+_BATCH_SEQUENCES = 512
+_QUICK_PREFIXES, _QUICK_WORDS = 2**16, 2**22
+
+
+@pytree
+class Estimate:
+    """A `value`, and how far off it may be beyond rounding. `float()` gives the value."""
+
+    value: Values
+    error: Values
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __repr__(self) -> str:
+        return show("Estimate", value=self.value, error=self.error)
+
+
+class Trace(NamedTuple):
+    """A sequence of n tokens, filtered.
+
+    Attributes:
+        vectors: (n + 1, d), the predictive vector after each prefix: for an HMM, the belief.
+        next_token: (n + 1, V), the distribution of the symbol that follows each prefix.
+        log_probs: (n,), the log-probability of each token given its prefix.
+    """
+
+    vectors: Array
+    next_token: Array
+    log_probs: Array
+
+    @property
+    def log_prob(self) -> Array:
+        total = self.log_probs.sum(-1)
+        return jnp.where(total == -jnp.inf, -jnp.inf, total)  # with no gradient
+
+
+class Process(abc.ABC):
+    """A distribution over sequences of the symbols 0 to `symbols` − 1.
+
+    Methods take or give one sequence; batch them with `vmap`. After an impossible word, beliefs
+    and next-token distributions are all zeros. A bad token that is traced gives NaN.
+    """
+
+    @property
+    @abc.abstractmethod
+    def symbols(self) -> int:
+        """The size of the vocabulary."""
+
+    @property
+    @abc.abstractmethod
+    def dimension(self) -> int:
+        """The size of a predictive vector."""
+
+    @abc.abstractmethod
+    def _trace(self, tokens: Array) -> Trace: ...
+
+    @abc.abstractmethod
+    def _sample(self, key: Array, length: int) -> Array: ...
+
+    def _require_length(self, length: int) -> None:  # noqa: B027
+        """Refuse a length that the process does not define."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(symbols={self.symbols}, dimension={self.dimension})"
+
+    def sample(self, key: Array, length: int) -> Int[Array, " length"]:
+        """One sequence, drawn exactly. Bad parameters that are traced give the token −1."""
+        length = require_count("length", length, 0)
+        self._require_length(length)
+        return _checked(*_sample(self, checked_key(key), length))
+
+    def filter(self, tokens: ArrayLike) -> Trace:
+        """`predictive_vectors`, `next_token` and each token's log-probability, in one pass."""
+        return self._read(tokens, None)
+
+    def log_prob(self, tokens: ArrayLike) -> Float[Array, ""]:
+        """log P(tokens) in nats, and −inf for an impossible word."""
+        return self._read(tokens, "log_prob")
+
+    def next_token(self, tokens: ArrayLike) -> Float[Array, "length+1 symbols"]:
+        """Row t is the distribution of the symbol that follows the first t tokens."""
+        return self._read(tokens, "next_token")
+
+    def predictive_vectors(self, tokens: ArrayLike) -> Float[Array, "length+1 dimension"]:
+        """Row t is all that the first t tokens say about the future."""
+        return self._read(tokens, "vectors")
+
+    def word_probabilities(self, length: int) -> Array:
+        """P(w) for every word of one length, with an axis for each position; at most 2²⁴ words."""
+        self._require_length(require_words(self.symbols, length))
+        return _word_table(self, length)
+
+    def optimal_loss(
+        self, length: int, *, samples: int = 2**14, key: Array | None = None
+    ) -> Estimate:
+        """The least cross-entropy that any model can have at each position, in nats.
+
+        Entry t is the entropy of token t given those before it. It is exact, with error 0, as far
+        as the words or beliefs can be listed. Later entries are means over `samples` sequences,
+        and the error is their standard error.
+        """
+        self._require_length(require_count("length", length))
+        exact = self._exact_losses(length)
+        value, error = exact, 0 * exact
+        if len(exact) < length:
+            keys = jax.random.split(checked_key(key), require_count("samples", samples, 2))
+            later = _sampled_losses(self, keys, length)
+            xp = namespace(exact, later)
+            value, error = (
+                xp.concatenate([first, rest[len(exact) :]])
+                for first, rest in zip((value, error), later, strict=True)
+            )
+        return Estimate(value, error)
+
+    def _exact_losses(self, length: int) -> Values:
+        """The first entries of `optimal_loss`, as many as are quick to list."""
+        reach = min(
+            longest_word(self.symbols, _QUICK_PREFIXES) + 1,
+            longest_word(self.symbols, _QUICK_WORDS),
+        )
+        return _listed_losses(self, max(1, min(length, reach)))
+
+    def _word_table(self, length: int) -> Array:
+        if length == 0:
+            return jnp.ones(())
+        places = self.symbols ** np.arange(length - 1, dtype=np.int32)[::-1]
+
+        def extend(index: Array) -> Array:
+            trace = self._trace(index // places % self.symbols)
+            return jnp.exp(trace.log_prob) * trace.next_token[-1]
+
+        prefixes = jnp.arange(self.symbols ** (length - 1), dtype=jnp.int32)
+        table = map_batches(jax.vmap(extend), prefixes, _BATCH_SEQUENCES)
+        return table.reshape((self.symbols,) * length)
+
+    def _read(self, tokens: ArrayLike, part: str | None) -> Any:
+        checked, valid = checked_tokens(tokens, self.symbols)
+        self._require_length(len(checked))
+        return _checked(*_read(self, checked, valid, part))
+
+
+class Stepwise(Process):
+    """A process that is read, and drawn, one symbol after another."""
+
+    @abc.abstractmethod
+    def _begin(self) -> Any: ...
+
+    @abc.abstractmethod
+    def _predict(self, state: Any) -> Array:
+        """The log-probability of each next symbol."""
+
+    @abc.abstractmethod
+    def _advance(self, state: Any, symbol: Array) -> Any: ...
+
+    def _vector(self, state: Any) -> Array:
+        return state
+
+    def _trace(self, tokens: Array) -> Trace:
+        def step(state: Any, symbol: Array) -> tuple[Any, tuple[Array, Array, Array]]:
+            logs = self._predict(state)
+            return self._advance(state, symbol), (self._vector(state), jnp.exp(logs), logs[symbol])
+
+        last, (vectors, next_token, log_probs) = lax.scan(step, self._begin(), tokens)
+        return Trace(
+            jnp.vstack([vectors, self._vector(last)]),
+            jnp.vstack([next_token, jnp.exp(self._predict(last))]),
+            log_probs,
+        )
+
+    def _sample(self, key: Array, length: int) -> Array:
+        def step(state: Any, uniform: Array) -> tuple[Any, Array]:
+            symbol = draw(thresholds(jnp.exp(self._predict(state))), uniform)
+            return self._advance(state, symbol), symbol
+
+        return lax.scan(step, self._begin(), jax.random.uniform(key, (length,)))[1]
+
+
+def safe_log(value: Array) -> Array:
+    """−inf at 0, with a gradient of 0 there."""
+    return jnp.where(value == 0, -jnp.inf, jnp.log(linalg.nonzero(value)))
+
+
+def entropy(probabilities: Values) -> Values:
+    """In nats, along the last axis."""
+    xp = namespace(probabilities)
+    return 0 - (probabilities * xp.log(xp.where(probabilities == 0, 1, probabilities))).sum(-1)
+
+
+def conditional_entropies(table: Array) -> Array:
+    """The entropy of each axis of a table of probabilities, given the axes before it."""
+    entropies, flat = [], table.ravel()
+    for symbols in table.shape:
+        rows = flat.reshape(-1, symbols)
+        flat = rows.sum(1)
+        entropies.append((flat * entropy(rows / linalg.nonzero(flat)[:, None])).sum())
+    return jnp.stack(entropies[::-1])
+
+
+def _checked(result: Any, failed: Array) -> Any:
+    if not is_traced(failed) and failed:
+        raise ValueError(
+            "the process has a bad parameter, or its vectors overflow on a sequence this long"
+        )
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample(process: Process, key: Array, length: int) -> tuple[Array, Array]:
+    tokens = lax.stop_gradient(process)._sample(key, length)
+    return tokens, (tokens < 0).any()
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _read(process: Process, tokens: Array, valid: Valid, part: str | None) -> tuple[Any, Array]:
+    trace = process._trace(tokens)
+    result = trace if part is None else getattr(trace, part)
+    failed = jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
+    return nan_unless(valid, result), failed
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _word_table(process: Process, length: int) -> Array:
+    return process._word_table(length)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _listed_losses(process: Process, length: int) -> Array:
+    return conditional_entropies(process._word_table(length))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sampled_losses(process: Process, keys: Array, length: int) -> tuple[Array, Array]:
+    def entropies(key: Array) -> Array:
+        trace = process._trace(lax.stop_gradient(process)._sample(key, length - 1))
+        logs = jnp.cumsum(jnp.pad(trace.log_probs, (1, 0)))
+        # This factor is 1, but its gradient accounts for the change in what is drawn.
+        return entropy(trace.next_token) * jnp.exp(logs - lax.stop_gradient(logs))
+
+    losses = map_batches(jax.vmap(entropies), keys, _BATCH_SEQUENCES)
+    return losses.mean(0), lax.stop_gradient(losses).std(0, ddof=1) * len(keys) ** -0.5

@@ -1,0 +1,147 @@
+"""Energy-based hidden Markov models."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.numerics.arguments import namespace
+from rjax.numerics.checks import Valid
+from rjax.numerics.control import is_traced, nan_unless
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import assign, checked_pytree
+from rjax.processes.base import Process
+from rjax.processes.checks import as_parameters, checked_tokens, require_all, require_words
+from rjax.processes.global_distribution import global_distribution
+from rjax.processes.hmm import HMM
+from rjax.processes.local_distribution import local_distribution
+from rjax.processes.operators import Operators, Values
+
+_DISTRIBUTION_METHODS = ("sample", "log_prob", "next_token", "word_probabilities", "optimal_loss")
+
+
+@checked_pytree
+class EHMM:
+    """An energy-based HMM: the logit of a word is z(w) = η Hʷ φ.
+
+    It defines two distributions, which differ. Choose `local_distribution` or
+    `global_distribution` to sample, or to get probabilities.
+
+    Args:
+        matrices: H, indexed [symbol, from, to].
+        start: η.
+        final: φ.
+
+    Example:
+        >>> import rjax
+        >>> e = rjax.processes.EHMM([[[1.0]], [[2.0]]], [1.0], final=[1.0])
+        >>> for p in (e.local_distribution(), e.global_distribution(2)):
+        ...     print(f"{p.word_probabilities(1)[1]:.4f}")
+        0.7311
+        0.8598
+    """
+
+    operators: Operators
+    start: Values
+    final: Values
+
+    def __init__(self, matrices: ArrayLike, start: ArrayLike, *, final: ArrayLike) -> None:
+        if start is None or final is None:
+            raise ValueError("an EHMM needs both start and final")
+        parts, valid = as_parameters("matrices", matrices, start=start, final=final)
+        entries, first, last = nan_unless(valid, parts) if is_traced(valid) else parts
+        assign(self, operators=Operators(entries), start=first, final=last)
+
+    @classmethod
+    def from_hmm(cls, hmm: HMM) -> "EHMM":
+        """The EHMM with z(w) = log P(w), so that both of its distributions are the HMM's.
+
+        The HMM must be unifilar, emit every symbol from every state, and start in one known state.
+        The result has one more dimension, which adds up the log-probabilities.
+        """
+        if not isinstance(hmm, HMM):
+            raise ValueError(f"hmm must be an HMM, not {type(hmm).__name__}")
+        xp, moves = namespace(hmm), hmm.transitions > 0
+        counts = moves.sum(2)
+        where = "[symbol, state] = {place}"
+        valid = require_all(
+            counts <= 1, counts, f"hmm is not unifilar: {where} has {{value}} moves"
+        )
+        valid &= require_all(counts > 0, counts, f"hmm lacks full support: {where} is impossible")
+        starts = (hmm.start > 0).sum()
+        valid &= require_all(starts == 1, starts, "hmm must start in one state, not in {value}")
+
+        emission = hmm.transitions.sum(2, keepdims=True)
+        logs = xp.log(xp.where(valid, emission, np.nan))
+        total = np.eye(hmm.dimension + 1, dtype=logs.dtype)[-1]
+        last_row = xp.broadcast_to(total, (hmm.symbols, 1, len(total)))
+        matrices = xp.concatenate([xp.concatenate([moves, logs], 2), last_row], 1)
+        return cls(matrices, xp.append(hmm.start, 0), final=total)
+
+    @property
+    def symbols(self) -> int:
+        return self.operators.symbols
+
+    @property
+    def dimension(self) -> int:
+        return self.operators.dimension
+
+    @property
+    def matrices(self) -> Values:
+        return self.operators.matrices()
+
+    def __repr__(self) -> str:
+        return f"EHMM(symbols={self.symbols}, dimension={self.dimension})"
+
+    def __getattr__(self, name: str) -> None:
+        hint = ": choose local_distribution() or global_distribution(length) first"
+        raise AttributeError(f"EHMM has no {name!r}{hint if name in _DISTRIBUTION_METHODS else ''}")
+
+    def logit(self, tokens: ArrayLike) -> Float[Array, ""]:
+        """z(tokens)."""
+        return matmul(self.predictive_vectors(tokens)[-1], self.final)
+
+    def next_logits(self, tokens: ArrayLike) -> Float[Array, "length+1 symbols"]:
+        """Row t is z(w x) for each symbol x, where w is the first t tokens."""
+        return matmul(self.predictive_vectors(tokens), self.operators.closed(self.final).T)
+
+    def predictive_vectors(self, tokens: ArrayLike) -> Float[Array, "length+1 dimension"]:
+        """Row t is η Hʷ for the first t tokens."""
+        return _vectors(self, *checked_tokens(tokens, self.symbols))
+
+    def word_logits(self, length: int) -> Array:
+        """z(w) for every word of one length, with an axis for each position; at most 2²⁴ words."""
+        return _word_logits(self, require_words(self.symbols, length))
+
+    def local_distribution(self, *, phases: int = 1) -> Process:
+        """Each token is drawn from softmaxₓ z(w x), as a causal network does. Any length.
+
+        With several `phases` the observer is not synchronised: the first 0 to `phases` − 1 tokens,
+        each count as likely, go unseen. Predictive vectors are then posterior means.
+        """
+        return local_distribution(self.operators, self.start, self.final, phases)
+
+    def global_distribution(self, length: int) -> Process:
+        """P(w) ∝ exp z(w) over the words of one length; at most 2²⁸ of them.
+
+        Shorter words are taken as prefixes. It costs V^length in time, once, and about its square
+        root in memory.
+        """
+        return global_distribution(self.operators, self.start, self.final, length)
+
+
+@jax.jit
+def _vectors(ehmm: EHMM, tokens: Array, valid: Valid) -> Array:
+    def step(vector: Array, symbol: Array) -> tuple[Array, Array]:
+        return (ehmm.operators.apply(vector, symbol),) * 2
+
+    return nan_unless(valid, jnp.vstack([ehmm.start, lax.scan(step, ehmm.start, tokens)[1]]))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _word_logits(ehmm: EHMM, length: int) -> Array:
+    return ehmm.operators.values(ehmm.start, ehmm.final, length)

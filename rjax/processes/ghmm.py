@@ -1,0 +1,93 @@
+"""Generalised hidden Markov models, whose entries may be negative."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from rjax.numerics import linalg
+from rjax.numerics.checks import Valid
+from rjax.numerics.linalg import host_matmul, matmul
+from rjax.numerics.pytree import assign, checked_pytree
+from rjax.processes.base import Stepwise, safe_log
+from rjax.processes.checks import (
+    SUM_TOLERANCE,
+    as_parameters,
+    longest_word,
+    require_all,
+    require_close,
+)
+from rjax.processes.markov import Markov
+from rjax.processes.operators import Operators, Values
+from rjax.processes.stationary import only_stationary
+
+_CHECKED_WORDS = 4096
+_NOISE = 16  # in units of ε: a probability below this may be a zero that did not quite cancel
+
+
+@checked_pytree
+class GHMM(Markov, Stepwise):
+    """A generalised HMM: P(w) = η Tʷ φ, where only the probabilities need be positive.
+
+    No finite test shows that they all are. Up to 4,096 short words are checked; later on, a symbol
+    whose probability is negative, or within rounding of 0, counts as impossible.
+
+    Args:
+        transitions: T, indexed [symbol, from, to], with Σₓ Tˣ φ = φ.
+        start: η, with η φ = 1. None is the stationary vector.
+        final: φ.
+    """
+
+    operators: Operators
+    start: Values
+    final: Values
+
+    def __init__(
+        self, transitions: ArrayLike, start: ArrayLike | None = None, *, final: ArrayLike
+    ) -> None:
+        (matrices, last, *given), valid = as_parameters(
+            "transitions", transitions, final=final, start=start
+        )
+        valid &= require_all(abs(last).max() > 0, last.max(), "final is all zeros")
+        valid &= require_close(
+            host_matmul(matrices.sum(0), last),
+            last,
+            "transitions, summed over symbols, must map final to itself, "
+            "but entry {place} becomes {value}",
+            host_matmul(abs(matrices).sum(0), abs(last)).max(),
+        )
+        assign(self, operators=Operators(matrices), final=last)
+        first, found = (given[0], True) if given else only_stationary(matrices.sum(0), last)
+        valid &= found & self._check_start(first)
+        assign(self, **vars(self._with(start=first)._spoiled_unless(valid)))
+
+    def _check_start(self, start: Values) -> Valid:
+        valid = super()._check_start(start)
+        length = max(1, longest_word(self.symbols, _CHECKED_WORDS))
+        table = self.operators.values(start, self.final, length)
+        message = "these matrices give the word {place} the negative probability {value}"
+        return valid & require_all(table >= -SUM_TOLERANCE * table.max(), table, message)
+
+    def _begin(self) -> Array:
+        return self.start
+
+    def _predict(self, state: Array) -> Array:
+        raw = self._raw(state)
+        return safe_log(raw / linalg.nonzero(raw.sum()))
+
+    def _advance(self, state: Array, symbol: Array) -> Array:
+        scale = linalg.safe_reciprocal(self._raw(state)[symbol])
+        return self.operators.apply(state, symbol) * scale
+
+    def _raw(self, state: Array) -> Array:
+        emission = self.operators.closed(self.final)
+        raw = matmul(emission, state)
+        size = lax.stop_gradient(jnp.abs(state).max() * jnp.abs(emission).max())
+        return jnp.where(raw <= _NOISE * linalg.epsilon(raw.dtype) * size, 0, raw)
+
+
+def normalized_ghmm(matrices: Values, start: Values, final: Values) -> GHMM:
+    """The nearest GHMM to estimated parts, whose probabilities do not quite sum to 1."""
+    shortfall = final - host_matmul(matrices.sum(0), final)
+    matrices = matrices + shortfall[:, None] * final / (len(matrices) * (final**2).sum())
+    start = start / (start * final).sum()
+    return assign(object.__new__(GHMM), operators=Operators(matrices), start=start, final=final)

@@ -1,0 +1,150 @@
+"""What HMMs and generalised HMMs share: P(w) = η Tʷ φ."""
+
+from typing import Self
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.numerics.checks import Valid, require_count
+from rjax.numerics.control import is_traced, nan_unless
+from rjax.numerics.linalg import epsilon, host_matmul
+from rjax.numerics.pytree import assign
+from rjax.processes import information
+from rjax.processes.base import Estimate, Process
+from rjax.processes.checks import as_parameters, require_close, require_words
+from rjax.processes.mixed_states import (
+    DEEPEST,
+    MOST_BELIEFS,
+    Machine,
+    MixedStates,
+    explore,
+    projections,
+)
+from rjax.processes.operators import Operators, Values
+from rjax.processes.stationary import long_run
+
+
+class Markov(Process):
+    """Subclasses have the fields `operators` and `start`, and a vector `final`."""
+
+    operators: Operators
+    start: Values
+    final: Values
+
+    @property
+    def symbols(self) -> int:
+        return self.operators.symbols
+
+    @property
+    def dimension(self) -> int:
+        return self.operators.dimension
+
+    @property
+    def transitions(self) -> Values:
+        """The matrices, indexed [symbol, from, to]."""
+        return self.operators.matrices()
+
+    @property
+    def stationary(self) -> Values:
+        """The mean state in the long run, from this process's start."""
+        process = self if is_traced(self) else jax.tree.map(np.asarray, self)
+        return host_matmul(process.start, long_run(process.operators.total(), process.final))
+
+    def starting_from(self, start: ArrayLike) -> Self:
+        """The same transitions, from another distribution over states."""
+        (_, start), valid = as_parameters("transitions", self.transitions, start=start)
+        return self._with(start=start)._spoiled_unless(valid & self._check_start(start))
+
+    def beliefs(self, tokens: ArrayLike) -> Float[Array, "length+1 states"]:
+        """Row t is η Tʷ / η Tʷ φ for the first t tokens: for an HMM, P(state | those tokens)."""
+        return self.predictive_vectors(tokens)
+
+    def window_factors(self, past: int, future: int) -> tuple[Values, Values, Values]:
+        """A (Vᵖ, d), T (d, d) and B (d, Vᶠ), where A Tᵍ B is P(past, g unseen symbols, future)."""
+        return (
+            self.operators.forward(self.start, require_words(self.symbols, past)),
+            self.operators.total(),
+            self.operators.backward(self.final, require_words(self.symbols, future)),
+        )
+
+    def mixed_states(self, *, depth: int | None = None, limit: int = MOST_BELIEFS) -> MixedStates:
+        """The beliefs that words of at most `depth` symbols reach from the start; None is all.
+
+        Beliefs within 4e-11 count as one, or within 2e-5 if the parameters are float32. It raises
+        beyond `limit` beliefs. The number depends on the parameters, so they cannot be traced.
+        """
+        reach = DEEPEST if depth is None else require_count("depth", depth, 0)
+        machine, limit = self._machine("mixed_states"), require_count("limit", limit)
+        states = explore(
+            machine, _wide(self.start)[None], projections(self.dimension), reach, limit
+        )
+        if not states.complete and (depth is None or states.depths[-1] < depth):
+            raise ValueError(
+                f"the beliefs do not end: there are {len(states.beliefs):,} by depth "
+                f"{states.depths[-1]}, and the limit is {limit:,}; give a depth of at most that"
+            )
+        return states
+
+    def entropy_rate(self) -> Estimate:
+        """The entropy of a symbol given an endless past, in bits.
+
+        For an HMM the error is a bound. Traced parameters get a wider one, from shorter words.
+        """
+        return self._rate_and_excess()[0]
+
+    def excess_entropy(self) -> Estimate:
+        """The mutual information of the endless past and future, in bits; errors are estimates."""
+        return self._rate_and_excess()[1]
+
+    def statistical_complexity(self) -> Estimate:
+        """The entropy of the causal states in bits, or inf if it does not settle, as for Mess3.
+
+        It lists the beliefs, so the parameters cannot be traced.
+        """
+        machine = self._machine("statistical_complexity")
+        return information.complexity(machine, _wide(self.stationary))
+
+    def _rate_and_excess(self) -> tuple[Estimate, Estimate]:
+        stationary = self.stationary
+        if is_traced(self):
+            upper = Process._exact_losses(self._with(start=stationary), DEEPEST)
+        else:
+            roots = _wide(stationary)[None]
+            upper = information.settled_losses(self._machine(), roots, np.ones(1))
+        return information.rate_and_excess(upper, self._informed_losses(stationary))
+
+    def _informed_losses(self, stationary: Values) -> Values | None:
+        """The losses of an observer who is told the first hidden state, if there is one."""
+        return None
+
+    def _exact_losses(self, length: int) -> Values:
+        if is_traced(self):
+            return super()._exact_losses(length)
+        return information.losses(self._machine(), _wide(self.start)[None], np.ones(1), length)
+
+    def _machine(self, caller: str = "") -> Machine:
+        if is_traced(self):
+            raise ValueError(f"{caller} lists beliefs, so it cannot run under jit, vmap or grad")
+        if np.ndim(self.start) != 1:
+            raise ValueError("this is a batch of processes; pick one with jax.tree.map")
+        tolerance = epsilon(self.operators.entries.dtype) ** (2 / 3)
+        return Machine(_wide(self.transitions), _wide(self.final), tolerance)
+
+    def _check_start(self, start: Values) -> Valid:
+        scale = abs(start * self.final).sum()
+        message = "start must give the empty word probability 1, not {value}"
+        return require_close((start * self.final).sum(), 1, message, scale)
+
+    def _with(self, **fields: Values) -> Self:
+        """A copy with other fields, unchecked."""
+        return assign(object.__new__(type(self)), **vars(self) | fields)
+
+    def _spoiled_unless(self, valid: Valid) -> Self:
+        return nan_unless(valid, self) if is_traced(valid) else self
+
+
+def _wide(values: Values) -> np.ndarray:
+    return np.asarray(values, np.float64)

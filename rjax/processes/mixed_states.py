@@ -1,0 +1,143 @@
+"""The beliefs that a process can reach. Their number depends on values, so this is NumPy."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rjax.numerics.display import show
+
+MOST_BELIEFS, DEEPEST = 300_000, 1000
+_MOST_EDGES = 2**23
+_PROJECTIONS = 4
+
+
+class Machine(NamedTuple):
+    """A process in float64. Beliefs within `tolerance` of each other count as one."""
+
+    matrices: np.ndarray
+    final: np.ndarray
+    tolerance: float
+
+    def next_token(self, beliefs: np.ndarray) -> np.ndarray:
+        emission = self.matrices @ self.final
+        raw = beliefs @ emission.T
+        if (self.matrices < 0).any() or (self.final < 0).any():  # a zero may be a cancellation
+            noise = self.tolerance * np.abs(beliefs).max(1, keepdims=True) * np.abs(emission).max()
+            raw[raw <= noise] = 0
+        return raw / raw.sum(1, keepdims=True)
+
+
+class MixedStates(NamedTuple):
+    """The reachable beliefs, in order of the shortest word that leads to each.
+
+    Attributes:
+        beliefs: (n, d). The first is the start.
+        next_token: (n, V), the distribution of the next symbol.
+        successors: (n, V), the row that each symbol leads to; −1 if impossible or not followed.
+        depths: (n,), the length of that shortest word.
+        complete: True if no word leads to a further belief.
+    """
+
+    beliefs: np.ndarray
+    next_token: np.ndarray
+    successors: np.ndarray
+    depths: np.ndarray
+    complete: bool
+
+    def __repr__(self) -> str:
+        return show("MixedStates", count=len(self.beliefs), complete=self.complete)
+
+
+def projections(dimension: int) -> np.ndarray:
+    """A few fixed random directions tell beliefs apart as well as all their coordinates do."""
+    return np.random.default_rng(0).normal(size=(dimension, _PROJECTIONS))
+
+
+def explore(
+    machine: Machine, roots: np.ndarray, directions: np.ndarray, depth: int, limit: int
+) -> MixedStates:
+    """Follow words from `roots` to `depth`, or until one more symbol would pass `limit` beliefs."""
+    symbols = len(machine.matrices)
+    emission, projected = machine.matrices @ machine.final, machine.matrices @ directions
+    levels, successors, known = [roots], [], roots @ directions
+    while len(levels) <= depth and 0 < len(levels[-1]) * symbols <= _MOST_EDGES:
+        frontier = levels[-1]
+        rows, emitted = np.nonzero(machine.next_token(frontier))
+        scales = (frontier @ emission.T)[rows, emitted, None]
+        keys = (frontier @ projected)[emitted, rows] / scales
+        if _far_more_than(limit, keys, machine.tolerance):
+            break
+        places, fresh = identify(keys, known, machine.tolerance)
+        if len(known) + len(fresh) > limit:
+            break
+        successors.append(np.full((len(frontier), symbols), -1, np.int32))
+        successors[-1][rows, emitted] = places
+        beliefs = np.empty((len(fresh), frontier.shape[1]))
+        for symbol in np.unique(emitted[fresh]):
+            chosen = emitted[fresh] == symbol
+            beliefs[chosen] = frontier[rows[fresh[chosen]]] @ machine.matrices[symbol]
+        levels.append(beliefs / scales[fresh])
+        known = np.vstack([known, keys[fresh]])
+
+    successors.append(np.full((len(levels[-1]), symbols), -1, np.int32))
+    beliefs = np.vstack(levels)
+    depths = np.repeat(np.arange(len(levels)), [len(level) for level in levels])
+    complete = not len(levels[-1])
+    return MixedStates(
+        beliefs, machine.next_token(beliefs), np.vstack(successors), depths, complete
+    )
+
+
+def identify(
+    keys: np.ndarray, known: np.ndarray, tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each key's place in `known` followed by the new keys, and which rows those new keys are."""
+    from scipy.spatial import KDTree  # slow to import, and seldom needed
+
+    # Rounding finds most repeats quickly; the trees find those that straddle a cell's edge.
+    _, firsts, inverse = np.unique(_cells(keys, tolerance), return_index=True, return_inverse=True)
+    _, found = KDTree(known, balanced_tree=False).query(
+        keys[firsts], p=np.inf, distance_upper_bound=tolerance
+    )
+    places = np.asarray(found)
+    new = np.flatnonzero(places == len(known))
+    new = new[np.argsort(firsts[new])]
+
+    own = np.arange(len(new))
+    pairs = KDTree(keys[firsts[new]], balanced_tree=False).query_pairs(
+        tolerance, p=np.inf, output_type="ndarray"
+    )
+    leaders = own.copy()
+    np.minimum.at(leaders, pairs[:, 1], pairs[:, 0])
+    leaders = np.where(leaders[leaders] == leaders, leaders, own)  # nearness is not transitive
+    leads = leaders == own
+    places[new] = len(known) + (np.cumsum(leads) - 1)[leaders]
+    return places[inverse], firsts[new[leads]]
+
+
+def _far_more_than(limit: int, keys: np.ndarray, tolerance: float) -> bool:
+    """A quick look at some of the keys, to spare a search whose result would be too large."""
+    cells = np.sort(_cells(keys[: 4 * limit], tolerance))
+    return np.count_nonzero(np.diff(cells)) > 1.5 * limit
+
+
+def _cells(keys: np.ndarray, tolerance: float) -> np.ndarray:
+    """One integer for each cell of a grid."""
+    rounded = np.rint(keys / tolerance).astype(np.int64)
+    return rounded @ np.random.default_rng(0).integers(2**62, size=keys.shape[1])
+
+
+def occupancies(states: MixedStates, weights: np.ndarray) -> Iterator[np.ndarray]:
+    """The probability of each belief after 0, 1, 2, … symbols, for as long as it is known."""
+    from scipy.sparse import csr_array
+
+    count = len(states.beliefs)
+    rows, emitted = np.nonzero(states.successors >= 0)
+    edges = (states.next_token[rows, emitted], (states.successors[rows, emitted], rows))
+    step = csr_array(edges, shape=(count, count))
+    occupancy, unexplored = np.pad(weights, (0, count - len(weights))), np.ones(count, bool)
+    unexplored[rows] = False
+    yield occupancy
+    while not occupancy[unexplored].any():
+        yield (occupancy := step @ occupancy)

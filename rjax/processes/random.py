@@ -1,0 +1,44 @@
+"""Random processes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from rjax.numerics.arguments import checked_key
+from rjax.numerics.checks import require_count, require_scalar
+from rjax.processes.checks import as_scalars
+from rjax.processes.ehmm import EHMM
+from rjax.processes.hmm import HMM
+
+
+def random_hmm(key: Array, states: int, symbols: int, *, concentration: ArrayLike = 0.3) -> HMM:
+    """An HMM whose (symbol, next state) from each state is Dirichlet, from its stationary start.
+
+    A small `concentration` gives a few likely moves, and a large one nearly independent symbols.
+    """
+    shape = (require_count("symbols", symbols), require_count("states", states), states)
+    require_scalar("concentration", concentration)
+    logits = jax.random.loggamma(checked_key(key), concentration, shape)
+    return HMM(jax.nn.softmax(logits, (0, 2)))
+
+
+def random_ehmm(
+    key: Array, dimension: int, symbols: int, *, memory: ArrayLike = 0.7, scale: ArrayLike = 1.5
+) -> EHMM:
+    """An EHMM whose vectors stay bounded at any length.
+
+    Coordinate 0 is always 1. Each symbol rotates the others at random, shrinks them by the factor
+    `memory`, and adds a random vector. Logits have a standard deviation of about `scale`.
+    """
+    count, size = require_count("symbols", symbols), require_count("dimension", dimension, 2) - 1
+    memory, scale = as_scalars({"memory": (0, 0.999), "scale": (0, np.inf)}, memory, scale)
+    turn_key, shift_key, final_key = jax.random.split(checked_key(key), 3)
+    left, _, right = jnp.linalg.svd(jax.random.normal(turn_key, (count, size, size)))
+    turns = memory * jnp.matmul(left, right, precision="highest")
+    shifts = jnp.sqrt(1 - memory**2) * jax.random.normal(shift_key, (count, 1, size))
+    matrices = jnp.pad(jnp.hstack([shifts, turns]), ((0, 0), (0, 0), (1, 0))).at[:, 0, 0].set(1)
+    final = jax.random.normal(final_key, (size,))
+    final = jnp.pad(scale * final / jnp.linalg.norm(final), (1, 0))
+    return EHMM(matrices, np.eye(size + 1)[0], final=final)
