@@ -1,5 +1,8 @@
 """Kernel CCA in JAX: how a computation X → H → Y routes information through its hidden state."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from rjax import processes
 from rjax.io.store import load, save
 from rjax.kernels.custom import Kernel
@@ -19,6 +22,9 @@ from rjax.routing.whitened import WhitenedView, cross_covariance, whiten
 from rjax.solvers.ridge import Relative
 from rjax.stats.evaluate import Evaluation, evaluate
 from rjax.stats.validate import Validation, validate
+
+if TYPE_CHECKING:
+    from rjax import models
 
 __all__ = [
     "CCA",
@@ -49,6 +55,7 @@ __all__ = [
     "fit_kernel",
     "gram",
     "load",
+    "models",
     "observe",
     "plot",
     "processes",
@@ -58,3 +65,10 @@ __all__ = [
     "validate",
     "whiten",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Flax takes a second to load, so `models` waits until it is used."""
+    if name == "models":
+        return importlib.import_module("rjax.models")
+    raise AttributeError(f"module 'rjax' has no attribute {name!r}")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rjax.numerics.checks import Valid, require_all
 from rjax.numerics.control import is_traced
 
 
@@ -23,6 +24,23 @@ def as_numbers(name: str, data: Any) -> Array | np.ndarray:
     if isinstance(array, np.ndarray):
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
     return array
+
+
+def as_array(name: str, data: Any) -> Array | np.ndarray:
+    """A real array, in NumPy unless it is traced, so that checks on it can raise."""
+    return jnp.asarray(data) if is_traced(data) else np.asarray(as_numbers(name, data))
+
+
+def checked_symbols(tokens: Any, symbols: int) -> tuple[Array | np.ndarray, Valid]:
+    """Tokens of any shape as int32, and whether they are all in range."""
+    tokens = as_array("tokens", tokens)
+    if tokens.size and jnp.issubdtype(tokens.dtype, jnp.floating):
+        raise ValueError(f"tokens must be integers, not {tokens.dtype}")
+    if tokens.dtype.itemsize < 4:
+        tokens = tokens.astype(np.int32)
+    message = f"tokens{{place}} is {{value}}, but the symbols are 0 to {symbols - 1}"
+    valid = require_all((tokens >= 0) & (tokens < symbols), tokens, message)
+    return tokens.astype(np.int32), valid
 
 
 def compute_dtype(*arrays: Array | np.ndarray | None) -> np.dtype:

@@ -28,6 +28,17 @@ def require(ok: Any, message: str) -> Valid:
     return True
 
 
+def require_all(good: Any, values: Any, message: str) -> Valid:
+    """`message` may name the {place} and the {value} of the first entry that is not good."""
+    if is_traced(good):
+        return good.all()
+    if not np.all(good):
+        index = tuple(np.argwhere(~np.asarray(good))[0].tolist())
+        place = str(list(index)) if index else ""
+        raise ValueError(message.format(place=place, value=f"{np.asarray(values)[index]:.7g}"))
+    return True
+
+
 def require_scalar(name: str, value: Any, *, zero_ok: bool = False) -> Valid:
     """`value` must be one finite number, positive or, if allowed, zero."""
     numeric = isinstance(value, int | float | np.number | np.ndarray | Array)

@@ -10,7 +10,7 @@ def show(title: str, **fields: object) -> str:
     """A `repr` with one short line for each field."""
 
     def text(value: object, indent: int) -> str:
-        if not isinstance(value, Array | np.ndarray) or is_traced(value):
+        if not isinstance(value, Array | np.ndarray | np.generic) or is_traced(value):
             return repr(value)
         options = {"precision": 4, "suppress_small": True, "threshold": 100, "edgeitems": 4}
         return np.array2string(np.asarray(value), 100, prefix=" " * indent, **options)  # pyright: ignore[reportArgumentType]

@@ -6,7 +6,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from rjax.numerics.arguments import namespace
-from rjax.processes.checks import as_scalars, require_all
+from rjax.numerics.checks import require_all
+from rjax.processes.checks import as_scalars
 from rjax.processes.ghmm import GHMM
 from rjax.processes.hmm import HMM
 from rjax.processes.operators import Values

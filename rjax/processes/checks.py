@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rjax.numerics.arguments import as_numbers
-from rjax.numerics.checks import Valid, require_count
+from rjax.numerics.arguments import as_array, checked_symbols
+from rjax.numerics.checks import Valid, require_all, require_count
 from rjax.numerics.control import is_traced
 from rjax.processes.operators import Values
 
@@ -20,7 +20,7 @@ MOST_WORDS = 2**24
 def as_parameters(name: str, matrices: Any, **vectors: Any) -> tuple[list[Values], Valid]:
     """The matrices and then the vectors that are not None, as finite floats of one dtype."""
     given = {name: matrices} | {key: value for key, value in vectors.items() if value is not None}
-    arrays = {key: _as_array(key, value) for key, value in given.items()}
+    arrays = {key: as_array(key, value) for key, value in given.items()}
     shape = arrays[name].shape
     if len(shape) != 3 or shape[1] != shape[2] or 0 in shape:
         raise ValueError(f"{name} must have shape (symbols, from, to), with from = to, not {shape}")
@@ -41,17 +41,6 @@ def as_parameters(name: str, matrices: Any, **vectors: Any) -> tuple[list[Values
     return converted, valid
 
 
-def require_all(good: Values, values: Values, message: str) -> Valid:
-    """`message` may name the {place} and the {value} of the first entry that is not good."""
-    if is_traced(good):
-        return good.all()
-    if not np.all(good):
-        index = tuple(np.argwhere(~np.asarray(good))[0].tolist())
-        place = str(list(index)) if index else ""
-        raise ValueError(message.format(place=place, value=f"{np.asarray(values)[index]:.7g}"))
-    return True
-
-
 def require_close(values: Values, wanted: Values, message: str, scale: Values = 1) -> Valid:
     return require_all(abs(values - wanted) <= SUM_TOLERANCE * scale, values, message)
 
@@ -60,7 +49,7 @@ def as_scalars(limits: Mapping[str, tuple[float, float]], *values: Any) -> list[
     """Named numbers within their limits, as 0-d arrays; NaN for a traced one that is not."""
     scalars = []
     for (name, (low, high)), value in zip(limits.items(), values, strict=True):
-        scalar = _as_array(name, value)
+        scalar = as_array(name, value)
         if scalar.shape != ():
             raise ValueError(f"{name} must be one number, not {scalar.shape}; vmap over it")
         inside = (scalar >= low) & (scalar <= high) & (abs(scalar) < np.inf)
@@ -72,22 +61,12 @@ def as_scalars(limits: Mapping[str, tuple[float, float]], *values: Any) -> list[
 
 
 def checked_tokens(tokens: Any, symbols: int) -> tuple[Array | np.ndarray, Valid]:
-    array = _as_array("tokens", tokens)
+    array, valid = checked_symbols(tokens, symbols)
     if array.ndim != 1:
         raise ValueError(
             f"tokens must be one sequence, of shape (length,), not {array.shape}; vmap over a batch"
         )
-    return checked_symbols(array, symbols)
-
-
-def checked_symbols(tokens: Array | np.ndarray, symbols: int) -> tuple[Array | np.ndarray, Valid]:
-    if tokens.size and jnp.issubdtype(tokens.dtype, jnp.floating):
-        raise ValueError(f"tokens must be integers, not {tokens.dtype}")
-    if tokens.dtype.itemsize < 4:
-        tokens = tokens.astype(np.int32)
-    message = f"tokens{{place}} is {{value}}, but the symbols are 0 to {symbols - 1}"
-    valid = require_all((tokens >= 0) & (tokens < symbols), tokens, message)
-    return tokens.astype(np.int32), valid
+    return array, valid
 
 
 def require_words(symbols: int, length: Any, limit: int = MOST_WORDS) -> int:
@@ -102,7 +81,3 @@ def require_words(symbols: int, length: Any, limit: int = MOST_WORDS) -> int:
 
 def longest_word(symbols: int, limit: int) -> int:
     return int(math.log(limit + 0.5, max(symbols, 2)))
-
-
-def _as_array(name: str, value: Any) -> Array | np.ndarray:
-    return jnp.asarray(value) if is_traced(value) else np.asarray(as_numbers(name, value))

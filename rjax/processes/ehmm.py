@@ -10,12 +10,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import Valid
+from rjax.numerics.checks import Valid, require_all
 from rjax.numerics.control import is_traced, nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.base import Process
-from rjax.processes.checks import as_parameters, checked_tokens, require_all, require_words
+from rjax.processes.checks import as_parameters, checked_tokens, require_words
 from rjax.processes.global_distribution import global_distribution
 from rjax.processes.hmm import HMM
 from rjax.processes.local_distribution import local_distribution

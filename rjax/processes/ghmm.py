@@ -5,17 +5,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rjax.numerics import linalg
-from rjax.numerics.checks import Valid
+from rjax.numerics.checks import Valid, require_all
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.base import Stepwise, safe_log
-from rjax.processes.checks import (
-    SUM_TOLERANCE,
-    as_parameters,
-    longest_word,
-    require_all,
-    require_close,
-)
+from rjax.processes.checks import SUM_TOLERANCE, as_parameters, longest_word, require_close
 from rjax.processes.markov import Markov
 from rjax.processes.operators import Operators, Values
 from rjax.processes.stationary import only_stationary

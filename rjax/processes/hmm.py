@@ -10,13 +10,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Int
 
 from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import Valid, require_count
+from rjax.numerics.checks import Valid, require_all, require_count
 from rjax.numerics.control import is_traced
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes import information
 from rjax.processes.base import Process, Trace
-from rjax.processes.checks import as_parameters, require_all, require_close
+from rjax.processes.checks import as_parameters, require_close
 from rjax.processes.draws import draw, thresholds
 from rjax.processes.filtering import filter_beliefs
 from rjax.processes.markov import Markov

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from rjax.numerics.arguments import as_numbers, namespace
-from rjax.numerics.checks import require_count, require_scalar
+from rjax.numerics.arguments import checked_symbols, namespace
+from rjax.numerics.checks import require_all, require_count, require_scalar
 from rjax.numerics.control import is_traced
 from rjax.numerics.linalg import epsilon, host_matmul
 from rjax.numerics.pytree import pytree
 from rjax.processes.base import Process
-from rjax.processes.checks import checked_symbols, require_all, require_words
+from rjax.processes.checks import require_words
 from rjax.processes.ehmm import EHMM
 from rjax.processes.ghmm import GHMM, normalized_ghmm
 from rjax.processes.operators import Values
@@ -71,14 +71,13 @@ class Hankel:
         each sequence. `smoothing` is added to the count of every word.
         """
         size = _word_length(require_count("symbols", symbols), length)
-        array = as_numbers("tokens", tokens)
+        array, valid = checked_symbols(tokens, symbols)
         if array.ndim not in (1, 2) or array.shape[-1] < size or not array.size:
             raise ValueError(
                 f"tokens must be one or several sequences of at least {size} tokens, "
                 f"not of shape {array.shape}"
             )
         xp = namespace(array)
-        array, valid = checked_symbols(xp.asarray(array), symbols)
         valid &= require_scalar("smoothing", smoothing, zero_ok=True)
         windows = array.shape[-1] - size + 1 if stationary else 1
         words = xp.zeros_like(array[..., :windows])

@@ -4,9 +4,8 @@ import numpy as np
 from jax import lax
 
 from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import Valid
+from rjax.numerics.checks import Valid, require_all
 from rjax.numerics.linalg import epsilon, host_matmul
-from rjax.processes.checks import require_all
 from rjax.processes.operators import Values
 
 _SQUARINGS = 48

@@ -1,0 +1,26 @@
+"""Flax networks, their activations, and a loop to train them."""
+
+from rjax.models.activations import capture, patch
+from rjax.models.gru import GRU
+from rjax.models.layers import Tap
+from rjax.models.losses import cross_entropy, next_token_loss
+from rjax.models.mlp import MLP
+from rjax.models.run import Log, Run, load_run, load_settings
+from rjax.models.training import train
+from rjax.models.transformer import Transformer
+
+__all__ = [
+    "GRU",
+    "MLP",
+    "Log",
+    "Run",
+    "Tap",
+    "Transformer",
+    "capture",
+    "cross_entropy",
+    "load_run",
+    "load_settings",
+    "next_token_loss",
+    "patch",
+    "train",
+]

@@ -1,0 +1,83 @@
+"""Where a run keeps its checkpoints: in memory, or in a folder through Orbax."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT = 1
+_PREFIX = "step"
+
+Arrays = dict[str, np.ndarray]
+
+
+class InMemory:
+    def __init__(self) -> None:
+        self._saved: dict[int, Arrays] = {}
+
+    def steps(self) -> list[int]:
+        return sorted(self._saved)
+
+    def save(self, step: int, arrays: Arrays, record: dict[str, Any]) -> None:
+        self._saved[step] = {n: a for n, a in arrays.items() if not n.startswith("optimizer")}
+
+    def arrays(self, step: int) -> Arrays:
+        return self._saved[step]
+
+
+class OnDisk:
+    """`step_N/arrays` has the state, and `step_N/record` the log so far and the settings.
+
+    Orbax renames a step into place when it is whole, so a kill leaves the earlier ones intact.
+    """
+
+    def __init__(self, directory: str | os.PathLike) -> None:
+        self.directory = Path(directory).absolute()
+
+    def steps(self) -> list[int]:
+        numbers = (p.name.removeprefix(f"{_PREFIX}_") for p in self.directory.glob(f"{_PREFIX}_*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def save(self, step: int, arrays: Arrays, record: dict[str, Any]) -> None:
+        ocp = _orbax()
+        parts = ocp.args.Composite(
+            arrays=ocp.args.StandardSave(arrays),
+            record=ocp.args.JsonSave({"format": FORMAT} | record),
+        )
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer:
+            writer.save(self._path(step), parts)
+
+    def arrays(self, step: int) -> Arrays:
+        return self._read(step, arrays=_orbax().args.PyTreeRestore())["arrays"]
+
+    def record(self) -> dict[str, Any]:
+        """That of the last step."""
+        if not (steps := self.steps()):
+            raise FileNotFoundError(f"{self.directory} has no checkpoints")
+        record = self._read(steps[-1], record=_orbax().args.JsonRestore())["record"]
+        if record.get("format") != FORMAT:
+            raise ValueError(
+                f"{self.directory} has format {record.get('format')}, and this rjax reads {FORMAT}"
+            )
+        return record
+
+    def _read(self, step: int, **parts: Any) -> Any:
+        ocp = _orbax()
+        try:
+            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+                return reader.restore(self._path(step), ocp.args.Composite(**parts))
+        except Exception as error:  # Orbax raises plain `Exception` for a damaged array
+            raise ValueError(
+                f"cannot read {self._path(step)}; move it away to go on from the step before "
+                f"({error})"
+            ) from error
+
+    def _path(self, step: int) -> Path:
+        return self.directory / f"{_PREFIX}_{step}"
+
+
+def _orbax() -> Any:
+    import orbax.checkpoint  # seconds to load, which a run in memory should not wait for
+
+    return orbax.checkpoint

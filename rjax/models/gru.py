@@ -1,0 +1,59 @@
+"""A recurrent network of gated units."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.models.layers import TokenEmbedding
+from rjax.numerics.checks import require_count
+
+
+class GRU(nnx.Module):
+    """Next-token logits from a stack of GRUs. `bos` is as for `Transformer`.
+
+    For `capture`, the states are `hidden.0`, `hidden.1`, … and the output is `logits`. Patching a
+    state changes what the layers above read, not the recurrence.
+    """
+
+    def __init__(
+        self, symbols: int, *, width: int = 32, depth: int = 1, bos: bool = True, rngs: nnx.Rngs
+    ) -> None:
+        require_count("width", width)
+        self.embed = TokenEmbedding(symbols, width, bos=bos, std=1, rngs=rngs)
+        self.hidden = nnx.List(_Layer(width, rngs) for _ in range(require_count("depth", depth)))
+        self.logits = nnx.Linear(width, symbols, rngs=rngs)
+
+    @property
+    def hidden_layers(self) -> list[str]:
+        return [f"hidden.{number}" for number in range(len(self.hidden))]
+
+    def __call__(self, tokens: ArrayLike) -> Float[Array, "... positions symbols"]:
+        states = self.embed(tokens)
+        for layer in self.hidden:
+            states = layer(states)
+        return self.logits(states)
+
+
+class _Layer(nnx.Module):
+    """The equations of `nnx.GRUCell`, with the inputs of all steps multiplied at once."""
+
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.from_input = nnx.Linear(width, 3 * width, rngs=rngs)
+        self.from_state = nnx.Param(width**-0.5 * rngs.params.normal((width, 3 * width)))
+
+    def __call__(self, inputs: Array) -> Array:
+        weights = self.from_state[...]
+
+        def step(state: Array, driven: Array) -> tuple[Array, Array]:
+            reset, keep, fresh = jnp.split(driven, 3, -1)
+            own_reset, own_keep, own_fresh = jnp.split(state @ weights, 3, -1)
+            fresh = jnp.tanh(fresh + jax.nn.sigmoid(reset + own_reset) * own_fresh)
+            state = fresh + jax.nn.sigmoid(keep + own_keep) * (state - fresh)
+            return state, state
+
+        driven = jnp.moveaxis(self.from_input(inputs), -2, 0)
+        first = jnp.zeros((*driven.shape[1:-1], len(weights)), driven.dtype)
+        return jnp.moveaxis(lax.scan(step, first, driven)[1], 0, -2)

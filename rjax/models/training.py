@@ -1,0 +1,171 @@
+"""One training loop for every model."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from rjax.models import state as states
+from rjax.models.checkpoints import InMemory, OnDisk
+from rjax.models.run import Log, Run
+from rjax.models.state import State
+from rjax.numerics.checks import require_count
+
+Metrics = Mapping[str, Array]
+Loss = Callable[[Any, Any], Array | tuple[Array, Metrics]]
+
+_DATA_STREAM = 2**31 - 1  # `nnx.Rngs` folds in 0, 1, 2, …
+
+
+def train(
+    build: states.Build,
+    sample: Callable[[Array], Any],
+    loss: Loss,
+    *,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    seeds: Sequence[int] = (0,),
+    evaluate: Callable[[Any], Metrics] | None = None,
+    optimum: float | None = None,
+    log_every: int = 100,
+    checkpoint_every: int | None = None,
+    directory: str | os.PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: Callable[[Log], Any] | None = None,
+) -> Run:
+    """Train one model for each seed, all at once, with the data drawn on the device.
+
+    Args:
+        build: From `nnx.Rngs` to a model.
+        sample: From a key to a batch. The key depends only on the seed and the step.
+        loss: From the model and a batch to a number, or to (number, {name: number}).
+        evaluate: From the model to {name: number}, for each entry of the log.
+        optimum: The least possible loss, to show beside it.
+        log_every: The steps fused into one call. The log has their mean loss.
+        checkpoint_every: A multiple of `log_every`. The first and last steps are always kept.
+        directory: Where to keep checkpoints, instead of in memory. If it has some, training goes
+            on from the last, to the result that an unbroken run would have.
+        settings: JSON values to store. A run is not resumed with others, so put here whatever
+            defines the data, the loss and the optimiser.
+        progress: Called with each `Log`; `print` will do.
+
+    Raises:
+        FloatingPointError: If the loss or a parameter stops being finite. Checkpoints stay.
+    """
+    steps, log_every = require_count("steps", steps), require_count("log_every", log_every)
+    if (
+        checkpoint_every is not None
+        and require_count("checkpoint_every", checkpoint_every) % log_every
+    ):
+        raise ValueError(f"checkpoint_every must be a multiple of log_every, {log_every}")
+    record = _new_record(seeds, settings, optimum)
+    graph, state = states.initial(build, record["seeds"])
+    state = state._replace(optimizer=jax.jit(jax.vmap(optimizer.init))(state.params))
+
+    store, done = InMemory() if directory is None else OnDisk(directory), 0
+    if isinstance(store, OnDisk) and store.steps():
+        record, done = _resumed_record(store, record, steps), store.steps()[-1]
+        state = states.from_arrays(store.arrays(done), state)
+    untrained = None if store.steps() else (states.to_arrays(state), json.loads(json.dumps(record)))
+
+    advance = _compile(graph, sample, loss, optimizer, evaluate)
+    while done < steps:
+        count = min(steps, (done // log_every + 1) * log_every) - done
+        state, metrics, finite = advance(state, np.array(record["seeds"], np.uint32), done, count)
+        if not np.all(finite):
+            raise FloatingPointError(
+                f"seed {record['seeds'][np.argmin(finite)]} stopped being finite between steps "
+                f"{done} and {done + count}; check the data, or lower the learning rate"
+            )
+        if untrained is not None:  # only now, so that a run that cannot start leaves nothing
+            untrained = store.save(0, *untrained)
+        done += count
+        values = {name: np.asarray(metrics[name]) for name in dict.fromkeys(["loss", *metrics])}
+        record["steps"].append(done)
+        for name, value in values.items():
+            log = record["history"].setdefault(name, [])
+            log.append(value.tolist())
+        if done == steps or (checkpoint_every and done % checkpoint_every == 0):
+            store.save(done, states.to_arrays(state), record)
+        if progress is not None:
+            progress(Log(done, steps, values, record["optimum"]))
+    return Run(graph, state, store, record)
+
+
+def _new_record(seeds: Any, settings: Mapping | None, optimum: float | None) -> dict[str, Any]:
+    numbers = [require_count("seeds", seed, 0) for seed in seeds] if np.ndim(seeds) == 1 else []
+    if not numbers or len(set(numbers)) < len(numbers) or max(numbers) >= 2**31:
+        raise ValueError(f"seeds must list different integers below 2³¹, such as [0, 1]: {seeds!r}")
+    return {
+        "seeds": numbers,
+        "settings": json.loads(json.dumps(dict(settings or {}))),
+        "optimum": None if optimum is None else float(optimum),
+        "steps": [],
+        "history": {},
+    }
+
+
+def _resumed_record(store: OnDisk, new: dict[str, Any], steps: int) -> dict[str, Any]:
+    saved = store.record()
+    before, now = ({"seeds": r["seeds"]} | r["settings"] for r in (saved, new))
+    for name in before | now:
+        if before.get(name) != now.get(name):
+            raise ValueError(
+                f"{store.directory} holds a run with {name} {before.get(name)!r}, not "
+                f"{now.get(name)!r}; choose another directory"
+            )
+    if store.steps()[-1] > steps:
+        raise ValueError(f"{store.directory} is at step {store.steps()[-1]}, beyond steps={steps}")
+    return saved
+
+
+def _compile(
+    graph: Any,
+    sample: Callable[[Array], Any],
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    evaluate: Callable[[Any], Metrics] | None,
+) -> Callable[..., tuple[State, Metrics, Array]]:
+    """A function that takes `count` steps for every seed."""
+
+    def objective(params: Any, other: Any, batch: Any) -> tuple[Array, tuple[Any, Metrics]]:
+        model = states.merge(graph, State(params, other))
+        result = loss(model, batch)
+        value, metrics = result if isinstance(result, tuple) else (result, {})
+        return value, (states.split(model)[1].other, {**metrics, "loss": value})
+
+    def step(state: State, key: Array) -> tuple[State, Metrics]:
+        differentiate = jax.grad(objective, has_aux=True)
+        gradient, (other, metrics) = differentiate(state.params, state.other, sample(key))
+        updates, memory = optimizer.update(gradient, state.optimizer, state.params)
+        return State(optax.apply_updates(state.params, updates), other, memory), metrics
+
+    def one_seed(state: State, seed: Array, numbers: Array) -> tuple[State, Metrics, Array]:
+        stream = jax.random.fold_in(jax.random.key(seed), _DATA_STREAM)
+        keys = jax.vmap(functools.partial(jax.random.fold_in, stream))(numbers)
+        state, logged = lax.scan(step, state, keys)
+        metrics = {name: values.mean() for name, values in logged.items()}
+        if evaluate is not None:
+            model = states.merge(graph, state)
+            model.eval()
+            metrics = {name: jnp.mean(value) for name, value in evaluate(model).items()} | metrics
+        numbers_to_check = (metrics["loss"], *jax.tree.leaves(state.params))
+        return state, metrics, jnp.array([jnp.isfinite(a).all() for a in numbers_to_check]).all()
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def advance(state: State, seeds: Array, first: Array, count: int) -> Any:
+        numbers = first + jnp.arange(count)
+        if len(seeds) > 1:
+            return jax.vmap(one_seed, (0, 0, None))(state, seeds, numbers)
+        # A batch of one would make XLA choose its slower batched kernels.
+        alone = one_seed(*jax.tree.map(lambda leaf: leaf[0], (state, seeds)), numbers)
+        return jax.tree.map(lambda leaf: leaf[None], alone)
+
+    return advance

@@ -1,0 +1,145 @@
+"""A causal transformer."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.models.layers import Activation, Hidden, Tap, TokenEmbedding
+from rjax.numerics.checks import require_count
+
+_Dense = Callable[[int, int], nnx.Linear]
+
+
+class Transformer(nnx.Module):
+    """A decoder with learned positions. Every weight is drawn with deviation 1/√`width`.
+
+    With `bos`, the model puts its own token in front, so n tokens give n + 1 positions, and
+    position t has read t tokens: the same rows as a process's beliefs.
+
+    For `capture`, block i has `blocks.i.resid_pre`, `.attention`, `.resid_mid`, `.mlp.hidden`,
+    `.mlp` and `.resid_post`; the output is `logits`.
+
+    Args:
+        symbols: The size of the vocabulary, BOS aside.
+        context: The most tokens that it reads, BOS aside.
+        mlp_width: None is 4 × `width`.
+        layer_norm: Normalise the input of each attention and MLP, and of the logits.
+    """
+
+    def __init__(
+        self,
+        symbols: int,
+        context: int,
+        *,
+        depth: int = 2,
+        heads: int = 1,
+        width: int = 64,
+        mlp_width: int | None = None,
+        layer_norm: bool = True,
+        bias: bool = True,
+        bos: bool = True,
+        activation: Activation = jax.nn.relu,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.context = require_count("context", context)
+        if require_count("width", width) % require_count("heads", heads):
+            raise ValueError(f"width {width} must be a multiple of heads, {heads}")
+        inner = require_count("mlp_width", 4 * width if mlp_width is None else mlp_width)
+        std = width**-0.5
+
+        def dense(inputs: int, outputs: int) -> nnx.Linear:
+            draw = nnx.initializers.normal(std)
+            return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=draw, rngs=rngs)
+
+        def norm() -> nnx.LayerNorm | None:
+            return nnx.LayerNorm(width, use_bias=bias, rngs=rngs) if layer_norm else None
+
+        self.embed = TokenEmbedding(symbols, width, bos=bos, std=std, rngs=rngs)
+        self.positions = nnx.Param(std * rngs.params.normal((context + bos, width)))
+        self.blocks = nnx.List(
+            _Block(
+                _Attention(dense, width, heads, norm()),
+                _FeedForward(dense, width, inner, activation, norm()),
+            )
+            for _ in range(require_count("depth", depth))
+        )
+        self.norm = norm()
+        self.logits = dense(width, symbols)
+
+    @property
+    def hidden_layers(self) -> list[str]:
+        """The residual stream, in order."""
+        ends = ("resid_mid", "resid_post")
+        inner = [f"blocks.{i}.{end}" for i in range(len(self.blocks)) for end in ends]
+        return ["blocks.0.resid_pre", *inner]
+
+    def __call__(
+        self, tokens: ArrayLike, *, last_only: bool = False
+    ) -> Float[Array, "... positions symbols"]:
+        """Next-token logits. With `last_only`, the last block computes only the last position."""
+        stream = self.embed(tokens)
+        if (count := stream.shape[-2] - self.embed.bos) > self.context:
+            raise ValueError(f"tokens has {count} positions, but the context is {self.context}")
+        stream = stream + self.positions[: stream.shape[-2]]
+        for number, block in enumerate(self.blocks, 1):
+            stream = block(stream, last_only and number == len(self.blocks))
+        return self.logits(_normed(self.norm, stream))
+
+
+class _Attention(nnx.Module):
+    def __init__(self, dense: _Dense, width: int, heads: int, norm: nnx.LayerNorm | None) -> None:
+        self.heads, self.norm, self.pattern = heads, norm, Tap()
+        self.query, self.key, self.value, self.out = (dense(width, width) for _ in range(4))
+
+    def __call__(self, stream: Array, first: int) -> Array:
+        """What attention adds, at the positions from `first` on."""
+        stream = _normed(self.norm, stream)
+        queries, keys, values = (
+            vectors.reshape(*vectors.shape[:-1], self.heads, vectors.shape[-1] // self.heads)
+            for vectors in (
+                self.query(stream[..., first:, :]),
+                self.key(stream),
+                self.value(stream),
+            )
+        )
+        scores = jnp.einsum("...qhd,...khd->...hqk", queries, keys) * keys.shape[-1] ** -0.5
+        earlier = jnp.tri(stream.shape[-2], dtype=bool)[first:]
+        pattern = self.pattern(jax.nn.softmax(jnp.where(earlier, scores, -jnp.inf)))
+        mixed = jnp.einsum("...hqk,...khd->...qhd", pattern, values)
+        return self.out(mixed.reshape(*mixed.shape[:-2], stream.shape[-1]))
+
+
+class _FeedForward(nnx.Module):
+    def __init__(
+        self,
+        dense: _Dense,
+        width: int,
+        inner: int,
+        activation: Activation,
+        norm: nnx.LayerNorm | None,
+    ) -> None:
+        self.norm = norm
+        self.hidden, self.out = Hidden(dense(width, inner), activation), dense(inner, width)
+
+    def __call__(self, stream: Array) -> Array:
+        return self.out(self.hidden(_normed(self.norm, stream)))
+
+
+class _Block(nnx.Module):
+    def __init__(self, attention: _Attention, mlp: _FeedForward) -> None:
+        self.attention, self.mlp = attention, mlp
+        self.resid_pre, self.resid_mid, self.resid_post = Tap(), Tap(), Tap()
+
+    def __call__(self, stream: Array, last_only: bool) -> Array:
+        stream, first = self.resid_pre(stream), -1 if last_only else 0
+        stream = self.resid_mid(stream[..., first:, :] + self.attention(stream, first))
+        return self.resid_post(stream + self.mlp(stream))
+
+
+def _normed(norm: nnx.LayerNorm | None, stream: Array) -> Array:
+    return stream if norm is None else norm(stream)

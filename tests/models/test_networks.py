@@ -1,0 +1,82 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from numpy.testing import assert_allclose
+
+from rjax.models import GRU, MLP, Transformer, capture, cross_entropy, next_token_loss
+
+TOKENS = np.random.default_rng(0).integers(3, size=(4, 6))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Transformer, {"context": 6, "heads": 2}),
+        (Transformer, {"context": 6, "bos": False, "layer_norm": False, "bias": False}),
+        (GRU, {"depth": 2}),
+    ],
+)
+def test_a_position_sees_exactly_the_tokens_before_it(kind, options):
+    model, changed = kind(3, width=8, rngs=nnx.Rngs(0), **options), TOKENS.copy()
+    changed[:, 3] = (changed[:, 3] + 1) % 3
+    run, bos = jax.jit(lambda model, tokens: model(tokens)), options.get("bos", True)
+    moved = np.abs(run(model, TOKENS) - run(model, changed)).max((0, 2))
+    assert (moved > 0).tolist() == [False] * (3 + bos) + [True] * 3
+    assert_allclose(run(model, TOKENS[0]), run(model, TOKENS)[0], atol=1e-5)
+
+    logits = run(model, TOKENS[:, :-1])
+    wanted = optax.softmax_cross_entropy_with_integer_labels(logits, TOKENS[:, 1 - bos :]).mean()
+    assert_allclose(jax.jit(next_token_loss)(model, TOKENS), wanted, rtol=1e-5)
+
+
+def test_the_transformer_names_its_parts_and_attends_as_jax_does():
+    model = Transformer(3, 6, width=8, heads=2, rngs=nnx.Rngs(0))
+    found = jax.jit(capture)(model, TOKENS)
+    block = {name.removeprefix("blocks.1."): value for name, value in found.items()}
+    assert_allclose(block["resid_pre"], found["blocks.0.resid_post"])
+    assert_allclose(block["resid_mid"], block["resid_pre"] + block["attention"], atol=1e-6)
+    assert_allclose(block["resid_post"], block["resid_mid"] + block["mlp"], atol=1e-6)
+    assert block["mlp.hidden"].shape == (4, 7, 32)
+    assert block["mlp.hidden"].min() == 0
+    assert set(model.hidden_layers) <= set(found)
+
+    parts = (block[f"attention.{name}"].reshape(4, 7, 2, 4) for name in ("query", "key", "value"))
+    mixed = jax.nn.dot_product_attention(*parts, is_causal=True).reshape(4, 7, 8)
+    assert_allclose(block["attention"], model.blocks[1].attention.out(mixed), atol=1e-5)
+    last = jax.jit(lambda model: model(TOKENS, last_only=True))(model)
+    assert_allclose(last, found["logits"][:, -1:], atol=1e-5)
+
+
+def test_the_gru_is_that_of_flax():
+    model, cell = GRU(3, width=5, rngs=nnx.Rngs(0)), nnx.GRUCell(5, 5, rngs=nnx.Rngs(1))
+    cell.dense_i, cell.dense_h.kernel = model.hidden[0].from_input, model.hidden[0].from_state
+    found, state = capture(model, TOKENS), jnp.zeros((4, 5))
+    for position in range(7):
+        state, _ = cell(state, found["embed"][:, position])
+    assert_allclose(found["hidden.0"][:, -1], state, atol=1e-6)
+
+
+def test_the_mlp_on_numbers_and_on_tokens():
+    model = MLP(6, 2, widths=(5,), rngs=nnx.Rngs(0))
+    hidden = np.maximum(TOKENS @ np.asarray(model.hidden[0].linear.kernel[...]), 0)
+    assert_allclose(model(TOKENS), hidden @ model.logits.kernel[...], atol=1e-5)
+    assert MLP(6, 2, symbols=3, rngs=nnx.Rngs(0))(TOKENS).shape == (4, 2)
+
+
+def test_a_tiny_cross_entropy_keeps_its_digits():
+    losses = cross_entropy(jnp.array([[30.0, 0, 0], [0, 0, 0]]), jnp.array([0, 3]))
+    assert_allclose(losses, [2 * np.exp(-30), np.nan], rtol=1e-5)
+
+
+def test_bad_tokens_and_sizes():
+    model = Transformer(3, 4, width=8, depth=1, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"tokens\[1\] is 3"):
+        model([0, 3])
+    assert np.isnan(jax.jit(lambda tokens: model(tokens))(jnp.array([0, 3]))[-1]).all()
+    with pytest.raises(ValueError, match="context is 4"):
+        model(TOKENS)
+    with pytest.raises(ValueError, match="multiple of heads"):
+        Transformer(3, 4, width=8, heads=3, rngs=nnx.Rngs(0))
