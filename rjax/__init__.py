@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rjax import processes
+from rjax import mechanics, processes, stats
 from rjax.io.store import load, save
 from rjax.kernels.custom import Kernel
 from rjax.kernels.dot import Linear, Polynomial
@@ -55,6 +55,7 @@ __all__ = [
     "fit_kernel",
     "gram",
     "load",
+    "mechanics",
     "models",
     "observe",
     "plot",
@@ -62,6 +63,7 @@ __all__ = [
     "route",
     "route_grams",
     "save",
+    "stats",
     "validate",
     "whiten",
 ]

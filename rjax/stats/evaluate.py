@@ -19,7 +19,7 @@ from rjax.numerics.display import show
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing.problem import aligned_views, checked_weights, normalize
-from rjax.routing.results import Routing, Scores
+from rjax.routing.results import CCA, Routing, Scores
 from rjax.stats import nulls
 from rjax.stats.groups import group_codes
 
@@ -98,6 +98,28 @@ def evaluate(
         shifts=bool(shifts),
         permutations=permutations,
     )
+
+
+def evaluate_pair(
+    pair: CCA, a: ArrayLike, b: ArrayLike, groups: np.ndarray | None, key: Array | None
+) -> tuple[Array, Array]:
+    """Held-out correlations and p-values for `cca` of series: by groups, or else by shifts."""
+    scores = pair.scores(a=a, b=b)
+    assert scores.a is not None
+    codes, count, _ = (None, 0, True) if groups is None else group_codes(groups, len(scores.a))
+    no_decoder = scores.a[:, :0]
+    evidence = _evaluate(
+        Scores(scores.a, scores.b, no_decoder, no_decoder),
+        (pair.correlations, pair.correlations[:0]),
+        codes,
+        None,
+        checked_key(key),
+        True,
+        count=count,
+        shifts=groups is None,
+        permutations=PERMUTATIONS,
+    )
+    return evidence.encoder, evidence.p_encoder
 
 
 @functools.partial(jax.jit, static_argnames=("count", "shifts", "permutations"))

@@ -9,6 +9,9 @@ from jax import Array
 from rjax.numerics.checks import Valid, require_finite
 from rjax.numerics.control import is_traced
 
+# With fewer, the held-out half has too few orderings to reach p = 0.05 with room to spare.
+FEWEST_GROUPS = 10
+
 
 def group_codes(groups: Any, rows: int) -> tuple[Array | np.ndarray, int, Valid]:
     """A code for each row's group, an upper bound on the number of groups, and their validity."""

@@ -7,6 +7,7 @@ import numpy as np
 from rjax.kernels.base import BaseKernel
 from rjax.routing.results import Routing
 from rjax.solvers.modes import PairDiagnostics
+from rjax.stats.groups import FEWEST_GROUPS
 from rjax.stats.validate import Validation
 
 _SAMPLE_ROWS = 8192
@@ -47,7 +48,7 @@ def about_few_groups(count: int) -> str:
     return (
         f"With only {count} {'group' if count == 1 else 'groups'} of rows, the test shifts rows "
         "instead of permuting whole groups, so a mode that only tracks position can look "
-        "significant. Bring 10 groups or more."
+        f"significant. Bring {FEWEST_GROUPS} groups or more."
     )
 
 

@@ -12,9 +12,6 @@ from rjax.routing.problem import checked_view
 from rjax.stats.groups import group_codes
 from rjax.workflows.settings import Settings
 
-# With fewer, the held-out half has too few orderings to reach p = 0.05 with room to spare.
-FEWEST_GROUPS = 10
-
 
 class Dataset(NamedTuple):
     """`views` are (N, d) by name. `row_shape` is how the rows lay in the file."""

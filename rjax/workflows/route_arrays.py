@@ -10,9 +10,10 @@ import numpy as np
 from rjax.report.content import Layer, Report
 from rjax.routing.diagnostics import ConvergenceWarning
 from rjax.stats.evaluate import PERMUTATIONS
+from rjax.stats.groups import FEWEST_GROUPS
 from rjax.stats.validate import validate
 from rjax.workflows import advice
-from rjax.workflows.dataset import FEWEST_GROUPS, Dataset, assemble
+from rjax.workflows.dataset import Dataset, assemble
 from rjax.workflows.examples import extremes
 from rjax.workflows.settings import Settings
 

@@ -111,8 +111,7 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             fit(**options | change)
-    for file in (tmp_path / "step_60" / "arrays").rglob("d/*"):
-        file.write_bytes(b"")
+    (tmp_path / "step_60" / "arrays" / "_METADATA").write_text("{")
     with pytest.raises(ValueError, match=r"cannot read .*step_60"):
         fit(**options)
 

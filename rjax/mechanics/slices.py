@@ -1,0 +1,194 @@
+"""Routing across two moments: past → state → later state → future."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from rjax.kernels.dot import Linear
+from rjax.kernels.labels import Delta
+from rjax.mechanics import windows
+from rjax.mechanics.spectrum import past_future, weighted_pair
+from rjax.numerics import linalg
+from rjax.numerics.checks import require_count
+from rjax.numerics.display import show
+from rjax.numerics.linalg import host_matmul, matmul
+from rjax.numerics.pytree import pytree
+from rjax.numerics.whitening import whitening
+from rjax.routing.problem import KernelOption, one_each
+from rjax.routing.results import CCA
+from rjax.routing.route import cca
+from rjax.solvers.ridge import Ridge
+
+_MOST_STATES = 1024
+
+
+@pytree
+class TwoSlice:
+    """How what the past wrote into the state reaches, `lag` steps on, what the future reads.
+
+    Attributes:
+        R: R[j, k] is the covariance of encoder mode j of the first state with decoder mode k of
+            the second. Centring removes one dimension, so n states give at most n − 1 modes.
+        transition: The same in the basis of states. For labels, P(second | first): the transition
+            matrix to the power `lag`. For vectors, the matrix A with second ≈ first A, centred.
+        encoder, decoder: The `cca` of (past, first state) and of (future, second state).
+    """
+
+    R: Float[Array, "k k"]
+    transition: Float[Array, "states states"]
+    encoder: CCA
+    decoder: CCA
+
+    def __repr__(self) -> str:
+        names = ("sigma", "R", "tau", "transition", "converged")
+        return show("TwoSlice", **{name: getattr(self, name) for name in names})
+
+    @property
+    def sigma(self) -> Float[Array, " k"]:
+        return self.encoder.correlations
+
+    @property
+    def tau(self) -> Float[Array, " k"]:
+        return self.decoder.correlations
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        return self.encoder.converged & self.decoder.converged
+
+
+def two_slice(
+    source: Any,
+    *,
+    lag: int = 1,
+    states: Any = None,
+    past: int = 3,
+    future: int = 3,
+    k: int = 8,
+    kernel: KernelOption | None = None,
+    ridge: Ridge | None = None,
+    key: Array | None = None,
+) -> TwoSlice:
+    """R = wᵀ (Z₁ᵀ Z₂) w̃, for the whitened states Z₁ and Z₂ at two moments `lag` steps apart.
+
+    For an HMM the states are its hidden ones, and the answer is exact. For a series it is
+    in-sample; `decay` tests whether anything survives the lag. Other options are those of
+    `past_future`, and `ridge` applies to the windows.
+
+    Args:
+        states: For a series: labels or vectors, laid out like it, where entry t comes before step
+            t; one more at the end is ignored. None is the series's kernel causal states.
+
+    Example:
+        >>> import rjax
+        >>> two = rjax.mechanics.two_slice(rjax.processes.two_state(flip=0.1), lag=2, k=1)
+        >>> print(f"{abs(two.R[0, 0]):.3f} {two.transition[0, 1]:.3f}")
+        0.640 0.180
+    """
+    sizes = (
+        require_count("past", past),
+        require_count("lag", lag, 0),
+        require_count("future", future),
+    )
+    if not windows.is_process(source):
+        return _of_series(source, states, *sizes, kernel, ridge, k=k, key=key)
+    if states is not None or not hasattr(source, "sample_with_states"):
+        raise ValueError("a process must be an HMM, without states=; or else pass a sample of it")
+    return _of_hmm(source, *sizes, kernel, ridge, k=k, key=key)
+
+
+def _of_hmm(
+    hmm: Any, past: int, lag: int, future: int, kernel: Any, ridge: Any, **options: Any
+) -> TwoSlice:
+    if kernel is None:
+        kernel = [windows.exact_kernel(hmm.symbols, length) for length in (past, future)]
+    before, step, after = hmm.window_factors(past, future)
+    transition = windows.power(step, lag)
+    joint = before.sum(0)[:, None] * transition
+    labels = windows.words(hmm.dimension, 1)
+    encoder, decoder = (
+        weighted_pair(
+            windows.words(hmm.symbols, length),
+            labels,
+            table,
+            table > 0,
+            (window_kernel, Delta(hmm.dimension)),
+            (ridge, 0.0),
+            **options,
+        )
+        for length, table, window_kernel in zip(
+            (past, future), (before, after.T * joint.sum(0)), _window_kernels(kernel), strict=True
+        )
+    )
+    first, second = (pair.scores(b=labels).b for pair in (encoder, decoder))
+    routing = host_matmul(host_matmul(first.T, joint), second)  # pyright: ignore[reportOptionalMemberAccess]
+    return TwoSlice(routing, jnp.asarray(transition), encoder, decoder)
+
+
+def _of_series(
+    source: Any,
+    states: Any,
+    past: int,
+    lag: int,
+    future: int,
+    kernel: Any,
+    ridge: Any,
+    **options: Any,
+) -> TwoSlice:
+    series = windows.as_series("source", source, as_symbols=kernel is None)
+    starts, sequences = series.starts(past + lag + future)
+    if states is None:
+        spectrum = past_future(
+            source, past=past, future=future, kernel=kernel, ridge=ridge, **options
+        )
+        pasts = (series.windows(starts + shift, past) for shift in (0, lag))
+        first, second = (spectrum.strengths * spectrum.pair.scores(a=rows).a for rows in pasts)
+        classes = None
+    else:
+        first, second, classes = _given_states(states, series, starts + past, sequences, lag)
+
+    if kernel is None:
+        kernel = [series.default_kernel(length) for length in (past, future)]
+    outer = series.windows(starts, past), series.windows(starts + past + lag, future)
+    state_kernel = Linear() if classes is None else Delta(classes)
+    encoder, decoder = (
+        cca(rows, state, kernel=(window_kernel, state_kernel), ridge=(ridge, 0.0), **options)
+        for rows, state, window_kernel in zip(
+            outer, (first, second), _window_kernels(kernel), strict=True
+        )
+    )
+    w, w_tilde = encoder.scores(b=first).b, decoder.scores(b=second).b
+    routing = matmul(w.T, w_tilde) / len(starts)  # pyright: ignore[reportOptionalMemberAccess, reportArgumentType]
+    return TwoSlice(routing, _transition(first, second, classes), encoder, decoder)
+
+
+def _given_states(
+    states: Any, series: windows.Series, steps: np.ndarray, sequences: np.ndarray, lag: int
+) -> tuple[Any, Any, int | None]:
+    """The states before `steps` and `lag` later; and their number, if they are labels."""
+    given = windows.as_series("states", states, as_symbols=True)
+    same_count = len(given.lengths) == len(series.lengths)
+    if not same_count or not np.isin(extra := given.lengths - series.lengths, (0, 1)).all():
+        raise ValueError("states must have an entry for each step of each sequence, or one more")
+    classes = None if given.alphabet is None else len(given.alphabet)
+    if classes is not None and (classes > _MOST_STATES or given.values.shape[1] > 1):
+        raise ValueError(
+            f"states must be floats, or single labels of at most {_MOST_STATES:,} kinds"
+        )
+    steps = steps + (np.cumsum(extra) - extra)[sequences]
+    return given.values[steps], given.values[steps + lag], classes
+
+
+def _transition(first: Any, second: Any, classes: int | None) -> Array:
+    if classes is not None:
+        counts = jnp.zeros((classes, classes)).at[first[:, 0], second[:, 0]].add(1)
+        return counts / counts.sum(1, keepdims=True)
+    first, second = (jnp.asarray(state - state.mean(0)) for state in (first, second))
+    root = whitening(linalg.symmetrize(matmul(first.T, first))).matrix
+    return matmul(root, matmul(matmul(first, root).T, second))
+
+
+def _window_kernels(kernel: Any) -> list[Any]:
+    return list(one_each("kernel", kernel, {"past": None, "future": None}).values())

@@ -1,0 +1,160 @@
+"""The frequencies in a network that adds modulo p.
+
+Tables cover every pair, as (p, p, width) indexed [a, b], or as (p², width) with row a·p + b.
+Entry ω − 1 of a result is for the frequency ω, from 1 to ⌊p/2⌋.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.numerics import linalg
+from rjax.numerics.arguments import as_array
+from rjax.numerics.display import show
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing.results import Routing
+from rjax.stats.prefixes import last_rows
+from rjax.stats.regression import RIDGE, linear_probe
+
+
+@pytree
+class CosineFit:
+    """logit(c | a, b) ≈ Σ A cos(2π ω (a + b − c) / p). `shares` are of the logits' variance."""
+
+    amplitudes: Float[Array, " frequencies"]
+    shares: Float[Array, " frequencies"]
+
+    def __repr__(self) -> str:
+        return show("CosineFit", amplitudes=self.amplitudes, shares=self.shares)
+
+    def key_frequencies(self, *, least_share: float = 0.01) -> np.ndarray:
+        """The frequencies ω with at least this share, strongest first. Not for traced results."""
+        shares = np.asarray(self.shares)
+        if shares.ndim != 1:
+            raise ValueError("this result is a batch of results; pick one with jax.tree.map")
+        return 1 + np.argsort(-shares)[: np.count_nonzero(shares >= least_share)]
+
+
+@pytree
+class Polygons:
+    """Held-out R² for the polygon (cos, sin)(2π ω (a + b) / p) of each ω, and for one-hot a + b.
+
+    The simplex is all the polygons together, so N perfect ones give it 2N / (p − 1).
+    `predictions` has the probed vertex of each pair, in the order a·p + b.
+    """
+
+    polygons: Float[Array, " frequencies"]
+    simplex: Float[Array, ""]
+    predictions: Float[Array, "pairs frequencies 2"]
+
+    def __repr__(self) -> str:
+        return show("Polygons", polygons=self.polygons, simplex=self.simplex)
+
+
+def cosine_fit(logits: ArrayLike) -> CosineFit:
+    """Least squares on the logits of all pairs, each less its mean over the answers c.
+
+    Example:
+        >>> import rjax
+        >>> logits = rjax.processes.srrmod(11, (2, 5), amplitudes=[1, 3]).word_logits(3)
+        >>> print(rjax.stats.cosine_fit(logits).key_frequencies())
+        [5 2]
+    """
+    rows, p = _table("logits", logits)
+    if rows.shape[1] != p:
+        raise ValueError(f"logits must have {p} answers for each pair, not {rows.shape[1]}")
+    return _cosine_fit(rows)
+
+
+def polygon_probe(
+    activations: ArrayLike, *, ridge: ArrayLike = RIDGE, key: Array | None = None
+) -> Polygons:
+    """Does a layer hold a + b as a few polygons, or as the whole simplex? Options as for `probe`."""
+    rows, p = _table("activations", activations)
+    pairs = _pairs(p)
+    vertices = _waves(p)[pairs.sum(1) % p]
+    # Scaled alike, the waves are one-hot vectors in a rotated basis, which leaves R² as it is.
+    scales = np.where(2 * np.arange(1, p // 2 + 1) == p, 0.5**0.5, 1)
+    scaled = (vertices * scales[:, None]).reshape(p * p, -1).astype(rows.dtype)
+    fit = linear_probe(rows, scaled, pairs, ridge=ridge, key=key)
+    predictions = fit.predictions.reshape(vertices.shape) / scales[:, None].astype(rows.dtype)
+    errors = ((predictions - vertices.astype(rows.dtype)) ** 2).sum(2).mean(0)
+    return Polygons(1 - errors, fit.r2, predictions)
+
+
+def frequency_blocks(
+    routing: Routing, x: ArrayLike, y: ArrayLike
+) -> Float[Array, "frequencies frequencies"]:
+    """Entry [ω − 1, ν − 1] is the share of (σRτ)² that goes from frequency ω of X to ν of Y.
+
+    `x` and `y` are the tables that were routed. The modes are projected on the waves of a, b,
+    a + b and a − b. The trace is the share that keeps its frequency; what the sum lacks of 1 lies
+    in products of different frequencies.
+    """
+    if not isinstance(routing, Routing):
+        raise ValueError(f"routing must be the result of route, not {type(routing).__name__}")
+    (inputs, p), (outputs, other) = _flat("x", x), _flat("y", y)
+    if other != p:
+        raise ValueError(f"y has {other}² pairs, but x has {p}²")
+    scores = routing.scores(x=inputs, y=outputs)
+    return _blocks(scores.u, routing.sigma[:, None] * routing.R * routing.tau, scores.v)
+
+
+@jax.jit
+def _cosine_fit(rows: Array) -> CosineFit:
+    p = rows.shape[1]
+    centred = rows - rows.mean(1, keepdims=True)
+    answers = (_pairs(p).sum(1)[:, None] - jnp.arange(p)) % p
+    by_distance = jnp.take_along_axis(centred, answers, 1).mean(0)
+    cosines = _waves(p)[..., 0].astype(rows.dtype)
+    power = (cosines**2).mean(0)
+    amplitudes = matmul(by_distance, cosines) / p / power
+    return CosineFit(amplitudes, amplitudes**2 * power / linalg.nonzero((centred**2).mean()))
+
+
+@jax.jit
+def _blocks(u: Array, core: Array, v: Array) -> Array:
+    p = math.isqrt(len(u))
+    a, b = _pairs(p).T
+    waves = np.concatenate([_waves(p)[term % p] for term in (a, b, a + b, a - b)], 2)
+    if p % 2 == 0:
+        waves[:, -1, 6] = 0  # at ω = p/2, a − b is a + b again
+    norms = np.linalg.norm(waves, axis=0)
+    basis = (waves / np.where(norms > 0, norms, 1)).reshape(len(u), -1).T.astype(u.dtype)
+    left = matmul(u, core)
+    between = matmul(matmul(basis, left), matmul(basis, v).T).reshape(norms.shape * 2)
+    total = (matmul(left.T, left) * matmul(v.T, v)).sum()
+    return (between**2).sum((1, 3)) / linalg.nonzero(total)
+
+
+def _table(name: str, data: Any) -> tuple[Array, int]:
+    rows, p = _flat(name, data)
+    return last_rows(name, rows, 1), p
+
+
+def _flat(name: str, data: Any) -> tuple[Array | np.ndarray, int]:
+    array = as_array(name, data)
+    is_square = array.ndim == 2 or (array.ndim == 3 and array.shape[1] in (1, len(array)))
+    pairs = math.prod(array.shape[:-1])
+    if not is_square or math.isqrt(pairs) ** 2 != pairs or pairs < 4:
+        raise ValueError(
+            f"{name} must cover every pair, as (p, p, width) or (p², width), not {array.shape}"
+        )
+    return array.reshape(pairs, -1), math.isqrt(pairs)
+
+
+def _pairs(p: int) -> np.ndarray:
+    return np.indices((p, p)).reshape(2, -1).T
+
+
+def _waves(p: int) -> np.ndarray:
+    """[n, ω − 1] is (cos, sin)(2π ω n / p), with exact zeros."""
+    angles = 2 * np.pi * (np.outer(np.arange(p), np.arange(1, p // 2 + 1)) % p) / p
+    return np.stack([np.cos(angles), np.sin(angles)], 2).round(15)

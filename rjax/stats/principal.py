@@ -1,0 +1,76 @@
+"""Principal component analysis."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.kernels.dot import Linear
+from rjax.kernels.rows import checked_rows
+from rjax.numerics import linalg
+from rjax.numerics.arguments import compute_dtype
+from rjax.numerics.checks import Valid, require_count
+from rjax.numerics.control import nan_unless
+from rjax.numerics.display import show
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing.problem import aligned_views, checked_weights, normalize
+from rjax.solvers.svd import top_triplets
+from rjax.stats.regression import centre
+
+
+@pytree
+class PCA:
+    """`directions` are unit columns, each with its largest entry positive; zeros above the rank.
+
+    `shares` are the `variances` over that of all columns.
+    """
+
+    variances: Float[Array, " k"]
+    shares: Float[Array, " k"]
+    directions: Float[Array, "d k"]
+    mean: Float[Array, " d"]
+
+    def __repr__(self) -> str:
+        return show("PCA", variances=self.variances, shares=self.shares)
+
+    def scores(self, rows: ArrayLike) -> Float[Array, "n k"]:
+        """The coordinates of any rows."""
+        checked, valid = checked_rows("rows", rows, Linear())
+        if checked.shape[1] != len(self.mean):
+            raise ValueError(f"rows has {checked.shape[1]} columns, not {len(self.mean)}")
+        return nan_unless(valid, matmul(checked - self.mean, self.directions))
+
+
+def pca(rows: ArrayLike, *, k: int = 8, weights: ArrayLike | None = None) -> PCA:
+    """The k directions in which (N, d) rows vary most. Variances divide by N.
+
+    Example:
+        >>> import rjax
+        >>> print(rjax.stats.pca([[2, 0], [-2, 0], [0, 1], [0, -1]], k=3).variances)
+        [2.  0.5 0. ]
+    """
+    view = aligned_views({"rows": rows})["rows"]
+    dtype = compute_dtype(view)
+    checked, valid = checked_rows("rows", view, Linear())
+    shares, weights_valid = checked_weights(weights, len(view), dtype)
+    return _pca(checked.astype(dtype), shares, valid & weights_valid, require_count("k", k))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _pca(rows: Array, weights: Array | None, valid: Valid, count: int) -> PCA:
+    shares = normalize(jnp.ones(len(rows)) if weights is None else weights, rows.dtype)
+    assert shares is not None
+    centred = centre(rows, shares)
+    covariance = matmul(centred.T * shares, centred)
+    total, kept = jnp.trace(covariance), min(count, rows.shape[1])
+    floor = jnp.asarray(4 * linalg.epsilon(rows.dtype), rows.dtype)
+    vectors, values, _ = top_triplets(covariance / linalg.nonzero(total), floor, kept)
+    signs = jnp.sign(vectors[jnp.abs(vectors).argmax(0), jnp.arange(kept)])
+    values = jnp.pad(values[:kept], (0, count - kept))
+    directions = jnp.pad(vectors * signs, ((0, 0), (0, count - kept)))
+    result = PCA(values * total, values, directions, rows[0] - centred[0])
+    return nan_unless(valid & jnp.isfinite(total), result)
