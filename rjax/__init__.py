@@ -25,6 +25,10 @@ from rjax.stats.validate import Validation, validate
 
 if TYPE_CHECKING:
     from rjax import models
+    from rjax.workflows.modular_addition import ModularAddition
+    from rjax.workflows.next_token import train_on_process
+    from rjax.workflows.probe_model import probe_model
+    from rjax.workflows.route_model import model_views, route_model
 
 __all__ = [
     "CCA",
@@ -39,6 +43,7 @@ __all__ = [
     "Kernel",
     "Linear",
     "Matern",
+    "ModularAddition",
     "Nystrom",
     "Polynomial",
     "Relative",
@@ -56,21 +61,40 @@ __all__ = [
     "gram",
     "load",
     "mechanics",
+    "model_views",
     "models",
     "observe",
     "plot",
+    "probe_model",
     "processes",
     "route",
     "route_grams",
+    "route_model",
     "save",
     "stats",
+    "train_on_process",
     "validate",
     "whiten",
 ]
 
 
+# Flax takes a second to load, so these wait until they are used.
+_WORKFLOWS = {
+    "ModularAddition": "modular_addition",
+    "model_views": "route_model",
+    "probe_model": "probe_model",
+    "route_model": "route_model",
+    "train_on_process": "next_token",
+}
+
+
 def __getattr__(name: str) -> Any:
-    """Flax takes a second to load, so `models` waits until it is used."""
     if name == "models":
         return importlib.import_module("rjax.models")
+    if name in _WORKFLOWS:
+        return getattr(importlib.import_module(f"rjax.workflows.{_WORKFLOWS[name]}"), name)
     raise AttributeError(f"module 'rjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -12,8 +12,7 @@ from rjax.cli import terminal
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 from rjax.routing.plan import DEFAULT_LANDMARKS
 from rjax.solvers.ridge import Relative
-from rjax.workflows.demo import run_demo
-from rjax.workflows.route_file import route_file
+from rjax.workflows.route_file import require_writable, route_file, write_report
 from rjax.workflows.settings import KERNELS, Settings
 
 MOST_MODES = 512
@@ -86,10 +85,20 @@ def route(
 
 
 @app.command()
-def demo(out: Out = Path("rjax-demo")) -> None:
-    """Write a report on a small built-in network. Downloads nothing."""
+def demo(
+    name: Annotated[
+        Literal["grokking", "mess3"], Argument(help="Modular addition, or the belief fractal.")
+    ] = "grokking",
+    out: Out = Path("rjax-demo"),
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses the network and data.")] = 0,
+) -> None:
+    """Train a small network, route it, and write a report. It takes about a minute."""
     with terminal.working() as progress:
-        report = run_demo(out, progress=progress)
+        require_writable(out)
+        from rjax.workflows import demos  # it loads Flax, which `route` does without
+
+        report = demos.DEMOS[name](seed, progress)
+        write_report(report, out, progress)
     terminal.show(report, out)
 
 

@@ -14,7 +14,7 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from rjax.report.content import Layer, Report
+from rjax.report.content import BeliefGeometry, Grokking, Layer, Report
 from rjax.workflows.route_arrays import Progress
 from rjax.workflows.route_file import DOCUMENT, PAGE
 
@@ -29,11 +29,11 @@ def working() -> Iterator[Progress]:
     try:
         if console.is_terminal:
             with Bar(*columns, console=console, transient=True) as bar:
-                task = bar.add_task("Reading and checking the arrays", total=None)
+                task = bar.add_task("Starting", total=None)
                 yield lambda stage: bar.update(task, description=_printable(stage))
         else:
             yield lambda stage: console.print(_printable(stage), soft_wrap=True)
-    except (ValueError, OSError, MemoryError, JaxRuntimeError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError, JaxRuntimeError) as error:
         message = " ".join(str(error).split()) or "out of memory"
         console.print(f"error: {_printable(message)}", style="red", soft_wrap=True)
         raise typer.Exit(1) from error
@@ -41,7 +41,9 @@ def working() -> Iterator[Progress]:
 
 def show(report: Report, out: Path) -> None:
     console = _console(stderr=False)
-    for layer in report.layers:
+    if report.findings is not None:
+        console.print(_findings(report.findings))
+    for layer in [] if isinstance(report.findings, Grokking) else report.layers:
         title = f"{report.settings['x']} -> {layer.name} -> {report.settings['y']}"
         console.print(_printable(title), style="bold")
         console.print(_table(layer))
@@ -50,6 +52,32 @@ def show(report: Report, out: Path) -> None:
                 Text.assemble(("warning: ", "yellow"), _printable(warning)), soft_wrap=True
             )
     console.print(_printable(f"Wrote {out / PAGE} and {out / DOCUMENT}"), soft_wrap=True)
+
+
+def _findings(found: Grokking | BeliefGeometry) -> Table:
+    if isinstance(found, Grokking):
+        keys = np.sort(found.cosines.key_frequencies())
+        title = f"Key frequencies: {', '.join(map(str, keys))}"
+        headings = ["network", "same-frequency share", "polygon R2", "simplex R2"]
+        rows = [
+            (
+                c.name,
+                c.same_frequency_share,
+                c.polygons.polygons[keys - 1].mean(),
+                c.polygons.simplex,
+            )
+            for c in found.circuits
+        ]
+    else:
+        probes = found.probes
+        title = f"Held-out R2 for the beliefs; the last three tokens give {probes.ngram:.3f}"
+        headings = ["layer", "trained", "untrained", "decoy", "shuffled"]
+        scores = probes.r2, probes.untrained, probes.decoy, probes.shuffled
+        rows = list(zip(probes.layers, *scores, strict=True))
+    table = Table(*headings, box=box.SIMPLE_HEAD, title=title, title_style="bold")
+    for name, *values in rows:
+        table.add_row(name, *(f"{float(value):z.3f}" for value in values))
+    return table
 
 
 def _table(layer: Layer) -> Table:

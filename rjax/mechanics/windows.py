@@ -41,8 +41,12 @@ class Series(NamedTuple):
     def default_kernel(self, length: int) -> BaseKernel:
         if self.alphabet is None:
             return RBF()
-        words = len(self.alphabet) ** (length * self.values.shape[1])
-        return Delta(len(self.alphabet)) if words <= _MOST_COUNTED_WORDS else Hamming()
+        return window_kernel(len(self.alphabet), length * self.values.shape[1])
+
+
+def window_kernel(symbols: int, length: int) -> BaseKernel:
+    """Whole words where they are few enough to count, and else their likeness."""
+    return Delta(symbols) if symbols**length <= _MOST_COUNTED_WORDS else Hamming()
 
 
 def is_process(source: Any) -> bool:

@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from rjax.stats import CosineFit, Polygons, Probes
 from rjax.stats.validate import Validation
 
 TOP_ROWS = 50
@@ -33,6 +36,44 @@ class Layer(NamedTuple):
     decoder_rows: list[Extremes]
 
 
+class Curves(NamedTuple):
+    """The log of one training run."""
+
+    steps: np.ndarray
+    history: dict[str, np.ndarray]
+    optimum: float | None
+
+
+class Circuit(NamedTuple):
+    """One network that adds modulo p. `blocks` is from `frequency_blocks`."""
+
+    name: str
+    polygons: Polygons
+    blocks: np.ndarray
+
+    @property
+    def same_frequency_share(self) -> float:
+        return float(np.trace(self.blocks))
+
+
+class Grokking(NamedTuple):
+    p: int
+    curves: Curves
+    cosines: CosineFit
+    circuits: list[Circuit]
+
+
+class BeliefGeometry(NamedTuple):
+    """`beliefs` are true, as rows; `probed` has them as read from `layer` of each network."""
+
+    curves: Curves
+    probes: Probes
+    layer: str
+    beliefs: np.ndarray
+    probed: dict[str, np.ndarray]
+
+
 class Report(NamedTuple):
     settings: dict[str, Any]
     layers: list[Layer]
+    findings: Grokking | BeliefGeometry | None = None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from rjax.report.content import Layer, Report
+from rjax.report.content import BeliefGeometry, Grokking, Layer, Report
 
 FORMAT = 1
 
@@ -17,6 +17,8 @@ def to_json(report: Report) -> str:
         "settings": report.settings,
         "layers": [_layer(layer) for layer in report.layers],
     }
+    if report.findings is not None:
+        document["findings"] = _findings(report.findings)
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
@@ -48,6 +50,28 @@ def _layer(layer: Layer) -> dict[str, Any]:
             )
             | {"bandwidth": _plain(routing.kernels[name].bandwidth)}
             for name in ("x", "h", "y")
+        },
+    }
+
+
+def _findings(found: Grokking | BeliefGeometry) -> dict[str, Any]:
+    history = {name: _plain(log) for name, log in found.curves.history.items()}
+    training = _fields(found.curves, "steps", "optimum") | history
+    if isinstance(found, BeliefGeometry):
+        probes = _fields(
+            found.probes, "r2", "untrained", "shuffled", "decoy", "ngram", "next_token"
+        )
+        for name in ("beyond", "untrained_beyond"):
+            probes[name] = {k: _plain(v) for k, v in getattr(found.probes, name).items()}
+        return {"training": training, "probes": {"layers": found.probes.layers} | probes}
+    return {
+        "training": training,
+        "key_frequencies": found.cosines.key_frequencies().tolist(),
+        "cosines": _fields(found.cosines, "amplitudes", "shares"),
+        "networks": {
+            circuit.name: _fields(circuit, "same_frequency_share", "blocks")
+            | _fields(circuit.polygons, "polygons", "simplex")
+            for circuit in found.circuits
         },
     }
 

@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rjax.report import figures
-from rjax.report.content import TOP_ROWS, Layer, Report
+from rjax.report import figures, networks
+from rjax.report.content import TOP_ROWS, BeliefGeometry, Grokking, Layer, Report
 from rjax.stats.evaluate import SIGNIFICANCE
 
 _LONGEST_TEXT = 60
@@ -30,12 +30,50 @@ def to_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "visible": _visible}
-    return environment.get_template("report.html").render(
+    template, parts = "report.html", {}
+    if isinstance(report.findings, Grokking):
+        template, parts = "grokking.html", _present_grokking(report.findings)
+    elif isinstance(report.findings, BeliefGeometry):
+        template, parts = "beliefs.html", _present_beliefs(report.findings)
+    shown = [] if isinstance(report.findings, Grokking) else report.layers
+    return environment.get_template(template).render(
         settings=report.settings,
-        layers=[_present(layer) for layer in report.layers],
+        findings=report.findings,
+        warnings=[warning for layer in report.layers for warning in layer.warnings],
+        layers=[_present(layer) for layer in shown],
         level=SIGNIFICANCE,
         top_rows=TOP_ROWS,
+        **parts,
     )
+
+
+def _present_grokking(found: Grokking) -> dict[str, Any]:
+    keys = found.cosines.key_frequencies()
+    return {
+        "keys": np.sort(keys),
+        "explained": np.asarray(found.cosines.shares)[keys - 1].sum(),
+        "training": _image(lambda axes: networks.draw_accuracy(axes, found.curves), 3),
+        "cosines": _image(lambda axes: networks.draw_cosines(axes, found.cosines), 3),
+        "polygons": _figure(
+            lambda figure: networks.draw_polygons(figure, found.p, np.sort(keys), found.circuits),
+            11,
+            4.2,
+        ),
+        "scores": _figure(
+            lambda figure: networks.draw_polygon_scores(figure.add_subplot(), found.circuits),
+            11,
+            2.6,
+        ),
+        "blocks": _figure(lambda figure: networks.draw_blocks(figure, found.circuits), 11, 4.6),
+    }
+
+
+def _present_beliefs(found: BeliefGeometry) -> dict[str, Any]:
+    return {
+        "training": _image(lambda axes: networks.draw_loss(axes, found.curves), 3.6),
+        "controls": _image(lambda axes: networks.draw_probes(axes, found.probes), 3.6),
+        "fractals": _figure(lambda figure: networks.draw_beliefs(figure, found), 11, 3.7),
+    }
 
 
 def _present(layer: Layer) -> dict[str, Any]:
@@ -68,12 +106,16 @@ def _present(layer: Layer) -> dict[str, Any]:
 
 
 def _image(draw: Callable[[Axes], None], height: float) -> str:
+    return _figure(lambda figure: draw(figure.add_subplot()), 5.6, height)
+
+
+def _figure(draw: Callable[[Figure], None], width: float, height: float) -> str:
     """A figure as the address of an SVG image, the same from run to run."""
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "rjax", "text.usetex": False}):
-        figure = Figure(figsize=(5.6, height), layout="constrained")
-        draw(figure.add_subplot())
-        figure.savefig(svg, format="svg", metadata={"Date": None})
+        figure = Figure(figsize=(width, height), layout="constrained")
+        draw(figure)
+        figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 

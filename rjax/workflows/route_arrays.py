@@ -11,7 +11,7 @@ from rjax.report.content import Layer, Report
 from rjax.routing.diagnostics import ConvergenceWarning
 from rjax.stats.evaluate import PERMUTATIONS
 from rjax.stats.groups import FEWEST_GROUPS
-from rjax.stats.validate import validate
+from rjax.stats.validate import Validation, validate
 from rjax.workflows import advice
 from rjax.workflows.dataset import Dataset, assemble
 from rjax.workflows.examples import extremes
@@ -57,6 +57,10 @@ def _route_layer(
             method=settings.method,
             key=jax.random.key(settings.seed),
         )
+    return describe_layer(name, validation, data, notes)
+
+
+def describe_layer(name: str, validation: Validation, data: Dataset, notes: list[str]) -> Layer:
     scores = validation.routing.scores(h=data.views[name])
     notes = list(dict.fromkeys([*advice.about_result(validation), *notes]))
     return Layer(name, validation, notes, extremes(scores.w, data), extremes(scores.w_tilde, data))
