@@ -46,7 +46,7 @@ def peer_jobs(mess3: processes.HMM, keys: Array) -> dict[str, Callable[[], Any]]
         drawn = np.vstack([learner.sample(LENGTH)[0] for _ in keys])
         return learner.score(drawn, [LENGTH] * len(keys))  # the forward pass alone
 
-    model = CategoricalHMM(3, 1, 3)
+    model: Any = CategoricalHMM(3, 1, 3)
     parts = jax.tree.map(jax.numpy.asarray, (mess3.start, moves, emissions[:, None]))
     params, _ = model.initialize(
         initial_probs=parts[0], transition_matrix=parts[1], emission_probs=parts[2]

@@ -28,7 +28,7 @@ def stored_config(kind: Any, directory: Path | str) -> Any:
 def command(
     presets: dict[str, Any], run: Callable[..., Any], description: str | None
 ) -> typer.Typer:
-    """An option for each field of the config. The first preset is the default; the rest are flags."""
+    """An option for each field of a config. The first preset is the default; others are flags."""
     (_, default), *others = presets.items()
 
     def main(out: Path, **given: Any) -> None:

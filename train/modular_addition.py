@@ -7,6 +7,7 @@ minute or two on a CPU, and --quick only shows that the recipe runs.
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from flax import nnx
 
@@ -34,7 +35,11 @@ class Config:
         return rjax.ModularAddition(self.p, train_share=self.train_share, seed=self.split_seed)
 
     def build(self, rngs: nnx.Rngs) -> models.Transformer:
-        sizes = {"heads": self.heads, "width": self.width, "mlp_width": self.mlp_width}
+        sizes: dict[str, Any] = {
+            "heads": self.heads,
+            "width": self.width,
+            "mlp_width": self.mlp_width,
+        }
         return models.Transformer(
             self.p, 2, depth=1, layer_norm=False, bias=False, rngs=rngs, **sizes
         )

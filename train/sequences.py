@@ -15,7 +15,6 @@ import rjax
 from rjax import models
 from rjax.io.arrays import open_arrays
 from rjax.processes import Process
-from rjax.workflows.next_token import warmed_adamw
 from train.command import settings_of, stored_config
 
 
@@ -42,7 +41,7 @@ class SequenceConfig:
         raise NotImplementedError
 
     def builder(self, symbols: int) -> Callable[[nnx.Rngs], Any]:
-        sizes = {"depth": self.depth, "width": self.width}
+        sizes: dict[str, Any] = {"depth": self.depth, "width": self.width}
         if self.model == "gru":
             return lambda rngs: models.GRU(symbols, rngs=rngs, **sizes)
         return lambda rngs: models.Transformer(
@@ -78,8 +77,9 @@ class SequenceConfig:
         return {name: source.read(name) for name in (*required, *source.names)}
 
     def digest(self) -> str | None:
-        arrays = self.arrays()
-        return arrays and hashlib.sha256(b"".join(a.tobytes() for a in arrays.values())).hexdigest()
+        if (arrays := self.arrays()) is None:
+            return None
+        return hashlib.sha256(b"".join(a.tobytes() for a in arrays.values())).hexdigest()
 
 
 def run(config: SequenceConfig, out: Path | str, *, progress: Callable | None = None) -> models.Run:
@@ -90,16 +90,17 @@ def run(config: SequenceConfig, out: Path | str, *, progress: Callable | None = 
         length=config.length,
         steps=config.steps,
         batch=config.batch,
-        optimizer=warmed_adamw(config.learning_rate, config.steps),
+        learning_rate=config.learning_rate,
         seeds=config.seeds,
         log_every=config.log_every,
         checkpoint_every=config.checkpoint_every,
         directory=out,
-        settings=settings_of(config) | {"matrices": config.digest()},
+        settings=settings_of(config) | {"symbols": process.symbols, "matrices": config.digest()},
         progress=progress,
     )
 
 
 def load(kind: Any, directory: Path | str) -> tuple[Any, models.Run]:
     config = stored_config(kind, directory)
-    return config, models.load_run(directory, config.builder(config.distribution().symbols))
+    symbols = models.load_settings(directory)["symbols"]  # the file of matrices may have moved
+    return config, models.load_run(directory, config.builder(symbols))

@@ -1,6 +1,6 @@
 """The spectrum of the past and the future, and what follows from it."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -84,7 +84,7 @@ class PastFuture:
             pasts = self.pasts
         elif self.alphabet is not None:
             pasts = encode(np.array(self.alphabet), pasts)
-        return self.strengths * self.pair.scores(a=pasts).a
+        return self.strengths * cast(Array, self.pair.scores(a=pasts).a)
 
     @property
     def _noise(self) -> float:

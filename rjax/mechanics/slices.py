@@ -1,6 +1,7 @@
 """Routing across two moments: past → state → later state → future."""
 
-from typing import Any
+import dataclasses
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -122,8 +123,8 @@ def _of_hmm(
             (past, future), (before, after.T * joint.sum(0)), _window_kernels(kernel), strict=True
         )
     )
-    first, second = (pair.scores(b=labels).b for pair in (encoder, decoder))
-    routing = host_matmul(host_matmul(first.T, joint), second)  # pyright: ignore[reportOptionalMemberAccess]
+    first, second = _state_modes(encoder, labels), _state_modes(decoder, labels)
+    routing = host_matmul(host_matmul(first.T, joint), second)
     return TwoSlice(routing, jnp.asarray(transition), encoder, decoder)
 
 
@@ -144,7 +145,8 @@ def _of_series(
             source, past=past, future=future, kernel=kernel, ridge=ridge, **options
         )
         pasts = (series.windows(starts + shift, past) for shift in (0, lag))
-        first, second = (spectrum.strengths * spectrum.pair.scores(a=rows).a for rows in pasts)
+        in_places = dataclasses.replace(spectrum, alphabet=None)  # as the windows already are
+        first, second = map(in_places.states, pasts)
         classes = None
     else:
         first, second, classes = _given_states(states, series, starts + past, sequences, lag)
@@ -159,8 +161,8 @@ def _of_series(
             outer, (first, second), _window_kernels(kernel), strict=True
         )
     )
-    w, w_tilde = encoder.scores(b=first).b, decoder.scores(b=second).b
-    routing = matmul(w.T, w_tilde) / len(starts)  # pyright: ignore[reportOptionalMemberAccess, reportArgumentType]
+    w, w_tilde = _state_modes(encoder, first), _state_modes(decoder, second)
+    routing = matmul(w.T, w_tilde) / len(starts)
     return TwoSlice(routing, _transition(first, second, classes), encoder, decoder)
 
 
@@ -188,6 +190,10 @@ def _transition(first: Any, second: Any, classes: int | None) -> Array:
     first, second = (jnp.asarray(state - state.mean(0)) for state in (first, second))
     root = whitening(linalg.symmetrize(matmul(first.T, first))).matrix
     return matmul(root, matmul(matmul(first, root).T, second))
+
+
+def _state_modes(pair: CCA, states: Any) -> Array:
+    return cast(Array, pair.scores(b=states).b)
 
 
 def _window_kernels(kernel: Any) -> list[Any]:

@@ -81,8 +81,8 @@ def decay(
         return None if values[0] is None else jnp.stack(values)
 
     steps = jnp.asarray(np.array(gaps))
-    rates = _rates(steps, stacked("strengths"))
-    return Decay(steps, *map(stacked, ("sigma", "held_out", "p_values", "converged")), rates)
+    fields = {name: stacked(name) for name in ("sigma", "held_out", "p_values", "converged")}
+    return Decay(gaps=steps, rates=_rates(steps, stacked("strengths")), **fields)
 
 
 def weighted_pair(

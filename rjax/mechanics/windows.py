@@ -31,7 +31,7 @@ class Series(NamedTuple):
         starts = steps[steps + span <= np.cumsum(self.lengths)[sequences]]
         if len(starts) < 4 * span:
             raise ValueError(
-                f"the series has {len(starts)} windows of {span} steps; it needs at least {4 * span}"
+                f"the series has {len(starts)} windows of {span} steps, and needs {4 * span}"
             )
         return starts, sequences[starts]
 

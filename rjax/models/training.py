@@ -165,7 +165,7 @@ def _compile(
         if len(seeds) > 1:
             return jax.vmap(one_seed, (0, 0, None))(state, seeds, numbers)
         # A batch of one would make XLA choose its slower batched kernels.
-        alone = one_seed(*jax.tree.map(lambda leaf: leaf[0], (state, seeds)), numbers)
+        alone = one_seed(jax.tree.map(lambda leaf: leaf[0], state), seeds[0], numbers)
         return jax.tree.map(lambda leaf: leaf[None], alone)
 
     return advance

@@ -12,7 +12,7 @@ def epsilon(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
     """The one matrix product of the library. Accelerators default to fewer bits than it needs."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 

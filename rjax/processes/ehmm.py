@@ -137,7 +137,8 @@ class EHMM:
 @jax.jit
 def _vectors(ehmm: EHMM, tokens: Array, valid: Valid) -> Array:
     def step(vector: Array, symbol: Array) -> tuple[Array, Array]:
-        return (ehmm.operators.apply(vector, symbol),) * 2
+        vector = ehmm.operators.apply(vector, symbol)
+        return vector, vector
 
     return nan_unless(valid, jnp.vstack([ehmm.start, lax.scan(step, ehmm.start, tokens)[1]]))
 

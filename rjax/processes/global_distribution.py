@@ -89,7 +89,8 @@ class GlobalDistribution(Process):
 
 def global_distribution(operators: Operators, start: Values, final: Values, length: Any) -> Process:
     length = require_words(operators.symbols, require_count("length", length), _MOST_WORDS)
-    return GlobalDistribution(operators, start, *_tables(operators, start, final, length), length)
+    endings, log_masses = _tables(operators, start, final, length)
+    return GlobalDistribution(operators, start, endings, log_masses, length)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -119,7 +119,7 @@ def identify(
 def _far_more_than(limit: int, keys: np.ndarray, tolerance: float) -> bool:
     """A quick look at some of the keys, to spare a search whose result would be too large."""
     cells = np.sort(_cells(keys[: 4 * limit], tolerance))
-    return np.count_nonzero(np.diff(cells)) > 1.5 * limit
+    return int(np.count_nonzero(np.diff(cells))) > 1.5 * limit
 
 
 def _cells(keys: np.ndarray, tolerance: float) -> np.ndarray:

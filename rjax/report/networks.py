@@ -1,5 +1,7 @@
 """Pictures of what a trained network holds."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
@@ -49,7 +51,7 @@ def draw_polygons(figure: Figure, p: int, frequencies: np.ndarray, circuits: lis
             colours = {"c": sums * frequency % p, "cmap": "hsv", "vmin": 0, "vmax": p}
             axes.scatter(*points.T, s=4, lw=0, rasterized=True, **colours)
             score = float(circuit.polygons.polygons[frequency - 1])
-            axes.set_title(f"ω = {frequency},  R² {score:z.2f}".replace("-", "−"), fontsize=10)
+            axes.set_title(f"ω = {frequency},  R² {score:z.3f}".replace("-", "−"), fontsize=10)
             axes.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect=1, xticks=[], yticks=[])
             axes.set_frame_on(False)
         row[0].set_ylabel(circuit.name, fontweight="bold")
@@ -88,7 +90,7 @@ def draw_beliefs(figure: Figure, found: BeliefGeometry) -> None:
     for axes, (title, cloud) in zip(figure.subplots(1, len(clouds)), clouds.items(), strict=True):
         axes.fill(*_CORNERS.T, fill=False, edgecolor=GREY, lw=0.8)
         colours = np.clip(found.beliefs, 0, 1) * [1, 0.8, 1]
-        axes.scatter(*(cloud @ _CORNERS).T, c=colours, s=1.2, lw=0, rasterized=True)
+        axes.scatter(*(cloud @ _CORNERS).T, c=colours, s=2, lw=0, rasterized=True)
         axes.set(title=title, xlim=(-0.08, 1.08), ylim=(-0.1, 0.96), aspect=1)
         axes.set_axis_off()
 
@@ -110,7 +112,7 @@ def draw_probes(axes: Axes, probes: Probes) -> None:
     _finish(axes, ncols=2)
 
 
-def _finish(axes: Axes, **placing: object) -> None:
+def _finish(axes: Axes, **placing: Any) -> None:
     axes.legend(frameon=False, fontsize=9, **placing)
     axes.spines[["top", "right"]].set_visible(False)
 

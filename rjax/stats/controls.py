@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from rjax.numerics.arguments import checked_key, checked_symbols
-from rjax.numerics.checks import Valid, require_count, require_scalar
+from rjax.numerics.checks import Valid, require_count
 from rjax.numerics.control import nan_unless
 from rjax.numerics.display import show
 from rjax.numerics.linalg import matmul
@@ -70,7 +70,7 @@ class _Setup(NamedTuple):
     controls: Array
     masks: Array
     folds: Folds
-    ridge: ArrayLike
+    ridge: ArrayLike | None
 
 
 def probe(
@@ -82,7 +82,7 @@ def probe(
     decoy: ArrayLike,
     next_token: ArrayLike,
     ngram: int = 3,
-    ridge: ArrayLike = regression.RIDGE,
+    ridge: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Probes:
     """How well linear maps read `targets` from each layer, beside every control.
@@ -100,7 +100,8 @@ def probe(
         next_token: The true distribution of the next symbol.
         ngram: The n-gram control sees each of this many last tokens, and the longest word of them
             that has at most 256 values.
-        ridge: Relative to the variance of each unit.
+        ridge: Relative to the variance of each unit. None is chosen for each target, from 1e-4 up,
+            on the fitted folds alone.
         key: Chooses the folds and the shuffle. None is a fixed key.
     """
     sequences = checked_sequences(tokens)
@@ -116,7 +117,7 @@ def probe(
     sequences, valid = checked_symbols(sequences, symbols)
     fold_key, shuffle_key = jax.random.split(checked_key(key))
     folds, enough = make_folds(sequences, positions, fold_key)
-    valid &= enough & require_scalar("ridge", ridge)
+    valid &= enough & regression.checked_ridge(ridge)
     setup, left = _prepare(*rows, sequences, folds, ridge, shuffle_key, ngram=ngram)
 
     def score(owner: str, layers: Layers) -> Array:
@@ -144,7 +145,7 @@ def _prepare(
     next_token: Array,
     tokens: Array,
     folds: Folds,
-    ridge: ArrayLike,
+    ridge: ArrayLike | None,
     key: Array,
     *,
     ngram: int,
@@ -184,11 +185,11 @@ def _score_layer(features: Array, setup: _Setup, left: Array) -> Array:
     features, columns = regression.standardize(features, folds.weights), jnp.hstack(groups)
 
     def errors(mask: Array) -> Array:
-        def fit(weights: Array) -> Array:
+        def fit(seen: Array) -> Array:
             both = jnp.hstack([features, columns])
-            rest = residuals(setup.controls * mask, both, weights, setup.ridge)
+            rest = residuals(setup.controls * mask, both, seen, setup.ridge)
             own, wanted = jnp.split(rest, [features.shape[1]], 1)
-            return residuals(own, wanted, weights, setup.ridge)
+            return residuals(own, wanted, seen, setup.ridge)
 
         return matmul(folds.weights, regression.across_folds(fit, folds) ** 2)
 

@@ -21,7 +21,7 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing.results import Routing
 from rjax.stats.prefixes import last_rows
-from rjax.stats.regression import RIDGE, linear_probe
+from rjax.stats.regression import linear_probe
 
 
 @pytree
@@ -74,9 +74,9 @@ def cosine_fit(logits: ArrayLike) -> CosineFit:
 
 
 def polygon_probe(
-    activations: ArrayLike, *, ridge: ArrayLike = RIDGE, key: Array | None = None
+    activations: ArrayLike, *, ridge: ArrayLike | None = None, key: Array | None = None
 ) -> Polygons:
-    """Does a layer hold a + b as a few polygons, or as the whole simplex? Options as for `probe`."""
+    """Does a layer hold a + b as a few polygons, or as the simplex? Options are as for `probe`."""
     rows, p = _table("activations", activations)
     pairs = _pairs(p)
     vertices = _waves(p)[pairs.sum(1) % p]

@@ -1,6 +1,7 @@
 """Linear probes, scored only on prefixes that they were not fitted to."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.checks import Valid, require_scalar
 from rjax.numerics.control import nan_unless
 from rjax.numerics.display import show
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
-from rjax.numerics.whitening import whitening
 from rjax.stats.prefixes import (
     FOLDS,
     Folds,
@@ -25,7 +25,7 @@ from rjax.stats.prefixes import (
     shared_positions,
 )
 
-RIDGE = 1e-4
+_RIDGES = np.logspace(-4, 4, 17)
 _NOISE = 64  # in units of ε: a column that varies less than this about its size is constant
 
 
@@ -49,7 +49,7 @@ def linear_probe(
     targets: ArrayLike,
     tokens: ArrayLike,
     *,
-    ridge: ArrayLike = RIDGE,
+    ridge: ArrayLike | None = None,
     key: Array | None = None,
 ) -> LinearProbe:
     """One probe, without the controls that `probe` adds. Arrays and options are as for `probe`."""
@@ -58,32 +58,70 @@ def linear_probe(
     folds, valid = make_folds(sequences, positions, key)
     features = last_rows("activations", activations, positions)
     columns = last_rows("targets", targets, positions)
-    result = _linear_probe(features, columns, folds, ridge, valid & require_scalar("ridge", ridge))
-    return LinearProbe(*result[:2], result[2].reshape(len(sequences), positions, -1))
+    valid &= checked_ridge(ridge)
+    r2, by_target, predictions = _linear_probe(features, columns, folds, ridge, valid)
+    return LinearProbe(r2, by_target, predictions.reshape(len(sequences), positions, -1))
 
 
-def held_out_residuals(features: Array, columns: Array, folds: Folds, ridge: ArrayLike) -> Array:
+def checked_ridge(ridge: ArrayLike | None) -> Valid:
+    return ridge is None or require_scalar("ridge", ridge)
+
+
+def held_out_residuals(
+    features: Array, columns: Array, folds: Folds, ridge: ArrayLike | None
+) -> Array:
     """`columns`, less their prediction from `features` by the other folds."""
     features = standardize(features, folds.weights)
-    return across_folds(lambda weights: residuals(features, columns, weights, ridge), folds)
+    return across_folds(lambda seen: residuals(features, columns, seen, ridge), folds)
 
 
 def across_folds(fit: Callable[[Array], Array], folds: Folds) -> Array:
-    """Each row of `fit(weights)`, from the call in which that row's fold had weight 0."""
+    """Each row of `fit(seen)`, from the call in which that row's fold was unseen.
+
+    `seen` has the weight of each row, in units of one prefix.
+    """
 
     def fill(fold: Array, result: Array) -> Array:
         unseen = folds.numbers == fold
-        weights = jnp.where(unseen, 0, folds.weights)
-        return jnp.where(unseen[:, None], fit(weights / weights.sum()), result)
+        seen = jnp.where(unseen, 0, folds.weights * folds.prefixes)
+        return jnp.where(unseen[:, None], fit(seen), result)
 
     return lax.fori_loop(0, FOLDS, fill, jnp.zeros_like(jax.eval_shape(fit, folds.weights)))
 
 
-def residuals(features: Array, columns: Array, weights: Array, ridge: ArrayLike) -> Array:
-    features, columns = centre(features, weights), centre(columns, weights)
-    weighted = (weights[:, None] * features).T
-    root = whitening(matmul(weighted, features), jnp.asarray(ridge, features.dtype)).matrix
-    return columns - matmul(features, matmul(root, matmul(root.T, matmul(weighted, columns))))
+def residuals(features: Array, columns: Array, seen: Array, ridge: ArrayLike | None) -> Array:
+    """Of a ridge regression fitted to the `seen` rows, on all rows."""
+    count = seen.sum()
+    features, columns = centre(features, seen), centre(columns, seen)
+    weighted = features.T * (seen / count)
+    covariance, cross = matmul(weighted, features), matmul(weighted, columns)
+    values, vectors = factorize.eigh(covariance)
+    values = jnp.maximum(values, 0)
+    if ridge is None:
+        moments = matmul(vectors.T, cross), matmul(seen / count, columns**2)
+        ridge = _best_ridges(values, *lax.stop_gradient(moments), count)
+
+    def solve(_: Any, right: Array) -> Array:
+        return matmul(vectors, matmul(vectors.T, right) / (values[:, None] + ridge))
+
+    coefficients = lax.custom_linear_solve(
+        lambda b: matmul(covariance, b) + ridge * b, cross, solve, symmetric=True
+    )
+    return columns - matmul(features, coefficients)
+
+
+def _best_ridges(values: Array, cross: Array, variances: Array, count: Array) -> Array:
+    """One for each column, by generalised cross-validation.
+
+    With one small ridge for all, a layer that holds little overfits and scores far below 0, which
+    would make the controls look worse than they are.
+    """
+    ridges = _RIDGES.astype(values.dtype)[:, None]
+    errors = variances - matmul((values + 2 * ridges) / (values + ridges) ** 2, cross**2)
+    errors = jnp.maximum(errors, 0) + _NOISE * linalg.epsilon(values.dtype) * variances
+    spare = count - 1 - (values / (values + ridges)).sum(1, keepdims=True)
+    scores = jnp.where(spare > 1, errors / spare**2, jnp.inf)
+    return jnp.asarray(ridges)[scores.argmin(0), 0]
 
 
 def centre(rows: Array, weights: Array) -> Array:
@@ -109,7 +147,7 @@ def explained(error: Array, variance: Array) -> Array:
 
 @jax.jit
 def _linear_probe(
-    features: Array, columns: Array, folds: Folds, ridge: ArrayLike, valid: Valid
+    features: Array, columns: Array, folds: Folds, ridge: ArrayLike | None, valid: Valid
 ) -> tuple[Array, Array, Array]:
     left = held_out_residuals(features, columns, folds, ridge)
     errors, spread = matmul(folds.weights, left**2), variances(columns, folds.weights)

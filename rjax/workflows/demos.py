@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rjax import models, processes, stats
@@ -93,7 +94,7 @@ def mess3(seed: int, progress: Progress) -> Report:
     for name, step in (("trained", None), ("untrained", 0)):
         hidden = next_token.activations_by_position(run.at(step), tokens, probes.layers, None)
         fit = stats.linear_probe(hidden[layer], beliefs, tokens)
-        probed[f"{name} network, R² {fit.r2:.3f}"] = np.asarray(fit.predictions).reshape(-1, 3)
+        probed[f"probed, {name} network"] = np.asarray(fit.predictions).reshape(-1, 3)
 
     progress(f"Routing past -> {layer} -> future")
     views = model_views(
@@ -130,6 +131,6 @@ def _curves(run: models.Run) -> Curves:
 
 def _untested(routing: Routing, rows: int) -> Validation:
     """A routing of every row that exists, which leaves none to test it on."""
-    unknown = [np.full(count, np.nan) for count in routing.R.shape]
-    untestable = [np.zeros(count, bool) for count in routing.R.shape]
-    return Validation(*unknown, *unknown, *untestable, routing, np.arange(rows), np.arange(0))  # pyright: ignore[reportArgumentType]
+    encoder, decoder = (jnp.full(count, np.nan) for count in routing.R.shape)
+    evidence = encoder, decoder, encoder, decoder, jnp.isfinite(encoder), jnp.isfinite(decoder)
+    return Validation(*evidence, routing, jnp.arange(rows), jnp.arange(0))

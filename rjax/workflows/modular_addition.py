@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from rjax import models
-from rjax.numerics.checks import require_count
+from rjax.numerics.checks import require_count, require_scalar
 
 
 class ModularAddition:
@@ -65,6 +65,8 @@ class ModularAddition:
             )
             return {"train_accuracy": score(model, self.train_rows)[1], **test}
 
+        require_scalar("learning_rate", learning_rate)
+        require_scalar("weight_decay", weight_decay, zero_ok=True)
         rate = optax.linear_schedule(0, learning_rate, 10)
         optimizer = optax.adamw(rate, b2=0.98, weight_decay=weight_decay)
         return models.train(
@@ -78,7 +80,7 @@ class ModularAddition:
         )
 
 
-def _options(model: Any) -> dict[str, bool]:
+def _options(model: Any) -> dict[str, Any]:
     return {"last_only": True} if isinstance(model, models.Transformer) else {}
 
 

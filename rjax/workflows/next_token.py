@@ -11,7 +11,8 @@ from flax import linen, nnx
 from jax import Array
 
 from rjax import models
-from rjax.numerics.checks import require_count
+from rjax.numerics.arguments import checked_symbols
+from rjax.numerics.checks import require_count, require_scalar
 from rjax.processes import EHMM, Process
 
 _DEFAULT_LENGTH = 24
@@ -24,6 +25,7 @@ def train_on_process(
     length: int,
     steps: int,
     batch: int = 64,
+    learning_rate: float = 3e-3,
     optimizer: optax.GradientTransformation | None = None,
     penalty: Callable[[Any, Array], Array] | None = None,
     **options: Any,
@@ -32,7 +34,7 @@ def train_on_process(
 
     Args:
         build: From `nnx.Rngs` to a model that reads `length` − 1 tokens and gives their logits.
-        optimizer: None is AdamW, warmed up to a rate of 3e-3 that then falls to 0.
+        optimizer: None is AdamW, warmed up to `learning_rate`, which then falls to 0.
         penalty: From the model and the tokens to a term, such as a routing quantity, that is added
             to the loss. The log then has "penalty" and "cross_entropy" too.
         options: Those of `models.train`.
@@ -67,14 +69,15 @@ def train_on_process(
         build,
         lambda key: sample_batch(process, key, batch, length),
         models.next_token_loss if penalty is None else penalized,
-        optimizer=optimizer or warmed_adamw(3e-3, require_count("steps", steps)),
+        optimizer=optimizer or _warmed_adamw(learning_rate, require_count("steps", steps)),
         steps=steps,
         optimum=float(process.optimal_loss(length).value[-logits.shape[1] :].mean()),
         **options,
     )
 
 
-def warmed_adamw(rate: float, steps: int) -> optax.GradientTransformation:
+def _warmed_adamw(rate: float, steps: int) -> optax.GradientTransformation:
+    require_scalar("learning_rate", rate)
     schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps)
     return optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=0.01))
 
@@ -101,6 +104,8 @@ def activations_by_position(
     model: Any, tokens: Array, layers: Sequence[str], variables: Any
 ) -> dict[str, Array]:
     """(sequences, positions, width) for each layer, where the last position has read all tokens."""
+    if isinstance(model, models.Transformer | models.GRU):
+        checked_symbols(tokens, model.embed.symbols)  # under `jit` this could only give NaN
     if isinstance(model, nnx.Module) and variables is None:
         found = _capture_nnx(*nnx.split(model), tokens, tuple(layers))
     elif isinstance(model, linen.Module):

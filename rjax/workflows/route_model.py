@@ -52,7 +52,7 @@ def model_views(
     """Draw sequences, run the model on them, and line up one layer with the tokens around it.
 
     Args:
-        model: A causal NNX model, or a Linen model with `variables`, with or without a BOS position.
+        model: A causal model, with or without a BOS position: NNX, or Linen with `variables`.
         layer: A name for `models.capture`.
         past, future: The lengths of the two windows.
         length: That of each sequence, futures included. None is a `Transformer`'s context plus

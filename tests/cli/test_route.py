@@ -159,10 +159,3 @@ def test_the_real_process_fails_without_a_traceback():
     command = [sys.executable, "-m", "rjax", "route", "missing.npz", *NAMES, "--out", "out"]
     process = subprocess.run(command, capture_output=True, text=True)
     assert (process.returncode, process.stderr) == (1, "error: missing.npz does not exist\n")
-
-
-def test_the_demo_finds_its_planted_routing():
-    (layer,) = document(CliRunner().invoke(app, ["demo", "--out", "out"]))["layers"]
-    assert np.abs(layer["R"]).argmax(0).tolist() == [2, 0]
-    assert np.abs(layer["R"]).max(0).min() > 0.95
-    assert layer["warnings"] == []

@@ -1,18 +1,16 @@
 """The page, in headless Chromium."""
 
 import base64
-import os
-import shutil
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 from rjax.report.figures import GREY
 from rjax.workflows.route_arrays import route_arrays
 from rjax.workflows.route_file import write_report
 from rjax.workflows.settings import Settings
 from tests import systems
+from tests.browser import opened
 
 MARKUP = ["<", "&", "&amp;", "</td>", "<script>alert(1)</script>", '"><img src=x onerror=alert(1)>']
 LAYER = "<i>h</i> $\\frac$ {{ 7*7 }}"
@@ -33,21 +31,10 @@ def report():
 
 @pytest.fixture(scope="module")
 def page(report, tmp_path_factory):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None and not os.environ.get("CI"):
-        pytest.skip("needs chromium on the PATH")
     out = tmp_path_factory.mktemp("report")
     write_report(report, out, lambda _: None)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        page = browser.new_page(offline=True)
-        page.events = []
-        page.on("request", lambda request: page.events.append(request.url))
-        for event in ("dialog", "pageerror", "console"):
-            page.on(event, lambda _, event=event: page.events.append(event))
-        page.goto((out / "report.html").as_uri())
+    with opened(out / "report.html") as page:
         yield page
-        browser.close()
 
 
 def svg(image):

@@ -19,11 +19,27 @@ def test_a_probe_is_cross_validated_least_squares():
     targets = features[:, :2] * [1, 3] + RNG.normal(size=(200, 2))
     split = PredefinedSplit(make_folds(tokens, 1, None)[0].numbers)
     wanted = cross_val_predict(LinearRegression(), features, targets, cv=split)
-    fit = linear_probe(features * [1e-3, 1e3, 1, 1, 1, 1] + 5, targets, tokens)
+    fit = linear_probe(features * [1e-3, 1e3, 1, 1, 1, 1] + 5, targets, tokens, ridge=1e-4)
     assert_allclose(fit.predictions[:, 0], wanted, atol=5e-3)
     errors = ((wanted - targets) ** 2).mean(0)
     assert_allclose(fit.r2_by_target, 1 - errors / targets.var(0), atol=1e-4)
     assert_allclose(fit.r2, 1 - errors.sum() / targets.var(0).sum(), atol=1e-4)
+
+
+def test_a_wide_layer_of_noise_scores_zero_and_not_far_below():
+    tokens, noise = np.arange(300)[:, None], RNG.normal(size=(300, 154))
+    assert linear_probe(noise[:, 4:], noise[:, :4], tokens, ridge=1e-4).r2 < -1
+    assert_allclose(linear_probe(noise[:, 4:], noise[:, :4], tokens).r2, 0, atol=0.05)
+
+
+def test_the_gradient_of_a_probe(x64):
+    tokens, (features, change) = np.arange(50)[:, None], RNG.normal(size=(2, 50, 3))
+    targets = features[:, :1] + RNG.normal(size=(50, 1))
+
+    def r2(step):
+        return linear_probe(features + step * change, targets, tokens).r2
+
+    assert_allclose(jax.grad(r2)(0.0), (r2(1e-6) - r2(-1e-6)) / 2e-6, rtol=1e-5)
 
 
 def test_memorising_prefixes_scores_nothing():
@@ -130,9 +146,8 @@ def test_polygons_against_the_simplex(p):
     found = polygon_probe(held)
     assert_allclose(found.polygons, np.isin(np.arange(1, 16), [3, 7]), atol=0.03)
     assert_allclose(found.simplex, 4 / (p - 1), atol=0.015)
-    assert_allclose(
-        found.simplex, linear_probe(held, np.eye(p)[pairs.sum(1) % p], pairs).r2, atol=1e-5
-    )
+    one_hot = linear_probe(held, np.eye(p)[pairs.sum(1) % p], pairs, ridge=0.1)
+    assert_allclose(polygon_probe(held, ridge=0.1).simplex, one_hot.r2, atol=1e-5)
 
 
 def test_frequency_blocks_of_a_planted_circuit():

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from rjax import processes
+from train import ehmm, hmm, modular_addition, two_mlps
+
+
+def invoke(recipe, out, *arguments):
+    return CliRunner().invoke(recipe.app, ["--quick", "--out", str(out), *map(str, arguments)])
+
+
+def finished(recipe, out, *arguments):
+    result = invoke(recipe, out, *arguments)
+    assert result.exit_code == 0, result.output
+    return recipe.load(out)
+
+
+def test_modular_addition_fits_and_can_be_extended(tmp_path):
+    config, run = finished(modular_addition, tmp_path, "--seeds", 1, "--seeds", 2)
+    assert (config.p, config.seeds) == (7, (1, 2))
+    assert (run.history["train_accuracy"][:, -1] == 1).all()
+    task = config.task()
+    right = task.capture(run.at(seed=2), ["logits"])["logits"].argmax(1) == task.sums
+    assert right[task.train_rows].all()
+    assert right[task.test_rows].mean() == pytest.approx(run.history["test_accuracy"][1, -1])
+
+    _, longer = finished(modular_addition, tmp_path, "--seeds", 1, "--seeds", 2, "--steps", 300)
+    assert longer.checkpoints == [0, 200, 300]
+    assert (
+        "with p 7, not 5"
+        in invoke(modular_addition, tmp_path, "--seeds", 1, "--seeds", 2, "--p", 5).output
+    )
+
+
+def test_an_hmm_from_a_file(tmp_path):
+    file = tmp_path / "process.npz"
+    np.savez(file, transitions=processes.golden_mean(0.2).transitions)
+    _, run = finished(hmm, tmp_path / "run", "--process", file)
+    assert run.history["loss"][0, -1] == pytest.approx(run.optimum, abs=0.02)
+    np.savez(file, transitions=processes.golden_mean(0.3).transitions)
+    assert "holds a run with matrices" in invoke(hmm, tmp_path / "run", "--process", file).output
+
+
+def test_an_ehmm_by_name(tmp_path):
+    options = "--model", "gru", "--normalization", "global", "--parameters", '{"seed": 3}'
+    config, run = finished(ehmm, tmp_path, *options)
+    assert config.ehmm().dimension == 7
+    assert run.optimum - 0.02 < run.history["loss"][0, -1] < run.history["loss"][0, 0] < np.log(3)
+
+
+def test_the_two_mlps(tmp_path):
+    _, runs = finished(two_mlps, tmp_path)
+    assert [run.model.logits.in_features for run in runs.values()] == [32, 8]
+    assert all(run.history["loss"][0, -1] < 0.25 for run in runs.values())  # y has variance 0.6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--process", "mess4"], "nor one of mess3"),
+        (["--process", "absent.npz"], "does not exist"),
+        (["--parameters", '{"beta": 1}'], "unexpected keyword argument 'beta'"),
+        (["--parameters", "{x"], "must be a JSON object"),
+        (["--parameters", '{"x": 2}'], "x must be finite, from 0 to 0.5"),
+        (["--steps", 0], "steps must be"),
+    ],
+)
+def test_bad_options_are_one_line_and_leave_nothing(tmp_path, arguments, message):
+    result = invoke(hmm, tmp_path / "run", *arguments)
+    assert result.exit_code == 1
+    assert message in result.output
+    assert not (tmp_path / "run").exists()
