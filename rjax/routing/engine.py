@@ -27,18 +27,23 @@ class Solution(NamedTuple):
 
 def solve(problem: Problem, inner: str, ranks: Mapping[str, int]) -> Solution:
     """The top `ranks[name]` modes of each named view against the view `inner`."""
-    guarded = tuple(
-        dataclasses.replace(view, rows=nan_gradient_unless(problem.valid, view.rows))
-        if jnp.issubdtype(view.rows.dtype, jnp.floating)
-        else view
-        for view in problem.views
-    )
-    problem = dataclasses.replace(problem, views=guarded)
+    problem = guarded(problem)
     kernels = fit_kernels(problem)
     solver = gram_fit.solve if problem.plan.is_dual else feature_fit.solve
     views, pairs = solver(problem, kernels, inner, ranks)
     pairs = {name: _spoil(pair, problem.valid) for name, pair in pairs.items()}
     return Solution(*nan_unless(problem.valid, (kernels, views)), pairs)
+
+
+def guarded(problem: Problem) -> Problem:
+    """If a traced value was bad, the gradient of every view is NaN, and never a plausible 0."""
+    views = tuple(
+        dataclasses.replace(view, rows=nan_gradient_unless(problem.valid, view.rows))
+        if jnp.issubdtype(view.rows.dtype, jnp.floating)
+        else view
+        for view in problem.views
+    )
+    return dataclasses.replace(problem, views=views)
 
 
 def _spoil(pair: SolvedPair, valid: Valid) -> SolvedPair:

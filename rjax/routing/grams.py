@@ -16,7 +16,7 @@ from rjax.kernels.fitted import FittedKernel
 from rjax.numerics import checks, linalg
 from rjax.numerics.arguments import compute_dtype
 from rjax.numerics.checks import Valid
-from rjax.numerics.control import nan_unless
+from rjax.numerics.control import nan_gradient_unless, nan_unless
 from rjax.routing import engine, gram_fit
 from rjax.routing import problem as problems
 from rjax.routing.diagnostics import announce
@@ -118,7 +118,7 @@ def _route_grams(
     rows, dtype = len(grams[0]), grams[0].dtype
     x, h, y = (
         gram_fit.Unwhitened(
-            linalg.symmetrize(matrix),
+            linalg.symmetrize(nan_gradient_unless(valid, matrix)),
             problems.concrete_ridge(ridge, rows, weights, dtype),
             problems.normalize(weights, dtype),
             varies=jnp.any(matrix != matrix[0, 0]),

@@ -117,6 +117,7 @@ def cross_covariance(
 
 @jax.jit
 def _whiten(problem: Problem) -> tuple[WhitenedView, Array]:
+    problem = engine.guarded(problem)
     (view,), kernels = problem.views, engine.fit_kernels(problem)
     kernel = kernels[view.name]
     if problem.plan.is_dual:

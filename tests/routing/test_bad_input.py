@@ -145,3 +145,14 @@ def test_the_first_bad_row_is_found_across_batches():
     rows = replaced(np.arange(10_001, dtype=np.float32), [9_000, 10_000], np.nan)
     with pytest.raises(ValueError, match="a has NaN or infinity in row 9000"):
         rjax.cca(rows, rows)
+
+
+def test_the_building_blocks_give_nan_gradients_for_a_traced_bad_value():
+    def strength(gram, ridge):
+        return rjax.route_grams(gram, gram, gram, k=1, ridge=ridge).sigma[0]
+
+    def dimension(rows, ridge):
+        return rjax.whiten(rows, kernel=rjax.Linear(), ridge=ridge).effective_dimension
+
+    assert np.isnan(jax.jit(jax.grad(strength))(X @ X.T, -1e-6)).all()
+    assert np.isnan(jax.jit(jax.grad(dimension))(X, -1e-6)).all()
