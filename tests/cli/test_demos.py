@@ -13,7 +13,9 @@ from tests.browser import opened
 def demo(folder, *arguments):
     """With XLA's optimiser on, as users run it: training is too slow without."""
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
-    command = [sys.executable, "-m", "rjax", "demo", *arguments, "--out", folder]
+    installed = os.environ.get("RJAX_COMMAND")
+    program = [installed] if installed else [sys.executable, "-m", "rjax"]
+    command = [*program, "demo", *arguments, "--out", folder]
     output = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
     return output.stdout, json.loads((folder / "routing.json").read_text())
 
