@@ -67,7 +67,8 @@ def run(config: Config, out: Path | str, *, progress: Callable | None = None) ->
 
 def load(directory: Path | str) -> tuple[Config, models.Run]:
     config = stored_config(Config, directory)
-    return config, models.load_run(directory, config.build)
+    stored = models.load_run(directory, config.build)
+    return dataclasses.replace(config, steps=stored.checkpoints[-1]), stored
 
 
 app = command({"full": Config(), "small": SMALL, "quick": QUICK}, run, __doc__)

@@ -1,7 +1,6 @@
 """What the recipes for HMMs and EHMMs share."""
 
 import dataclasses
-import hashlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
@@ -76,11 +75,6 @@ class SequenceConfig:
         source = open_arrays(Path(self.process))
         return {name: source.read(name) for name in (*required, *source.names)}
 
-    def digest(self) -> str | None:
-        if (arrays := self.arrays()) is None:
-            return None
-        return hashlib.sha256(b"".join(a.tobytes() for a in arrays.values())).hexdigest()
-
 
 def run(config: SequenceConfig, out: Path | str, *, progress: Callable | None = None) -> models.Run:
     process = config.distribution()
@@ -95,7 +89,7 @@ def run(config: SequenceConfig, out: Path | str, *, progress: Callable | None = 
         log_every=config.log_every,
         checkpoint_every=config.checkpoint_every,
         directory=out,
-        settings=settings_of(config) | {"symbols": process.symbols, "matrices": config.digest()},
+        settings=settings_of(config) | {"symbols": process.symbols},
         progress=progress,
     )
 

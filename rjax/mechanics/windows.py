@@ -57,6 +57,11 @@ def is_process(source: Any) -> bool:
 
 def as_series(name: str, source: Any, *, as_symbols: bool) -> Series:
     """Text is always read as symbols, and integers are if `as_symbols`."""
+    if isinstance(source, list | tuple) and any(isinstance(s, str) and len(s) > 1 for s in source):
+        raise ValueError(
+            f"{name} is a list of strings, which is ambiguous: pass [list(s) for s in {name}] if "
+            f"each is a sequence, or numpy.array({name}) if each is a symbol"
+        )
     several = isinstance(source, list | tuple) and source and np.ndim(source[0]) > 0
     parts = [_steps(name, part) for part in source] if several else [_steps(name, source)]
     if len({(part.shape[2], part.dtype.kind in "US") for part in parts}) > 1:

@@ -1,5 +1,6 @@
 """Reading and replacing the activations of a Flax model."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,7 +58,8 @@ def patch(
     """The model's output, with the outputs of some submodules replaced.
 
     `replace` maps a name to an array that broadcasts to the activation's shape, or to a function
-    from the activation to a new one. Gradients reach both.
+    from the activation to a new one. Gradients reach both. A submodule that is called
+    several times takes one replacement for all calls or, outside a scan, a tuple of them.
     """
     return _run(model, inputs, options, variables, [], replace)[0]
 
@@ -108,10 +110,17 @@ def _edit(name: str, replacement: Any, applied: set[str]) -> Callable[[Any], Any
                 f"{name} has shape {old.shape}, but its replacement has {new.shape}"
             ) from error
 
+    calls = itertools.count()
+
     def edit(value: Any) -> Any:
         applied.add(name)
-        return jax.tree.map(
-            fit, value, replacement(value) if callable(replacement) else replacement
-        )
+        new, call = replacement, next(calls)
+        if callable(new):
+            new = new(value)
+        elif isinstance(new, tuple) and not isinstance(value, tuple):
+            if call >= len(new):
+                raise ValueError(f"{name} is called more often than its {len(new)} replacements")
+            new = new[call]
+        return jax.tree.map(fit, value, new)
 
     return edit

@@ -34,7 +34,7 @@ def run(
     fresh = {collection: tree for collection, tree in variables.items() if collection != _SOWN}
     # `nn.jit` keys its cache on the mutable collections, but not on interceptors. With a name of
     # its own, this call neither reuses another's trace nor leaves one for another to find.
-    mutable = [_SOWN, f"rjax_{next(_CALL_NUMBERS)}"]
+    mutable = [*sorted(fresh.keys() - {"params"}), _SOWN, f"rjax_{next(_CALL_NUMBERS)}"]
     with linen.intercept_methods(intercept):
         output, state = model.apply(fresh, *inputs, mutable=mutable, **options)
     return output, {

@@ -19,6 +19,7 @@ class _Hook:
 
     edit: Callable[[Any], Any] | None
     record: bool
+    nested: bool
     owner: int
     trace: Any
 
@@ -27,13 +28,31 @@ def run(
     model: Any, inputs: tuple, options: dict, layers: Collection[str] | None, edits: Edits
 ) -> tuple[Any, dict[str, tuple]]:
     """The output, and what each requested submodule or sown name gave on each of its calls."""
+    try:
+        return _run(model, inputs, options, layers, edits, nested=True)
+    except TypeError as error:
+        if "__captures__" not in str(error):
+            raise
+        # A scan that carries a module, as `nnx.RNN` does its cell, has no way to stack its calls.
+        return _run(model, inputs, options, layers, edits, nested=False)
+
+
+def _run(
+    model: Any,
+    inputs: tuple,
+    options: dict,
+    layers: Collection[str] | None,
+    edits: Edits,
+    *,
+    nested: bool,
+) -> tuple[Any, dict[str, tuple]]:
     copy = nnx.clone(model)
     for name, module in list(_submodules(copy)):
         record = layers is None or name in layers
         if record or name in edits:
             # Unlike `nnx.capture(method_outputs=...)`, this leaves the user's classes alone.
             object.__setattr__(module, "__class__", _hooked(type(module)))
-            hook = _Hook(edits.get(name), record, id(module), get_opaque_trace_state())
+            hook = _Hook(edits.get(name), record, nested, id(module), get_opaque_trace_state())
             module._rjax_hook = nnx.static(hook)
     output, sown = nnx.capture(copy, nnx.Intermediate)(*inputs, **options)
     return output, {
@@ -66,7 +85,8 @@ def _hooked(original: Any) -> type:
             if hook.edit is not None:
                 value = hook.edit(value)
             # A value recorded from inside a raw JAX transformation would be a leaked tracer.
-            if hook.record and (id(self) != hook.owner or get_opaque_trace_state() == hook.trace):
+            lifted = hook.nested and id(self) != hook.owner
+            if hook.record and (lifted or get_opaque_trace_state() == hook.trace):
                 self.sow(nnx.Intermediate, _CALL, value)
             return value
 

@@ -20,8 +20,16 @@ class State(NamedTuple):
 
 
 def split(model: nnx.Module) -> tuple[Any, State]:
+    if not isinstance(model, nnx.Module):
+        raise ValueError(f"build must give a Flax NNX module, not a {type(model).__name__}")
     graph, params, other = nnx.split(model, nnx.Param, ...)
     return graph, State(nnx.to_pure_dict(params), nnx.to_pure_dict(other))
+
+
+def updated(other: Any, model: nnx.Module) -> Any:
+    """The model's present values of `other`, without the intermediates that it has sown since."""
+    present = dict(jax.tree.leaves_with_path(split(model)[1].other))
+    return jax.tree.map_with_path(lambda path, _: present[path], other)
 
 
 def merge(graph: Any, state: State) -> Any:

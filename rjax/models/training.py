@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -116,7 +117,7 @@ def _resumed_record(store: OnDisk, new: dict[str, Any], steps: int) -> dict[str,
     saved = store.record()
     before, now = ({"seeds": r["seeds"]} | r["settings"] for r in (saved, new))
     for name in before | now:
-        if before.get(name) != now.get(name):
+        if not _alike(before.get(name), now.get(name)):
             raise ValueError(
                 f"{store.directory} holds a run with {name} {before.get(name)!r}, not "
                 f"{now.get(name)!r}; choose another directory"
@@ -124,6 +125,12 @@ def _resumed_record(store: OnDisk, new: dict[str, Any], steps: int) -> dict[str,
     if store.steps()[-1] > steps:
         raise ValueError(f"{store.directory} is at step {store.steps()[-1]}, beyond steps={steps}")
     return saved
+
+
+def _alike(first: Any, second: Any) -> bool:
+    """A computed setting may differ in its last digits from one machine to the next."""
+    floats = isinstance(first, float) and isinstance(second, float)
+    return math.isclose(first, second, rel_tol=1e-6) if floats else first == second
 
 
 def _compile(
@@ -139,7 +146,7 @@ def _compile(
         model = states.merge(graph, State(params, other))
         result = loss(model, batch)
         value, metrics = result if isinstance(result, tuple) else (result, {})
-        return value, (states.split(model)[1].other, {**metrics, "loss": value})
+        return value, (states.updated(other, model), {**metrics, "loss": value})
 
     def step(state: State, key: Array) -> tuple[State, Metrics]:
         differentiate = jax.grad(objective, has_aux=True)

@@ -20,10 +20,10 @@ from rjax.numerics.display import show
 from rjax.numerics.pytree import pytree
 from rjax.processes.checks import checked_tokens, longest_word, require_words
 from rjax.processes.draws import draw, thresholds
-from rjax.processes.operators import Values
+from rjax.processes.operators import Operators, Values
 
 _BATCH_SEQUENCES = 512
-_QUICK_PREFIXES, _QUICK_WORDS = 2**16, 2**22
+_QUICK_PREFIXES, _QUICK_WORDS, _QUICK_OPERATIONS = 2**16, 2**22, 2**32
 
 
 @pytree
@@ -37,6 +37,8 @@ class Estimate:
         return float(self.value)
 
     def __repr__(self) -> str:
+        if np.shape(self.value) == () and not is_traced(self):
+            return f"Estimate({self.value:.7g} ± {self.error:.2g})"
         return show("Estimate", value=self.value, error=self.error)
 
 
@@ -66,15 +68,22 @@ class Process(abc.ABC):
     and next-token distributions are all zeros. A bad token that is traced gives NaN.
     """
 
-    @property
-    @abc.abstractmethod
-    def symbols(self) -> int:
-        """The size of the vocabulary."""
+    operators: Operators
 
     @property
-    @abc.abstractmethod
+    def symbols(self) -> int:
+        """The size of the vocabulary."""
+        return self.operators.symbols
+
+    @property
     def dimension(self) -> int:
         """The size of a predictive vector."""
+        return self.operators.dimension
+
+    @property
+    def _step_cost(self) -> int:
+        """Roughly the operations that it takes to read one token."""
+        return self.symbols * self.dimension + self.operators.entries[0].size
 
     @abc.abstractmethod
     def _trace(self, tokens: Array) -> Trace: ...
@@ -82,11 +91,12 @@ class Process(abc.ABC):
     @abc.abstractmethod
     def _sample(self, key: Array, length: int) -> Array: ...
 
-    def _require_length(self, length: int) -> None:  # noqa: B027
-        """Refuse a length that the process does not define."""
+    def _require_length(self, length: int) -> None:
+        """Refuse a length that the process does not define, and a batch of processes."""
+        require_count("symbols", self.symbols)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(symbols={self.symbols}, dimension={self.dimension})"
+        return f"{type(self).__name__}({self.operators.describe()})"
 
     def sample(self, key: Array, length: int) -> Int[Array, " length"]:
         """One sequence, drawn exactly. Bad parameters that are traced give the token −1."""
@@ -110,24 +120,34 @@ class Process(abc.ABC):
         """Row t is all that the first t tokens say about the future."""
         return self._read(tokens, "vectors")
 
+    def predictive_basis(self) -> np.ndarray:
+        """Orthonormal columns for the part of a predictive vector that is worth probing for.
+
+        For an HMM or a GHMM it is the identity. For an EHMM it leaves out what cancels in every
+        softmax, such as a running total of logits; the parameters then cannot be traced.
+        """
+        return np.eye(self.dimension)
+
     def word_probabilities(self, length: int) -> Array:
         """P(w) for every word of one length, with an axis for each position; at most 2²⁴ words."""
         self._require_length(require_words(self.symbols, length))
         return _word_table(self, length)
 
     def optimal_loss(
-        self, length: int, *, samples: int = 2**14, key: Array | None = None
+        self, length: int, *, samples: int | None = None, key: Array | None = None
     ) -> Estimate:
         """The least cross-entropy that any model can have at each position, in nats.
 
         Entry t is the entropy of token t given those before it. It is exact, with error 0, as far
         as the words or beliefs can be listed. Later entries are means over `samples` sequences,
-        and the error is their standard error.
+        and the error is their standard error. None is 16,384 sequences, or fewer if that is slow.
         """
         self._require_length(require_count("length", length))
         exact = self._exact_losses(length)
         value, error = exact, 0 * exact
         if len(exact) < length:
+            if samples is None:
+                samples = max(256, min(2**14, _QUICK_OPERATIONS // (length * self._step_cost)))
             keys = jax.random.split(checked_key(key), require_count("samples", samples, 2))
             later = _sampled_losses(self, keys, length)
             xp = namespace(exact, later)
@@ -139,8 +159,9 @@ class Process(abc.ABC):
 
     def _exact_losses(self, length: int) -> Values:
         """The first entries of `optimal_loss`, as many as are quick to list."""
+        prefixes = min(_QUICK_PREFIXES, 1 + _QUICK_OPERATIONS // self._step_cost)
         reach = min(
-            longest_word(self.symbols, _QUICK_PREFIXES) + 1,
+            longest_word(self.symbols, prefixes) + 1,
             longest_word(self.symbols, _QUICK_WORDS),
         )
         return _listed_losses(self, max(1, min(length, reach)))

@@ -95,7 +95,7 @@ class EHMM:
         return self.operators.matrices()
 
     def __repr__(self) -> str:
-        return f"EHMM(symbols={self.symbols}, dimension={self.dimension})"
+        return f"EHMM({self.operators.describe()})"
 
     def __getattr__(self, name: str) -> None:
         hint = ": choose local_distribution() or global_distribution(length) first"

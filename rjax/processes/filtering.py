@@ -58,12 +58,15 @@ def _filter_scaled(operators: Operators, start: Array, tokens: Array) -> tuple[A
 
 def _update(operators: Operators, belief: _Belief, symbol: Array) -> tuple[_Belief, Array]:
     dtype = belief.digits.dtype
-    terms = operators.incoming(belief.digits, symbol) * operators.entries[symbol]
+    entries = operators.entries[symbol]
+    terms = operators.incoming(belief.digits, symbol) * entries
     incoming = operators.incoming(belief.exponents, symbol)
     tops = jnp.where(terms != 0, incoming, _UNREACHED).max(0)
     peak, reached = tops.max(), tops > _UNREACHED
     tops = jnp.where(reached, tops, peak)
-    digits = (terms * _power_of_two(jnp.minimum(incoming - tops, 0), dtype)).sum(0)
+    # Only an entry of 0 is scaled up. That is for its gradient, and the cap keeps this finite.
+    shifts = jnp.minimum(incoming - tops, jnp.where(entries == 0, jnp.finfo(dtype).maxexp // 2, 0))
+    digits = (terms * _power_of_two(shifts, dtype)).sum(0)
 
     exponents = jnp.maximum(tops - peak, _UNREACHED // 2)
     total = (digits * _power_of_two(exponents, dtype)).sum()

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from rjax.numerics.batches import map_batches
@@ -15,7 +16,7 @@ from rjax.numerics.pytree import pytree, static
 from rjax.processes.base import Process, Trace
 from rjax.processes.checks import require_words
 from rjax.processes.draws import draw, thresholds
-from rjax.processes.operators import Operators, Values
+from rjax.processes.operators import Operators, Values, invariant_span
 
 _MOST_WORDS = 2**28
 _BLOCK = 2**20
@@ -31,6 +32,7 @@ class GlobalDistribution(Process):
 
     operators: Operators
     start: Values
+    final: Values
     endings: Array
     log_masses: Array
     length: int = static()
@@ -38,15 +40,14 @@ class GlobalDistribution(Process):
     def __repr__(self) -> str:
         return f"{Process.__repr__(self)[:-1]}, length={self.length})"
 
-    @property
-    def symbols(self) -> int:
-        return self.operators.symbols
-
-    @property
-    def dimension(self) -> int:
-        return self.operators.dimension
+    def predictive_basis(self) -> np.ndarray:
+        matrices, tolerance = self.operators.on_host("predictive_basis")
+        futures = invariant_span(matrices, np.asarray(self.final, np.float64)[:, None], tolerance)
+        differences = np.hstack(list((matrices - matrices[0]) @ futures))
+        return invariant_span(matrices, differences, tolerance)
 
     def _require_length(self, length: int) -> None:
+        super()._require_length(length)
         if length > self.length:
             raise ValueError(
                 f"this global distribution is over words of length {self.length}, not {length}"
@@ -90,7 +91,7 @@ class GlobalDistribution(Process):
 def global_distribution(operators: Operators, start: Values, final: Values, length: Any) -> Process:
     length = require_words(operators.symbols, require_count("length", length), _MOST_WORDS)
     endings, log_masses = _tables(operators, start, final, length)
-    return GlobalDistribution(operators, start, endings, log_masses, length)
+    return GlobalDistribution(operators, start, final, endings, log_masses, length)
 
 
 @functools.partial(jax.jit, static_argnums=3)

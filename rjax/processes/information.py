@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from jax import lax
 
 from rjax.numerics.arguments import namespace
+from rjax.numerics.control import is_traced, nan_gradient_unless
 from rjax.processes.base import Estimate, entropy
 from rjax.processes.mixed_states import (
     DEEPEST,
@@ -15,15 +17,18 @@ from rjax.processes.mixed_states import (
     MixedStates,
     explore,
     identify,
+    moves,
     occupancies,
     projections,
 )
-from rjax.processes.operators import Values
+from rjax.processes.operators import Values, invariant_span
+from rjax.processes.stationary import long_run
 
 _BIT = math.log(2)
 _SETTLED = 1e-14
 _MOST_STEPS, _MOST_WORK = 100_000, 2e9
-_STILL_GROWING = 0.01
+_MOST_SQUARED = 512
+_STILL_GROWING, _ROUGH, _TINY = 0.01, 0.001, 1e-30
 
 
 def losses(machine: Machine, roots: np.ndarray, weights: np.ndarray, length: int) -> np.ndarray:
@@ -41,46 +46,72 @@ def settled_losses(machine: Machine, roots: np.ndarray, weights: np.ndarray) -> 
     return np.array([occupancy @ entropies for occupancy in _until_settled(states, weights)])
 
 
-def rate_and_excess(upper: Values, lower: Values | None) -> tuple[Estimate, Estimate]:
+def rate_and_excess(
+    upper: Values, lower: Values | None, stationary: Values
+) -> tuple[Estimate, Estimate]:
     """From the losses of an observer, and of one who is also told the first hidden state.
 
     The two close in on the entropy rate from either side. A generalised HMM has no hidden state
-    to tell, so there the last half of the fall stands in for the gap.
+    to tell, so there the gap is the fall that is still to come, judged from the latest steps.
     """
     xp, count = namespace(upper, lower), len(upper)
+
+    def unsettled(step: int) -> Values:
+        if lower is None:
+            return abs(upper[max(step - 2, 0)] - upper[step]) / 2
+        return xp.maximum(upper[step] - lower[min(step, len(lower) - 1)], 0)
+
+    # The steps in which that falls by a factor of e, if it goes on half as fast as it did of late.
+    late, early = unsettled(count - 1), unsettled(count // 2)
+    patience = count / xp.maximum(xp.log((early + _TINY) / (late + _TINY)), 1e-4)
+    patience = xp.where(late > 8 * np.finfo(upper.dtype).eps * upper[0], patience, 0)
     if lower is None:
         rate = upper[-1]
-        gap = error = abs(upper[(count - 1) // 2] - rate)
+        gap = error = xp.minimum(late * patience, rate)
     else:
         gap = xp.maximum(upper[-1] - lower[-1], 0)
         rate, error = upper[-1] - gap / 2, gap / 2
-    # What is left of the sum, if the gap goes on closing as fast as it has so far.
-    tiny = np.finfo(upper.dtype).eps
-    closed = xp.log((abs(upper[0] - rate) + gap + tiny) / (gap + tiny))
-    tail = gap * count / xp.maximum(closed, tiny)
-    excess = Estimate((upper - rate).sum() / _BIT, (count * error + tail) / _BIT)
-    return Estimate(rate / _BIT, error / _BIT), excess
+    excess, excess_error = (upper - rate).sum(), count * error + patience * gap
+    if lower is not None:  # all that the past tells of the future passes through the state
+        excess_error = xp.minimum(excess_error, xp.maximum(excess, entropy(stationary) - excess))
+    return _in_bits(rate, error), _in_bits(excess, excess_error)
 
 
 def complexity(machine: Machine, stationary: np.ndarray) -> Estimate:
     """The entropy of the beliefs in the long run, with those that predict alike taken as one."""
-    basis = _observable_basis(machine)
+    basis = invariant_span(machine.matrices, machine.final[:, None], machine.tolerance)
     directions = basis @ projections(basis.shape[1])
     states = explore(machine, stationary[None], directions, DEEPEST, MOST_BELIEFS)
-    before = last = np.ones(1)
-    for occupancy in _until_settled(states, np.ones(1)):
-        before, last = last, occupancy
+    last, change = _long_run_occupancy(states)
+    if states.depths[-1] == DEEPEST:
+        return _in_bits(entropy(last), change if change < _STILL_GROWING else np.inf)
+
     # Infinitely many beliefs show as an entropy that grows with time, or with the resolution.
     keys = states.beliefs @ directions
-    coarse = identify(keys, keys[:1], 100 * machine.tolerance)[0]
-    value = entropy(last)
-    error = abs(value - entropy(before)) + abs(value - entropy(np.bincount(coarse, last)))
-    if error > _STILL_GROWING:
-        return Estimate(np.float64(np.inf), np.float64(np.inf))
-    return Estimate(value / _BIT, error / _BIT)
+    fine, coarse = (
+        entropy(np.bincount(identify(keys, keys[:1], machine.tolerance**0.5 / finer)[0], last))
+        for finer in (30, 1)
+    )
+    if abs(fine - coarse) > _STILL_GROWING or (change > _STILL_GROWING and not states.complete):
+        return _in_bits(np.inf, np.inf)
+    return _in_bits(fine, abs(fine - coarse) + change if change < _STILL_GROWING else np.inf)
+
+
+def _long_run_occupancy(states: MixedStates) -> tuple[np.ndarray, float]:
+    """Also how much its entropy changed in the last half of the time, if it had not settled."""
+    count = len(states.beliefs)
+    if states.complete and count <= _MOST_SQUARED:
+        return long_run(moves(states).toarray().T, np.ones(count))[0], 0.0
+    entropies, before, last = [], np.zeros(count), np.zeros(count)
+    for occupancy in _until_settled(states, np.ones(1)):
+        entropies.append(entropy(occupancy))
+        before, last = last, occupancy
+    settled = len(entropies) > 1 and before is last
+    return last, 0.0 if settled else abs(entropies[-1] - entropies[(len(entropies) - 1) // 2])
 
 
 def _until_settled(states: MixedStates, weights: np.ndarray) -> Iterator[np.ndarray]:
+    """`occupancies`, which end on the same one twice if they have stopped changing."""
     steps = int(min(_MOST_STEPS, _MOST_WORK / states.successors.size))
     before = np.inf
     for occupancy in itertools.islice(occupancies(states, weights), steps):
@@ -91,13 +122,9 @@ def _until_settled(states: MixedStates, weights: np.ndarray) -> Iterator[np.ndar
         before = occupancy
 
 
-def _observable_basis(machine: Machine) -> np.ndarray:
-    """Orthonormal columns that span every Mʷ φ: the directions in which beliefs matter."""
-    basis = newest = machine.final[:, None] / np.linalg.norm(machine.final)
-    while newest.size and basis.shape[1] < len(basis):
-        images = np.hstack(list(machine.matrices @ newest))
-        images -= basis @ (basis.T @ images)
-        vectors, values, _ = np.linalg.svd(images, full_matrices=False)
-        newest = vectors[:, values > machine.tolerance]
-        basis = np.linalg.qr(np.hstack([basis, newest]))[0]
-    return basis
+def _in_bits(value: Values, error: Values) -> Estimate:
+    if is_traced(value):
+        # The slope of a sum that was cut short can have the wrong sign.
+        error = lax.stop_gradient(error)
+        value = nan_gradient_unless(error < _ROUGH * _BIT, value)
+    return Estimate(value / _BIT, error / _BIT)

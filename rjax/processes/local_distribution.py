@@ -14,25 +14,22 @@ from rjax.numerics.pytree import pytree
 from rjax.processes.base import Process, Stepwise, safe_log
 from rjax.processes.checks import longest_word
 from rjax.processes.draws import draw, thresholds
-from rjax.processes.operators import Operators, Values
+from rjax.processes.operators import Operators, Values, invariant_span
 
 _MOST_STARTS = 2**16
 
 
-class _OverOperators(Stepwise):
-    operators: Operators
+class _Local(Stepwise):
+    final: Values
 
-    @property
-    def symbols(self) -> int:
-        return self.operators.symbols
-
-    @property
-    def dimension(self) -> int:
-        return self.operators.dimension
+    def predictive_basis(self) -> np.ndarray:
+        matrices, tolerance = self.operators.on_host("predictive_basis")
+        differences = (matrices - matrices[0]) @ np.asarray(self.final)
+        return invariant_span(matrices, differences.T, tolerance)
 
 
 @pytree
-class LocalDistribution(_OverOperators):
+class LocalDistribution(_Local):
     """P(x | w) = softmaxₓ z(w x)."""
 
     operators: Operators
@@ -52,7 +49,7 @@ class LocalDistribution(_OverOperators):
 
 
 @pytree
-class UnsynchronisedDistribution(_OverOperators):
+class UnsynchronisedDistribution(_Local):
     """The local distribution from one of several `starts`, and the observer is not told which."""
 
     operators: Operators
@@ -61,6 +58,10 @@ class UnsynchronisedDistribution(_OverOperators):
     weights: Values
 
     __repr__ = Process.__repr__
+
+    @property
+    def _step_cost(self) -> int:
+        return len(self.starts) * super()._step_cost
 
     def _begin(self) -> tuple[Array, Array]:
         return self.starts, safe_log(self.weights)

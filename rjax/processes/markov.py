@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from rjax.numerics.checks import Valid, require_count
 from rjax.numerics.control import is_traced, nan_unless
-from rjax.numerics.linalg import epsilon, host_matmul
+from rjax.numerics.linalg import host_matmul
 from rjax.numerics.pytree import assign
 from rjax.processes import information
 from rjax.processes.base import Estimate, Process
@@ -35,14 +35,6 @@ class Markov(Process):
     final: Values
 
     @property
-    def symbols(self) -> int:
-        return self.operators.symbols
-
-    @property
-    def dimension(self) -> int:
-        return self.operators.dimension
-
-    @property
     def transitions(self) -> Values:
         """The matrices, indexed [symbol, from, to]."""
         return self.operators.matrices()
@@ -50,6 +42,7 @@ class Markov(Process):
     @property
     def stationary(self) -> Values:
         """The mean state in the long run, from this process's start."""
+        self._require_length(0)
         process = self if is_traced(self) else jax.tree.map(np.asarray, self)
         return host_matmul(process.start, long_run(process.operators.total(), process.final))
 
@@ -91,7 +84,8 @@ class Markov(Process):
     def entropy_rate(self) -> Estimate:
         """The entropy of a symbol given an endless past, in bits.
 
-        For an HMM the error is a bound. Traced parameters get a wider one, from shorter words.
+        For an HMM the error is a bound. Traced parameters get a wider one, from shorter words;
+        if it exceeds 0.001, the gradient is NaN. So too for `excess_entropy`.
         """
         return self._rate_and_excess()[0]
 
@@ -102,7 +96,8 @@ class Markov(Process):
     def statistical_complexity(self) -> Estimate:
         """The entropy of the causal states in bits, or inf if it does not settle, as for Mess3.
 
-        It lists the beliefs, so the parameters cannot be traced.
+        It lists the beliefs, so the parameters cannot be traced. The error is inf if the process
+        forgets too slowly for that list to settle.
         """
         machine = self._machine("statistical_complexity")
         return information.complexity(machine, _wide(self.stationary))
@@ -114,7 +109,7 @@ class Markov(Process):
         else:
             roots = _wide(stationary)[None]
             upper = information.settled_losses(self._machine(), roots, np.ones(1))
-        return information.rate_and_excess(upper, self._informed_losses(stationary))
+        return information.rate_and_excess(upper, self._informed_losses(stationary), stationary)
 
     def _informed_losses(self, stationary: Values) -> Values | None:
         """The losses of an observer who is told the first hidden state, if there is one."""
@@ -128,10 +123,8 @@ class Markov(Process):
     def _machine(self, caller: str = "") -> Machine:
         if is_traced(self):
             raise ValueError(f"{caller} lists beliefs, so it cannot run under jit, vmap or grad")
-        if np.ndim(self.start) != 1:
-            raise ValueError("this is a batch of processes; pick one with jax.tree.map")
-        tolerance = epsilon(self.operators.entries.dtype) ** (2 / 3)
-        return Machine(_wide(self.transitions), _wide(self.final), tolerance)
+        matrices, tolerance = self.operators.on_host(caller)
+        return Machine(matrices, _wide(self.final), tolerance)
 
     def _check_start(self, start: Values) -> Valid:
         scale = abs(start * self.final).sum()

@@ -1,7 +1,7 @@
 """The beliefs that a process can reach. Their number depends on values, so this is NumPy."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -128,16 +128,19 @@ def _cells(keys: np.ndarray, tolerance: float) -> np.ndarray:
     return rounded @ np.random.default_rng(0).integers(2**62, size=keys.shape[1])
 
 
-def occupancies(states: MixedStates, weights: np.ndarray) -> Iterator[np.ndarray]:
-    """The probability of each belief after 0, 1, 2, … symbols, for as long as it is known."""
+def moves(states: MixedStates) -> Any:
+    """A sparse matrix: the probability of each belief, from each belief before it."""
     from scipy.sparse import csr_array
 
-    count = len(states.beliefs)
     rows, emitted = np.nonzero(states.successors >= 0)
     edges = (states.next_token[rows, emitted], (states.successors[rows, emitted], rows))
-    step = csr_array(edges, shape=(count, count))
-    occupancy, unexplored = np.pad(weights, (0, count - len(weights))), np.ones(count, bool)
-    unexplored[rows] = False
+    return csr_array(edges, shape=(len(states.beliefs),) * 2)
+
+
+def occupancies(states: MixedStates, weights: np.ndarray) -> Iterator[np.ndarray]:
+    """The probability of each belief after 0, 1, 2, … symbols, for as long as it is known."""
+    step, unexplored = moves(states), (states.successors < 0).all(1)
+    occupancy = np.pad(weights, (0, len(states.beliefs) - len(weights)))
     yield occupancy
     while not occupancy[unexplored].any():
         yield (occupancy := step @ occupancy)

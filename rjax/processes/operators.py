@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics.arguments import namespace
-from rjax.numerics.linalg import host_matmul
+from rjax.numerics.control import is_traced
+from rjax.numerics.linalg import epsilon, host_matmul
 from rjax.numerics.pytree import pytree, static
 
 # Concrete parameters are kept in NumPy, so that exact analyses have float64 to work with.
@@ -40,17 +41,27 @@ class Operators:
 
     @property
     def symbols(self) -> int:
-        return self.entries.shape[-3]
+        return self._shape[0]
 
     @property
     def dimension(self) -> int:
-        return self.entries.shape[-1]
+        return self._shape[2]
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        if self.entries.ndim != 3:
+            raise ValueError("this is a batch of processes; vmap over it, or pick one by tree.map")
+        return self.entries.shape
+
+    def describe(self) -> str:
+        *batch, symbols, _, dimension = self.entries.shape
+        return f"symbols={symbols}, dimension={dimension}" + (f", batch={batch}" if batch else "")
 
     def matrices(self) -> Values:
         if self.sources is None:
             return self.entries
-        xp = namespace(self.entries)
-        return self.entries * (self.sources.table[:, None] == xp.arange(self.dimension)[:, None])
+        states = namespace(self.entries).arange(self.entries.shape[-1])
+        return self.entries * (self.sources.table[:, None] == states[:, None])
 
     def total(self) -> Values:
         """Σₓ Mˣ: one step whose symbol is not seen."""
@@ -90,3 +101,22 @@ class Operators:
         """η Mʷ φ for every word, with an axis for each position."""
         halves = self.forward(start, length - length // 2), self.backward(final, length // 2)
         return host_matmul(*halves).reshape((self.symbols,) * length)
+
+    def on_host(self, caller: str) -> tuple[np.ndarray, float]:
+        """The matrices in float64, and how far two vectors may differ by rounding alone."""
+        if is_traced(self):
+            raise ValueError(f"{caller} needs concrete values, so not under jit, vmap or grad")
+        concrete = Operators(np.asarray(self.entries).reshape(self._shape), self.sources)
+        return concrete.matrices().astype(np.float64), epsilon(self.entries.dtype) ** (2 / 3)
+
+
+def invariant_span(matrices: np.ndarray, seeds: np.ndarray, tolerance: float) -> np.ndarray:
+    """Orthonormal columns that span Mʷ s, for every word w and every column s of `seeds`."""
+    basis, images = seeds[:, :0], seeds
+    while images.size and basis.shape[1] < len(basis):
+        scale = np.abs(images).max()
+        vectors, values, _ = np.linalg.svd(images - basis @ (basis.T @ images), full_matrices=False)
+        newest = vectors[:, values > tolerance * scale]
+        basis = np.linalg.qr(np.hstack([basis, newest]))[0]
+        images = np.hstack(list(matrices @ newest))
+    return basis

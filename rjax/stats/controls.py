@@ -89,7 +89,8 @@ def probe(
 
     Arrays have shape (sequences, positions, width), and their last position has read all of
     `tokens`; (sequences, width) is that position alone. Only the positions that all have are used.
-    Scores are by five-fold cross-validation in which equal prefixes share a fold and count once.
+    Scores are by five-fold cross-validation over sequences. Equal prefixes share a fold, and count
+    once.
 
     Args:
         activations: {layer: array}, as from `capture`; or one such for each checkpoint.

@@ -1,4 +1,4 @@
-"""Rows that follow prefixes of token sequences, and folds that keep equal prefixes together."""
+"""Rows that follow prefixes of token sequences, and folds that keep alike rows together."""
 
 import functools
 from collections.abc import Mapping
@@ -62,24 +62,29 @@ def last_rows(name: str, data: Any, positions: int) -> Array:
 
 
 def make_folds(tokens: Array | np.ndarray, positions: int, key: Any) -> tuple[Folds, Valid]:
-    folds = _folds(tokens.astype(np.uint32), positions, checked_key(key))
-    message = f"tokens has {{value}} different prefixes, and a probe needs at least {2 * FOLDS}"
-    return folds, require_all(folds.prefixes >= 2 * FOLDS, folds.prefixes, message)
+    folds, owners = _folds(tokens.astype(np.uint32), positions, checked_key(key))
+    message = f"tokens has {{value}} different sequences, and a probe needs at least {2 * FOLDS}"
+    return folds, require_all(owners >= 2 * FOLDS, owners, message)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _folds(tokens: Array, positions: int, key: Array) -> Folds:
+def _folds(tokens: Array, positions: int, key: Array) -> tuple[Folds, Array]:
+    """Also the number of sequences that own a prefix."""
     # A prefix's signature is the sum of three random words for each (position, token) in it.
     length = tokens.shape[1]
     codes = tokens * np.uint32(length) + np.arange(length, dtype=np.uint32)
-    words = scrambled((codes + jax.random.bits(key, dtype=jnp.uint32)).ravel(), 3, jnp.float32)
+    words = scrambled(codes.ravel(), 3, jnp.float32)
     words = (words * 2**23).astype(jnp.int32).reshape(*tokens.shape, 3)
     signatures = jnp.pad(words.cumsum(1), ((0, 0), (1, 0), (0, 0)))[:, -positions:].reshape(-1, 3)
 
     *ranked, order = lax.sort((*signatures.T, jnp.arange(len(signatures))), num_keys=3)
     is_new = jnp.diff(jnp.stack(ranked)).any(0)
-    # Dealing the prefixes out in that random order gives folds of one size.
-    ranks = jnp.zeros_like(order).at[order].set(jnp.pad(is_new.cumsum(), (1, 0)))
-    prefixes = ranks.max() + 1
-    counts = jnp.bincount(ranks, length=len(ranks))[ranks]
-    return Folds(ranks % FOLDS, 1 / counts.astype(jnp.float32) / prefixes, prefixes)
+    prefix = jnp.zeros_like(order).at[order].set(jnp.pad(is_new.cumsum(), (1, 0)))
+    count, repeats = prefix.max() + 1, jnp.bincount(prefix, length=len(prefix))[prefix]
+
+    # A prefix goes with the first sequence that has it, in a random order of the sequences. So
+    # neither equal prefixes nor the rows that are one sequence's own are ever split.
+    turns = jnp.repeat(jax.random.permutation(key, len(tokens)), positions)
+    owner = jax.ops.segment_min(turns, prefix, len(prefix))[prefix]
+    owners = jnp.zeros(len(tokens), int).at[owner].set(1).cumsum()
+    return Folds(owners[owner] % FOLDS, 1 / repeats.astype(jnp.float32) / count, count), owners[-1]

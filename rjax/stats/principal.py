@@ -50,8 +50,9 @@ def pca(rows: ArrayLike, *, k: int = 8, weights: ArrayLike | None = None) -> PCA
 
     Example:
         >>> import rjax
-        >>> print(rjax.stats.pca([[2, 0], [-2, 0], [0, 1], [0, -1]], k=3).variances)
-        [2.  0.5 0. ]
+        >>> found = rjax.stats.pca([[2, 0], [-2, 0], [0, 1], [0, -1]], k=3)
+        >>> print(*(f"{variance:.2f}" for variance in found.variances))
+        2.00 0.50 0.00
     """
     view = aligned_views({"rows": rows})["rows"]
     dtype = compute_dtype(view)
@@ -65,12 +66,13 @@ def _pca(rows: Array, weights: Array | None, valid: Valid, count: int) -> PCA:
     shares = normalize(jnp.ones(len(rows)) if weights is None else weights, rows.dtype)
     assert shares is not None
     centred = centre(rows, shares)
-    covariance = matmul(centred.T * shares, centred)
-    total, kept = jnp.trace(covariance), min(count, rows.shape[1])
-    floor = jnp.asarray(4 * linalg.epsilon(rows.dtype), rows.dtype)
-    vectors, values, _ = top_triplets(covariance / linalg.nonzero(total), floor, kept)
+    # The SVD of the rows resolves variances that their covariance matrix would round away.
+    scaled = centred * linalg.safe_sqrt(shares)[:, None]
+    total, kept = (scaled**2).sum(), min(count, *rows.shape)
+    floor = jnp.asarray(16 * linalg.epsilon(rows.dtype), rows.dtype)
+    _, values, vectors = top_triplets(scaled * linalg.nonzero(total) ** -0.5, floor, kept)
     signs = jnp.sign(vectors[jnp.abs(vectors).argmax(0), jnp.arange(kept)])
-    values = jnp.pad(values[:kept], (0, count - kept))
+    values = jnp.pad(values[:kept] ** 2, (0, count - kept))
     directions = jnp.pad(vectors * signs, ((0, 0), (0, count - kept)))
     result = PCA(values * total, values, directions, rows[0] - centred[0])
     return nan_unless(valid & jnp.isfinite(total), result)

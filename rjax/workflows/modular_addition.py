@@ -29,6 +29,7 @@ class ModularAddition:
         self.sums = self.pairs.sum(1, dtype=np.int32) % p
         # The legacy generator is the one whose stream NumPy promises never to change.
         order = np.random.RandomState(require_count("seed", seed, 0)).permutation(p * p)
+        self._split = {"p": self.p, "train_share": float(train_share), "split_seed": int(seed)}
         self.train_rows, self.test_rows = np.sort(order[:count]), np.sort(order[count:])
 
     def capture(self, model: Any, layers: Sequence[str]) -> dict[str, Array]:
@@ -69,6 +70,8 @@ class ModularAddition:
         require_scalar("weight_decay", weight_decay, zero_ok=True)
         rate = optax.linear_schedule(0, learning_rate, 10)
         optimizer = optax.adamw(rate, b2=0.98, weight_decay=weight_decay)
+        settings = self._split | {"penalized": penalty is not None}
+        settings |= {"learning_rate": float(learning_rate), "weight_decay": float(weight_decay)}
         return models.train(
             build,
             lambda _: None,
@@ -76,6 +79,7 @@ class ModularAddition:
             optimizer=optimizer,
             steps=steps,
             evaluate=evaluate,
+            settings=settings | dict(options.pop("settings", None) or {}),
             **options,
         )
 

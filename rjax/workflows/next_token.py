@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from flax import linen, nnx
+from flax import nnx
 from jax import Array
 
 from rjax import models
 from rjax.numerics.arguments import checked_symbols
-from rjax.numerics.checks import require_count, require_scalar
+from rjax.numerics.checks import require, require_count, require_scalar
+from rjax.numerics.control import nan_unless
 from rjax.processes import EHMM, Process
 
 _DEFAULT_LENGTH = 24
@@ -37,7 +38,7 @@ def train_on_process(
         optimizer: None is AdamW, warmed up to `learning_rate`, which then falls to 0.
         penalty: From the model and the tokens to a term, such as a routing quantity, that is added
             to the loss. The log then has "penalty" and "cross_entropy" too.
-        options: Those of `models.train`.
+        options: Those of `models.train`. The process and these options join its `settings`.
 
     Example:
         >>> import rjax
@@ -51,10 +52,11 @@ def train_on_process(
     require_count("length", length, 2)
     require_count("batch", batch)
     logits = jax.eval_shape(lambda: build(nnx.Rngs(0))(np.zeros((1, length - 1), np.int32)))
-    if logits.shape not in [(1, length - short, process.symbols) for short in (0, 1)]:
+    shape = getattr(logits, "shape", type(logits).__name__)
+    if shape not in [(1, length - short, process.symbols) for short in (0, 1)]:
         raise ValueError(
             f"the model must give {process.symbols} logits at each position, but for one sequence "
-            f"of {length - 1} tokens it gives the shape {logits.shape}"
+            f"of {length - 1} tokens it gives {shape}"
         )
 
     def penalized(model: Any, tokens: Array) -> tuple[Array, dict[str, Array]]:
@@ -65,13 +67,20 @@ def train_on_process(
         }
         return parts["cross_entropy"] + parts["penalty"], parts
 
+    settings = {"length": length, "batch": batch, "process_fingerprint": _fingerprint(process)}
+    settings |= {"penalized": penalty is not None} | dict(options.pop("settings", None) or {})
+    if optimizer is None:
+        optimizer = _warmed_adamw(learning_rate, require_count("steps", steps))
+        settings |= {"learning_rate": float(learning_rate), "steps": steps}
+    if "optimum" not in options:
+        options["optimum"] = float(process.optimal_loss(length).value[-shape[1] :].mean())
     return models.train(
         build,
         lambda key: sample_batch(process, key, batch, length),
         models.next_token_loss if penalty is None else penalized,
-        optimizer=optimizer or _warmed_adamw(learning_rate, require_count("steps", steps)),
+        optimizer=optimizer,
         steps=steps,
-        optimum=float(process.optimal_loss(length).value[-logits.shape[1] :].mean()),
+        settings=settings,
         **options,
     )
 
@@ -80,6 +89,12 @@ def _warmed_adamw(rate: float, steps: int) -> optax.GradientTransformation:
     require_scalar("learning_rate", rate)
     schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps)
     return optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=0.01))
+
+
+def _fingerprint(process: Process) -> float:
+    """A number that moves with any parameter, but hardly with rounding."""
+    values = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(process)], dtype=float)
+    return float((2 + np.cos(np.arange(len(values)))) @ (values + values**2 + np.abs(values)))
 
 
 def require_process(process: Any, name: str = "process") -> None:
@@ -94,8 +109,12 @@ def sample_batch(process: Process, key: Array, count: int, length: int) -> Array
     return jax.vmap(lambda key: process.sample(key, length))(jax.random.split(key, count))
 
 
-def trained_length(model: Any) -> int:
-    """The longest sequence that the model can have been trained on."""
+def sequence_length(model: Any, length: int | None) -> int:
+    """`length`, or else the best guess at that of the sequences that the model was trained on."""
+    if length is not None:
+        return require_count("length", length, 2)
+    if isinstance(model, models.Run):
+        return sequence_length(model.model, model.settings.get("length"))
     context = getattr(model, "context", None)
     return context + 1 if isinstance(context, int) else _DEFAULT_LENGTH
 
@@ -107,23 +126,41 @@ def activations_by_position(
     if isinstance(model, models.Transformer | models.GRU):
         checked_symbols(tokens, model.embed.symbols)  # under `jit` this could only give NaN
     if isinstance(model, nnx.Module) and variables is None:
-        found = _capture_nnx(*nnx.split(model), tokens, tuple(layers))
-    elif isinstance(model, linen.Module):
-        capture = functools.partial(models.capture, model, layers=layers)
-        found = jax.jit(capture)(tokens, variables=variables)
+        read = functools.partial(_capture_nnx, *nnx.split(model), layers=tuple(layers))
     else:
-        found = models.capture(model, tokens, layers=layers, variables=variables)
-    count, length = tokens.shape
-    for name, value in found.items():
-        shape = getattr(value, "shape", ())
+        capture = jax.jit(functools.partial(models.capture, model, layers=layers))
+        read = functools.partial(capture, variables=variables)
+    found, disturbed = read(tokens), read(_with_other_last_tokens(tokens))
+
+    activations, (count, length) = {}, tokens.shape
+    for name in layers:
+        shape = getattr(found[name], "shape", ())
         if shape[:2] not in ((count, length), (count, length + 1)):
             raise ValueError(
                 f"layer {name!r} must have a row for each of {count} sequences of {length} tokens, "
-                f"and perhaps one for BOS, but it is {shape or type(value).__name__}"
+                f"and perhaps one for BOS, but it is {shape or type(found[name]).__name__}"
             )
-    return {name: found[name].reshape(*found[name].shape[:2], -1) for name in layers}
+        causal = require(
+            _ignores_the_future(found[name], disturbed[name]),
+            f"layer {name!r} sees later tokens: the model is not causal, or the second axis of "
+            "this layer is not its positions",
+        )
+        rows = found[name].reshape(*shape[:2], -1)
+        activations[name] = rows if causal is True else nan_unless(causal, rows)
+    return activations
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
+@jax.jit
+def _with_other_last_tokens(tokens: Array) -> Array:
+    return tokens.at[:, -1].set((tokens[:, -1] + 1) % (tokens.max() + 1))
+
+
+@jax.jit
+def _ignores_the_future(found: Array, disturbed: Array) -> Array:
+    moved = abs(found[:, :-1] - disturbed[:, :-1]).max(initial=0)
+    return ~(moved > 1e-4 * abs(found).max())  # NaN passes, for a later check to name
+
+
+@functools.partial(jax.jit, static_argnames=("graph", "layers"))
 def _capture_nnx(graph: Any, state: Any, tokens: Array, layers: tuple[str, ...]) -> dict:
     return models.capture(nnx.merge(graph, state), tokens, layers=layers)

@@ -10,13 +10,14 @@ from rjax import processes
 from rjax.models import Run
 from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import require_count
+from rjax.numerics.linalg import matmul
 from rjax.processes import Process, Trace
 from rjax.stats import Probes, probe
 from rjax.workflows.next_token import (
     activations_by_position,
     require_process,
     sample_batch,
-    trained_length,
+    sequence_length,
 )
 
 
@@ -37,16 +38,19 @@ def probe_model(
 ) -> Probes:
     """`stats.probe` for the predictive vectors of `process`, with every control filled in.
 
+    The vectors are taken in the process's `predictive_basis`.
+
     Args:
         model: A `models.Run`; or a model as for `model_views`, and then `untrained` is needed.
         layers: None is the `hidden_layers` of rjax's own models.
         untrained: The model before training or, for Linen, its variables then.
         decoy: Another process on the same symbols. None is a random one of the same dimension.
         checkpoints, seed: For a run: steps to probe, which add a first axis, and which seed.
-        length: The model reads one token fewer, as in training.
+        length: As for `model_views`. The model reads one token fewer, as in training.
         options: `ngram` and `ridge`, as for `stats.probe`.
     """
     require_process(process)
+    length = sequence_length(model, length)
     run = model if isinstance(model, Run) else None
     if run is not None:
         model = run.at(seed=seed)
@@ -62,7 +66,6 @@ def probe_model(
     require_process(decoy, "decoy")
     if decoy.symbols != process.symbols:
         raise ValueError(f"decoy has {decoy.symbols} symbols, but process has {process.symbols}")
-    length = trained_length(model) if length is None else require_count("length", length, 2)
     tokens = sample_batch(process, sample_key, require_count("sequences", sequences), length - 1)
 
     def read(model: Any, variables: Any) -> dict[str, Array]:
@@ -75,10 +78,10 @@ def probe_model(
     truth = filter_batch(process, tokens)
     return probe(
         trained,
-        truth.vectors,
+        matmul(truth.vectors, process.predictive_basis()),
         tokens,
         untrained=read(untrained, None) if variables is None else read(model, untrained),
-        decoy=filter_batch(decoy, tokens).vectors,
+        decoy=matmul(filter_batch(decoy, tokens).vectors, decoy.predictive_basis()),
         next_token=truth.next_token,
         key=key,
         **options,

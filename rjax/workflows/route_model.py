@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 
 from rjax.kernels.dot import Linear
 from rjax.mechanics.windows import window_kernel
+from rjax.models import Run
 from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import require_count
 from rjax.processes import Process
@@ -18,7 +19,7 @@ from rjax.workflows.next_token import (
     activations_by_position,
     require_process,
     sample_batch,
-    trained_length,
+    sequence_length,
 )
 
 
@@ -53,15 +54,17 @@ def model_views(
 
     Args:
         model: A causal model, with or without a BOS position: NNX, or Linen with `variables`.
+            A `models.Run` stands for its last model.
         layer: A name for `models.capture`.
         past, future: The lengths of the two windows.
-        length: That of each sequence, futures included. None is a `Transformer`'s context plus
-            one, or else 24.
+        length: That of each sequence, futures included. None is what a run was trained on, or a
+            `Transformer`'s context plus one, or else 24.
     """
     require_process(process)
     if not isinstance(layer, str):
         raise ValueError(f"layer must be one name, not {layer!r}")
-    length = trained_length(model) if length is None else require_count("length", length)
+    length = sequence_length(model, length)
+    model = model.model if isinstance(model, Run) else model
     if require_count("past", past) + require_count("future", future) > length:
         raise ValueError(f"past {past} and future {future} do not fit in the length {length}")
     tokens = sample_batch(process, checked_key(key), require_count("sequences", sequences), length)

@@ -76,6 +76,7 @@ def test_two_slices_of_known_states():
         (np.append(np.zeros(50), np.nan), r"nan at \[step, column\] \[50, 0\]"),
         ([0, 1] * 5, "has 5 windows"),
         ([np.zeros((50, 2)), np.zeros(50)], "differ in width"),
+        (["0101", "0011"], "list of strings"),
         ([], "must be a process"),
     ],
 )

@@ -141,3 +141,20 @@ def test_a_layer_that_is_called_twice_gives_both_outputs():
     model = Own(lambda layer, x: layer(layer(x)))
     once, twice = capture(model, X, layers=["first"])["first"]
     assert_allclose(twice, once @ model.first.kernel[...], atol=1e-6)
+    replace = {"first": (once, 2 * twice)}
+    assert_allclose(
+        patch(model, X, replace=replace), np.tanh(2 * twice) @ model.last.kernel[...], atol=1e-6
+    )
+
+
+def test_the_cell_of_an_rnn_is_out_of_reach_but_the_rnn_is_not():
+    model = nnx.Sequential(nnx.RNN(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0))))
+    assert capture(model, X[None])["layers.0"].shape == (1, 5, 4)
+    with pytest.raises(ValueError, match="not reached"):
+        capture(model, X[None], layers=["layers.0.cell"])
+
+
+def test_a_linen_model_that_updates_its_statistics():
+    model = linen.Sequential([linen.BatchNorm(use_running_average=False)])
+    found = capture(model, X, variables=model.init(jax.random.key(0), X))
+    assert_allclose(found["layers_0"].mean(0), 0, atol=1e-6)

@@ -75,6 +75,16 @@ def test_a_seed_trains_the_same_alone_and_in_other_chunks():
     assert np.abs(alone.model.layers[1].mean[...]).max() > 0
 
 
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow:DeprecationWarning")
+def test_a_model_that_sows():
+    class Sower(nnx.Linear):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", x)
+            return super().__call__(x)
+
+    assert fit(lambda rngs: Sower(2, 1, rngs=rngs), seeds=[0]).history["loss"][0, -1] < 0.1
+
+
 KILLED = """
 import os, signal, sys
 from tests.models.test_training import fit

@@ -143,3 +143,10 @@ def test_bad_input_names_its_cause(call, message):
 def test_an_ehmm_makes_its_user_choose_a_distribution(ehmm):
     with pytest.raises(AttributeError, match="choose local_distribution"):
         ehmm.sample(KEY, 3)
+
+
+def test_the_running_total_is_no_part_of_the_predictive_basis():
+    e = processes.srrmod(7, (1, 2), additive=True)
+    for p in (e.local_distribution(), e.global_distribution(6)):
+        basis = p.predictive_basis()
+        assert_allclose(basis @ basis.T, np.diag(np.arange(12) < 11), atol=1e-9)

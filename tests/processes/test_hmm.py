@@ -86,6 +86,8 @@ def test_a_state_that_becomes_very_unlikely_is_not_lost():
     trace = two_coins.filter(tokens)
     assert_allclose(trace.log_prob, np.log(0.5) + 100_001 * np.log(0.1), rtol=1e-6)
     assert_allclose(trace.vectors[-2:], [[1, 0], [0, 1]], atol=1e-6)
+    gradient = jax.grad(lambda p: p.log_prob(np.append(tokens[-500:], [0, 2, 1])))(two_coins)
+    assert np.isfinite(gradient.transitions).all()
 
 
 @pytest.mark.parametrize("p", [processes.golden_mean(), disguised(processes.golden_mean())])
@@ -131,12 +133,27 @@ def test_gradients_match_differences_at_structural_zeros_too(x64):
     assert_allclose(jax.grad(log_prob)(0.3), wanted, rtol=1e-6)
 
 
+def test_the_gradient_at_a_zero_that_leads_out_of_a_likely_state():
+    word = [0] * 16 + [1] * 3
+
+    def exact(x):
+        p = processes.mess3(x)
+        return np.log(brute.vector(p.transitions, p.start, word).sum())
+
+    slope = jax.grad(lambda x: processes.mess3(x).log_prob(word))(0.0)
+    assert_allclose(slope, (exact(1e-9) - exact(0)) / 1e-9, rtol=1e-4)
+
+
 def test_a_batch_of_processes_and_bad_traced_values():
     word, alphas = jnp.array([0, 2, 2]), jnp.array([0.4, 0.9, 1.5])
     batch = jax.vmap(lambda alpha: processes.mess3(0.1, alpha))(alphas)
     scores = jax.jit(jax.vmap(lambda p: p.log_prob(word)))(batch)
     wanted = [processes.mess3(0.1, alpha).log_prob(word) for alpha in (0.4, 0.9)]
     assert_allclose(scores, [*wanted, np.nan], rtol=1e-6)
+    for method in (lambda: batch.sample(KEY, 3), lambda: batch.beliefs([0]), batch.entropy_rate):
+        with pytest.raises(ValueError, match="a batch of processes"):
+            method()
+    assert repr(batch) == "HMM(symbols=3, dimension=3, batch=[3])"
     assert (jax.vmap(lambda p: p.sample(KEY, 3))(batch)[2] == -1).all()
     assert np.isnan(jax.jit(processes.mess3().log_prob)(word + 1))
     assert np.isnan(jax.jit(lambda m: HMM(m).log_prob(word))(2 * batch.transitions[0]))

@@ -97,8 +97,27 @@ def test_traced_entropies_and_their_gradient():
 
 
 def test_the_error_of_an_entropy_rate_covers_a_long_sample():
-    for p in (processes.random_hmm(jax.random.key(1), 5, 30), processes.bloch_walk(1, 3)):
+    for p in (processes.random_hmm(jax.random.key(1), 5, 30), processes.bloch_walk()):
         rate = p.entropy_rate()
         bits = -np.asarray(p.filter(p.sample(jax.random.key(0), 100_000)).log_probs) / np.log(2)
         noise = bits.reshape(100, -1).mean(1).std() / 10
         assert abs(bits.mean() - rate.value) < rate.error + 4 * noise
+
+
+def test_the_complexity_of_processes_that_forget_slowly():
+    assert_allclose(processes.even(1e-5).statistical_complexity().value, 1, atol=1e-6)
+    assert_allclose(processes.two_state(flip=0).statistical_complexity().value, 1, atol=1e-3)
+    assert processes.sns(0.999, 0.999).statistical_complexity().error == np.inf
+
+
+def test_a_traced_excess_entropy_admits_what_it_has_not_seen():
+    def excess(stay):
+        estimate = processes.even(stay).excess_entropy()
+        return estimate.value, estimate
+
+    stays = np.array([0.001, 0.01, 0.3, 0.5, 0.9])
+    slopes, found = jax.jit(jax.vmap(jax.grad(excess, has_aux=True)))(stays)
+    exact = [brute.block_entropy(np.array([1, 1 - s]) / (2 - s)) / np.log(2) for s in stays]
+    assert (np.abs(found.value - np.array(exact)) <= found.error + 1e-5).all()
+    assert np.isnan(slopes[:-1]).all()
+    assert_allclose(slopes[-1], np.log2(0.1) / 1.1**2, rtol=1e-2)

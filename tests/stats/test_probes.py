@@ -51,6 +51,11 @@ def test_memorising_prefixes_scores_nothing():
     assert linear_probe(np.eye(31)[prefixes], RNG.normal(size=(31, 3))[prefixes], tokens).r2 < 0
 
 
+def test_memorising_sequences_scores_nothing():
+    tokens, marks = RNG.integers(50, size=(32, 40)), RNG.normal(size=(32, 1, 72)).repeat(40, 1)
+    assert linear_probe(marks[..., 8:], marks[..., :8], tokens).r2 < 0
+
+
 @pytest.fixture(scope="module")
 def planted():
     """Independent parts of unit variance: in the last token, in the forecast, and in neither."""
@@ -106,7 +111,7 @@ def test_bad_input(planted):
     for change, message in [
         ({"decoy": spoiled}, r"decoy\[7, 1, 0\] is nan"),
         ({"targets": planted["targets"][1:]}, "targets must have shape"),
-        ({"tokens": 0 * planted["tokens"]}, "4 different prefixes"),
+        ({"tokens": 0 * planted["tokens"]}, "1 different sequences"),
         ({"tokens": planted["tokens"] + 1}, "symbols are 0 to 3"),
         ({"activations": {"all": planted["activations"]["all"]}}, "same layers"),
     ]:
@@ -120,6 +125,10 @@ def test_pca_against_scikit_learn():
     found, peer = pca(rows, k=3, weights=counts), PCA(3).fit(np.repeat(rows, counts, 0))
     assert_allclose(found.shares, peer.explained_variance_ratio_, atol=1e-5)
     assert_allclose(found.scores(rows), peer.transform(rows), atol=1e-3)
+    uneven = rows[:, :3] * [3000, 1, 1]
+    assert_allclose(
+        pca(uneven, k=3).variances, np.linalg.eigvalsh(np.cov(uneven.T, ddof=0))[::-1], rtol=1e-3
+    )
     gradient = jax.grad(lambda rows: pca(rows, k=4).variances.sum())(rows)
     assert_allclose(gradient, 2 * (rows - rows.mean(0)) / 60, atol=1e-5)
 

@@ -18,7 +18,7 @@ def finished(recipe, out, *arguments):
 
 def test_modular_addition_fits_and_can_be_extended(tmp_path):
     config, run = finished(modular_addition, tmp_path, "--seeds", 1, "--seeds", 2)
-    assert (config.p, config.seeds) == (7, (1, 2))
+    assert (config.p, config.seeds, config.steps) == (7, (1, 2), 200)
     assert (run.history["train_accuracy"][:, -1] == 1).all()
     task = config.task()
     right = task.capture(run.at(seed=2), ["logits"])["logits"].argmax(1) == task.sums
@@ -39,7 +39,10 @@ def test_an_hmm_from_a_file(tmp_path):
     _, run = finished(hmm, tmp_path / "run", "--process", file)
     assert run.history["loss"][0, -1] == pytest.approx(run.optimum, abs=0.02)
     np.savez(file, transitions=processes.golden_mean(0.3).transitions)
-    assert "holds a run with matrices" in invoke(hmm, tmp_path / "run", "--process", file).output
+    assert (
+        "holds a run with process_fingerprint"
+        in invoke(hmm, tmp_path / "run", "--process", file).output
+    )
 
 
 def test_an_ehmm_by_name(tmp_path):

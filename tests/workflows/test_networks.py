@@ -87,12 +87,28 @@ def test_the_views_line_up(bos):
         assert hidden == tokens[:read].sum()
 
 
+def test_another_experiment_is_not_resumed(tmp_path):
+    def build(rngs):
+        return models.GRU(2, width=2, rngs=rngs)
+
+    options = {"length": 7, "steps": 2, "directory": tmp_path}
+    run = rjax.train_on_process(build, processes.even(), **options)
+    assert rjax.model_views(run, processes.even(), "logits").tokens.shape[1] == 7
+    with pytest.raises(ValueError, match="process_fingerprint"):
+        rjax.train_on_process(build, processes.even(0.501), **options)
+    with pytest.raises(ValueError, match="learning_rate"):
+        rjax.train_on_process(build, processes.even(), learning_rate=0.1, **options)
+
+
 def test_bad_input():
-    p, model = processes.mess3(), models.Transformer(3, 5, width=4, depth=1, rngs=nnx.Rngs(0))
+    p, model = (
+        processes.mess3(),
+        models.Transformer(3, 5, width=4, heads=4, depth=1, rngs=nnx.Rngs(0)),
+    )
     for call, message in [
         (lambda: rjax.route_model(model, p, "resid"), "it has .*blocks.0.resid_post"),
         (lambda: rjax.route_model(model, p, "logits", past=8), "do not fit in the length 6"),
-        (lambda: rjax.route_model(model, p, "blocks.0.attention.pattern"), "must have a row"),
+        (lambda: rjax.route_model(model, p, "blocks.0.attention.pattern"), "sees later tokens"),
         (lambda: rjax.route_model(model, processes.srrmod(), "logits"), "local or its global"),
         (
             lambda: rjax.route_model(model, processes.rrmod(5), "logits"),
