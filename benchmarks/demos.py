@@ -19,7 +19,7 @@ def run(name: str, seed: int) -> tuple[float, dict[str, Any]]:
 
 def main() -> None:
     describe_machine("jax", "flax")
-    for seed in range(5):
+    for seed in range(8):
         time, found = run("grokking", seed)
         trained, untrained = (n["same_frequency_share"] for n in found["networks"].values())
         print(

@@ -25,7 +25,7 @@ from rjax.processes.operators import Values, invariant_span
 from rjax.processes.stationary import long_run
 
 _BIT = math.log(2)
-_SETTLED = 1e-14
+_SETTLED, _MERGING_NOISE = 1e-14, 1e-10
 _MOST_STEPS, _MOST_WORK = 100_000, 2e9
 _MOST_SQUARED = 512
 _STILL_GROWING, _ROUGH, _TINY = 0.01, 0.001, 1e-30
@@ -64,7 +64,8 @@ def rate_and_excess(
     # The steps in which that falls by a factor of e, if it goes on half as fast as it did of late.
     late, early = unsettled(count - 1), unsettled(count // 2)
     patience = count / xp.maximum(xp.log((early + _TINY) / (late + _TINY)), 1e-4)
-    patience = xp.where(late > 8 * np.finfo(upper.dtype).eps * upper[0], patience, 0)
+    noise = max(8 * np.finfo(upper.dtype).eps, _MERGING_NOISE) * upper[0]
+    patience = xp.where(late > noise, patience, 0)
     if lower is None:
         rate = upper[-1]
         gap = error = xp.minimum(late * patience, rate)

@@ -28,12 +28,16 @@ _LENGTH, _WIDTH, _PAST, _FUTURE, _SEQUENCES = 10, 64, 4, 2, 2048
 
 def grokking(seed: int, progress: Progress) -> Report:
     task = ModularAddition(_MODULUS, train_share=_TRAIN_SHARE, seed=seed)
+    # A narrow embedding leaves fewer frequencies, which are routed more cleanly.
     run = task.train(
-        lambda rngs: models.MLP(2, task.p, widths=(_RELUS,), symbols=task.p, rngs=rngs),
+        lambda rngs: models.MLP(
+            2, task.p, widths=(_RELUS,), symbols=task.p, embedding=16, rngs=rngs
+        ),
         steps=4000,
-        learning_rate=1e-2,
+        learning_rate=3e-2,
+        weight_decay=0.5,
         seeds=[seed],
-        log_every=25,
+        log_every=10,
         progress=_every(500, progress),
     )
     tables = {
