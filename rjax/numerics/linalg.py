@@ -56,6 +56,11 @@ def safe_sqrt(value: Array) -> Array:
     return jnp.where(empty, 0, jnp.sqrt(jnp.where(empty, 1, value)))
 
 
+def safe_log(value: Array) -> Array:
+    """−inf at 0, with a gradient of 0 there."""
+    return jnp.where(value == 0, -jnp.inf, jnp.log(nonzero(value)))
+
+
 def safe_reciprocal(value: Array) -> Array:
     return jnp.where(value == 0, 0, 1 / nonzero(value))
 

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from rjax.numerics import linalg
 from rjax.numerics.arguments import checked_key, namespace
 from rjax.numerics.batches import map_batches
 from rjax.numerics.checks import Valid, require_count
@@ -19,10 +18,10 @@ from rjax.numerics.control import is_traced, nan_unless
 from rjax.numerics.display import show
 from rjax.numerics.pytree import pytree
 from rjax.processes.checks import checked_tokens, longest_word, require_words
-from rjax.processes.draws import draw, thresholds
+from rjax.processes.entropy import conditional_entropies, entropy
 from rjax.processes.operators import Operators, Values
 
-_BATCH_SEQUENCES = 512
+_BATCH_SEQUENCES, _MOST_POSITIONS = 512, 2**20
 _QUICK_PREFIXES, _QUICK_WORDS, _QUICK_OPERATIONS = 2**16, 2**22, 2**32
 
 
@@ -142,7 +141,9 @@ class Process(abc.ABC):
         as the words or beliefs can be listed. Later entries are means over `samples` sequences,
         and the error is their standard error. None is 16,384 sequences, or fewer if that is slow.
         """
-        self._require_length(require_count("length", length))
+        if require_count("length", length) > _MOST_POSITIONS:
+            raise ValueError(f"length must be at most {_MOST_POSITIONS:,}, not {length:,}")
+        self._require_length(length)
         exact = self._exact_losses(length)
         value, error = exact, 0 * exact
         if len(exact) < length:
@@ -183,63 +184,6 @@ class Process(abc.ABC):
         checked, valid = checked_tokens(tokens, self.symbols)
         self._require_length(len(checked))
         return _checked(*_read(self, checked, valid, part))
-
-
-class Stepwise(Process):
-    """A process that is read, and drawn, one symbol after another."""
-
-    @abc.abstractmethod
-    def _begin(self) -> Any: ...
-
-    @abc.abstractmethod
-    def _predict(self, state: Any) -> Array:
-        """The log-probability of each next symbol."""
-
-    @abc.abstractmethod
-    def _advance(self, state: Any, symbol: Array) -> Any: ...
-
-    def _vector(self, state: Any) -> Array:
-        return state
-
-    def _trace(self, tokens: Array) -> Trace:
-        def step(state: Any, symbol: Array) -> tuple[Any, tuple[Array, Array, Array]]:
-            logs = self._predict(state)
-            return self._advance(state, symbol), (self._vector(state), jnp.exp(logs), logs[symbol])
-
-        last, (vectors, next_token, log_probs) = lax.scan(step, self._begin(), tokens)
-        return Trace(
-            jnp.vstack([vectors, self._vector(last)]),
-            jnp.vstack([next_token, jnp.exp(self._predict(last))]),
-            log_probs,
-        )
-
-    def _sample(self, key: Array, length: int) -> Array:
-        def step(state: Any, uniform: Array) -> tuple[Any, Array]:
-            symbol = draw(thresholds(jnp.exp(self._predict(state))), uniform)
-            return self._advance(state, symbol), symbol
-
-        return lax.scan(step, self._begin(), jax.random.uniform(key, (length,)))[1]
-
-
-def safe_log(value: Array) -> Array:
-    """−inf at 0, with a gradient of 0 there."""
-    return jnp.where(value == 0, -jnp.inf, jnp.log(linalg.nonzero(value)))
-
-
-def entropy(probabilities: Values) -> Values:
-    """In nats, along the last axis."""
-    xp = namespace(probabilities)
-    return 0 - (probabilities * xp.log(xp.where(probabilities == 0, 1, probabilities))).sum(-1)
-
-
-def conditional_entropies(table: Array) -> Array:
-    """The entropy of each axis of a table of probabilities, given the axes before it."""
-    entropies, flat = [], table.ravel()
-    for symbols in table.shape:
-        rows = flat.reshape(-1, symbols)
-        flat = rows.sum(1)
-        entropies.append((flat * entropy(rows / linalg.nonzero(flat)[:, None])).sum())
-    return jnp.stack(entropies[::-1])
 
 
 def _checked(result: Any, failed: Array) -> Any:

@@ -12,7 +12,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from rjax.numerics import linalg
-from rjax.processes.base import safe_log
 from rjax.processes.operators import Operators
 
 _SMALL = -32  # above 2 to this power, a probability is held as it is
@@ -43,7 +42,7 @@ def _filter_plain(operators: Operators, start: Array, tokens: Array) -> tuple[Ar
         return belief, (belief, total)
 
     beliefs, totals = lax.scan(step, start, tokens)[1]
-    return jnp.vstack([start, beliefs]), safe_log(totals)
+    return jnp.vstack([start, beliefs]), linalg.safe_log(totals)
 
 
 def _filter_scaled(operators: Operators, start: Array, tokens: Array) -> tuple[Array, Array]:
@@ -73,7 +72,7 @@ def _update(operators: Operators, belief: _Belief, symbol: Array) -> tuple[_Beli
     digits = digits / linalg.nonzero(total)
     sizes = exponents + _exponent_of(digits)
     kept = jnp.where(reached & (sizes < _SMALL), sizes, 0)
-    log_prob = safe_log(total) + peak.astype(dtype) * math.log(2)
+    log_prob = linalg.safe_log(total) + peak.astype(dtype) * math.log(2)
     return _Belief(digits * _power_of_two(exponents - kept, dtype), kept), log_prob
 
 

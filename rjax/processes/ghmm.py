@@ -8,11 +8,11 @@ from rjax.numerics import linalg
 from rjax.numerics.checks import Valid, require_all
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import assign, checked_pytree
-from rjax.processes.base import Stepwise, safe_log
 from rjax.processes.checks import SUM_TOLERANCE, as_parameters, longest_word, require_close
 from rjax.processes.markov import Markov
 from rjax.processes.operators import Operators, Values
 from rjax.processes.stationary import only_stationary
+from rjax.processes.stepwise import Stepwise
 
 _CHECKED_WORDS = 4096
 _NOISE = 16  # in units of ε: a probability below this may be a zero that did not quite cancel
@@ -66,7 +66,7 @@ class GHMM(Markov, Stepwise):
 
     def _predict(self, state: Array) -> Array:
         raw = self._raw(state)
-        return safe_log(raw / linalg.nonzero(raw.sum()))
+        return linalg.safe_log(raw / linalg.nonzero(raw.sum()))
 
     def _advance(self, state: Array, symbol: Array) -> Array:
         scale = linalg.safe_reciprocal(self._raw(state)[symbol])

@@ -9,7 +9,8 @@ from jax import lax
 
 from rjax.numerics.arguments import namespace
 from rjax.numerics.control import is_traced, nan_gradient_unless
-from rjax.processes.base import Estimate, entropy
+from rjax.processes.base import Estimate
+from rjax.processes.entropy import entropy
 from rjax.processes.mixed_states import (
     DEEPEST,
     MOST_BELIEFS,

@@ -9,12 +9,13 @@ from jax import Array
 
 from rjax.numerics.arguments import namespace
 from rjax.numerics.checks import require_count
-from rjax.numerics.linalg import host_matmul, matmul
+from rjax.numerics.linalg import host_matmul, matmul, safe_log
 from rjax.numerics.pytree import pytree
-from rjax.processes.base import Process, Stepwise, safe_log
+from rjax.processes.base import Process
 from rjax.processes.checks import longest_word
 from rjax.processes.draws import draw, thresholds
 from rjax.processes.operators import Operators, Values, invariant_span
+from rjax.processes.stepwise import Stepwise
 
 _MOST_STARTS = 2**16
 

@@ -15,12 +15,13 @@ from rjax.routing.diagnostics import ConvergenceWarning
 from rjax.routing.results import Routing
 from rjax.routing.route import route
 from rjax.stats.validate import Validation
-from rjax.workflows import next_token
 from rjax.workflows.dataset import Dataset
 from rjax.workflows.modular_addition import ModularAddition
-from rjax.workflows.probe_model import filter_batch, probe_model
+from rjax.workflows.next_token import train_on_process
+from rjax.workflows.probe_model import probe_model
 from rjax.workflows.route_arrays import Progress, describe_layer
 from rjax.workflows.route_model import model_views, route_views
+from rjax.workflows.sequences import activations_by_position, filter_batch, sample_batch
 
 _MODULUS, _TRAIN_SHARE, _RELUS = 31, 0.6, 128
 _LENGTH, _WIDTH, _PAST, _FUTURE, _SEQUENCES = 10, 64, 4, 2, 2048
@@ -80,7 +81,7 @@ def grokking(seed: int, progress: Progress) -> Report:
 
 def mess3(seed: int, progress: Progress) -> Report:
     process = processes.mess3(x=0.05, alpha=0.85)
-    run = next_token.train_on_process(
+    run = train_on_process(
         lambda rngs: models.Transformer(3, _LENGTH - 1, width=_WIDTH, mlp_width=_WIDTH, rngs=rngs),
         process,
         length=_LENGTH,
@@ -93,10 +94,10 @@ def mess3(seed: int, progress: Progress) -> Report:
     probes = probe_model(run, process, sequences=_SEQUENCES, key=probe_key)
     layer = probes.layers[-1]
 
-    tokens = next_token.sample_batch(process, view_key, _SEQUENCES, _LENGTH - 1)
+    tokens = sample_batch(process, view_key, _SEQUENCES, _LENGTH - 1)
     beliefs, probed = filter_batch(process, tokens).vectors, {}
     for name, step in (("trained", None), ("untrained", 0)):
-        hidden = next_token.activations_by_position(run.at(step), tokens, probes.layers, None)
+        hidden = activations_by_position(run.at(step), tokens, probes.layers, None)
         fit = stats.linear_probe(hidden[layer], beliefs, tokens)
         probed[f"probed, {name} network"] = np.asarray(fit.predictions).reshape(-1, 3)
 

@@ -11,10 +11,11 @@ from rjax.models import Run
 from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import require_count
 from rjax.numerics.linalg import matmul
-from rjax.processes import Process, Trace
+from rjax.processes import Process
 from rjax.stats import Probes, probe
-from rjax.workflows.next_token import (
+from rjax.workflows.sequences import (
     activations_by_position,
+    filter_batch,
     require_process,
     sample_batch,
     sequence_length,
@@ -86,11 +87,6 @@ def probe_model(
         key=key,
         **options,
     )
-
-
-@jax.jit
-def filter_batch(process: Process, tokens: Array) -> Trace:
-    return jax.vmap(process.filter)(tokens)
 
 
 def _random_like(process: Process, key: Array) -> Process:

@@ -15,7 +15,7 @@ from rjax.numerics.checks import require_count
 from rjax.processes import Process
 from rjax.routing.problem import KernelOption
 from rjax.stats.validate import Validation, validate
-from rjax.workflows.next_token import (
+from rjax.workflows.sequences import (
     activations_by_position,
     require_process,
     sample_batch,
