@@ -39,7 +39,7 @@ class Config(sequences.SequenceConfig):
         return processes.HMM(arrays["transitions"], arrays.get("start"))
 
 
-QUICK = Config(depth=1, heads=1, width=16, length=6, batch=32, learning_rate=1e-2, steps=200)
+QUICK = Config(**sequences.QUICK_FIELDS)
 
 
 def load(directory: Path | str) -> tuple[Config, models.Run]:

@@ -16,6 +16,9 @@ from rjax.io.arrays import open_arrays
 from rjax.processes import Process
 from train.command import settings_of, stored_config
 
+QUICK_FIELDS: dict[str, Any] = {"depth": 1, "heads": 1, "width": 16, "length": 6, "batch": 32}
+QUICK_FIELDS |= {"learning_rate": 1e-2, "steps": 200}
+
 
 @dataclasses.dataclass(frozen=True)
 class SequenceConfig:
@@ -73,7 +76,7 @@ class SequenceConfig:
         if not Path(self.process).suffix and not Path(self.process).is_dir():
             return None
         source = open_arrays(Path(self.process))
-        return {name: source.read(name) for name in (*required, *source.names)}
+        return {name: source.read(name) for name in dict.fromkeys([*required, *source.names])}
 
 
 def run(config: SequenceConfig, out: Path | str, *, progress: Callable | None = None) -> models.Run:

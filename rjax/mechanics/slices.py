@@ -18,6 +18,7 @@ from rjax.numerics.display import show
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.whitening import whitening
+from rjax.numerics.words import all_words
 from rjax.routing.problem import KernelOption, one_each
 from rjax.routing.results import CCA
 from rjax.routing.route import cca
@@ -108,10 +109,10 @@ def _of_hmm(
     before, step, after = hmm.window_factors(past, future)
     transition = windows.power(step, lag)
     joint = before.sum(0)[:, None] * transition
-    labels = windows.words(hmm.dimension, 1)
+    labels = all_words(hmm.dimension, 1)
     encoder, decoder = (
         weighted_pair(
-            windows.words(hmm.symbols, length),
+            all_words(hmm.symbols, length),
             labels,
             table,
             table > 0,

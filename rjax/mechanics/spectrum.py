@@ -14,6 +14,7 @@ from rjax.numerics import linalg
 from rjax.numerics.arguments import namespace
 from rjax.numerics.checks import require_count
 from rjax.numerics.control import is_traced
+from rjax.numerics.words import all_words
 from rjax.routing.methods import Method
 from rjax.routing.problem import KernelOption, RidgeOption, one_each
 from rjax.routing.results import CCA
@@ -138,7 +139,7 @@ def _of_process(
     tables = [windows.joint_table(process, past, gap, future) for gap in gaps]
     if kernel is None:
         kernel = [windows.exact_kernel(process.symbols, length) for length in (past, future)]
-    pasts, futures = (windows.words(process.symbols, length) for length in (past, future))
+    pasts, futures = (all_words(process.symbols, length) for length in (past, future))
     present = sum(tables) > 0  # the same rows at every gap, which then share one compilation
     return [
         PastFuture(

@@ -112,11 +112,6 @@ def power(matrix: Any, exponent: int) -> Any:
     return result
 
 
-def words(symbols: int, length: int) -> np.ndarray:
-    """Every word as a row, in dictionary order."""
-    return np.indices((symbols,) * length, np.int32).reshape(length, -1).T
-
-
 def exact_kernel(symbols: int, length: int) -> BaseKernel:
     if symbols**length > _MOST_EXACT_WORDS:
         raise ValueError(

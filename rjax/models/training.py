@@ -74,19 +74,20 @@ def train(
     if isinstance(store, OnDisk) and store.steps():
         record, done = _resumed_record(store, record, steps), store.steps()[-1]
         state = states.from_arrays(store.arrays(done), state)
-    untrained = None if store.steps() else (states.to_arrays(state), json.loads(json.dumps(record)))
+    is_new = not store.steps()
 
     advance = _compile(graph, sample, loss, optimizer, evaluate)
     while done < steps:
         count = min(steps, (done // log_every + 1) * log_every) - done
+        before = state
         state, metrics, finite = advance(state, np.array(record["seeds"], np.uint32), done, count)
         if not np.all(finite):
             raise FloatingPointError(
                 f"seed {record['seeds'][np.argmin(finite)]} stopped being finite between steps "
                 f"{done} and {done + count}; check the data, or lower the learning rate"
             )
-        if untrained is not None:  # only now, so that a run that cannot start leaves nothing
-            untrained = store.save(0, *untrained)
+        if is_new and done == 0:  # only now, so that a run that cannot start leaves nothing
+            store.save(0, states.to_arrays(before), record)
         done += count
         values = {name: np.asarray(metrics[name]) for name in dict.fromkeys(["loss", *metrics])}
         record["steps"].append(done)

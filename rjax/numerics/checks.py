@@ -39,6 +39,11 @@ def require_all(good: Any, values: Any, message: str) -> Valid:
     return True
 
 
+def require_concrete(caller: str, tree: Any) -> None:
+    if is_traced(tree):
+        raise ValueError(f"{caller} needs values, so it cannot run under jit, vmap or grad")
+
+
 def require_scalar(name: str, value: Any, *, zero_ok: bool = False) -> Valid:
     """`value` must be one finite number, positive or, if allowed, zero."""
     numeric = isinstance(value, int | float | np.number | np.ndarray | Array)

@@ -48,6 +48,8 @@ ad.primitive_jvps[_undifferentiable] = _refuse
 
 def nan_unless(valid: Array | bool, tree: T) -> T:
     """Turn every float in `tree`, and its gradient, into NaN unless `valid`."""
+    if valid is True:  # a check on concrete values, which has passed
+        return tree
 
     def spoil(leaf: Array) -> Array:
         leaf = jnp.asarray(leaf)

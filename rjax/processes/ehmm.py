@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from rjax.numerics.arguments import namespace
 from rjax.numerics.checks import Valid, require_all
-from rjax.numerics.control import is_traced, nan_unless
+from rjax.numerics.control import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.base import Process
@@ -53,7 +53,7 @@ class EHMM:
         if start is None or final is None:
             raise ValueError("an EHMM needs both start and final")
         parts, valid = as_parameters("matrices", matrices, start=start, final=final)
-        entries, first, last = nan_unless(valid, parts) if is_traced(valid) else parts
+        entries, first, last = nan_unless(valid, parts)
         assign(self, operators=Operators(entries), start=first, final=last)
 
     @classmethod

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from rjax.numerics import linalg
 from rjax.numerics.checks import Valid, require_all
+from rjax.numerics.control import nan_unless
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.checks import SUM_TOLERANCE, as_parameters, longest_word, require_close
@@ -52,7 +53,7 @@ class GHMM(Markov, Stepwise):
         assign(self, operators=Operators(matrices), final=last)
         first, found = (given[0], True) if given else only_stationary(matrices.sum(0), last)
         valid &= found & self._check_start(first)
-        assign(self, **vars(self._with(start=first)._spoiled_unless(valid)))
+        assign(self, **vars(nan_unless(valid, self._with(start=first))))
 
     def _check_start(self, start: Values) -> Valid:
         valid = super()._check_start(start)

@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import Valid, require_all, require_count
-from rjax.numerics.control import is_traced
+from rjax.numerics.control import is_traced, nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes import information
@@ -61,7 +61,7 @@ class HMM(Markov):
             first, start_valid = given[0], self._check_start(given[0])
         else:
             first, start_valid = only_stationary(matrices.sum(0), self.final)
-        assign(self, **vars(self._with(start=first)._spoiled_unless(valid & start_valid)))
+        assign(self, **vars(nan_unless(valid & start_valid, self._with(start=first))))
 
     @property
     def final(self) -> Values:  # pyright: ignore[reportIncompatibleVariableOverride]

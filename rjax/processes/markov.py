@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from rjax.numerics.checks import Valid, require_count
+from rjax.numerics.checks import Valid, require_concrete, require_count
 from rjax.numerics.control import is_traced, nan_unless
 from rjax.numerics.linalg import host_matmul
 from rjax.numerics.pytree import assign
@@ -49,7 +49,7 @@ class Markov(Process):
     def starting_from(self, start: ArrayLike) -> Self:
         """The same transitions, from another distribution over states."""
         (_, start), valid = as_parameters("transitions", self.transitions, start=start)
-        return self._with(start=start)._spoiled_unless(valid & self._check_start(start))
+        return nan_unless(valid & self._check_start(start), self._with(start=start))
 
     def beliefs(self, tokens: ArrayLike) -> Float[Array, "length+1 states"]:
         """Row t is η Tʷ / η Tʷ φ for the first t tokens: for an HMM, P(state | those tokens)."""
@@ -121,8 +121,7 @@ class Markov(Process):
         return information.losses(self._machine(), _wide(self.start)[None], np.ones(1), length)
 
     def _machine(self, caller: str = "") -> Machine:
-        if is_traced(self):
-            raise ValueError(f"{caller} lists beliefs, so it cannot run under jit, vmap or grad")
+        require_concrete(caller, self.start)
         matrices, tolerance = self.operators.on_host(caller)
         return Machine(matrices, _wide(self.final), tolerance)
 
@@ -134,9 +133,6 @@ class Markov(Process):
     def _with(self, **fields: Values) -> Self:
         """A copy with other fields, unchecked."""
         return assign(object.__new__(type(self)), **vars(self) | fields)
-
-    def _spoiled_unless(self, valid: Valid) -> Self:
-        return nan_unless(valid, self) if is_traced(valid) else self
 
 
 def _wide(values: Values) -> np.ndarray:

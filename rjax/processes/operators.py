@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics.arguments import namespace
-from rjax.numerics.control import is_traced
+from rjax.numerics.checks import require_concrete
 from rjax.numerics.linalg import epsilon, host_matmul
 from rjax.numerics.pytree import pytree, static
 
@@ -104,8 +104,7 @@ class Operators:
 
     def on_host(self, caller: str) -> tuple[np.ndarray, float]:
         """The matrices in float64, and how far two vectors may differ by rounding alone."""
-        if is_traced(self):
-            raise ValueError(f"{caller} needs concrete values, so not under jit, vmap or grad")
+        require_concrete(caller, self)
         concrete = Operators(np.asarray(self.entries).reshape(self._shape), self.sources)
         return concrete.matrices().astype(np.float64), epsilon(self.entries.dtype) ** (2 / 3)
 

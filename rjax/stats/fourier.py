@@ -19,6 +19,7 @@ from rjax.numerics.arguments import as_array
 from rjax.numerics.display import show
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
+from rjax.numerics.words import all_words
 from rjax.routing.results import Routing
 from rjax.stats.prefixes import last_rows
 from rjax.stats.regression import linear_probe
@@ -78,7 +79,7 @@ def polygon_probe(
 ) -> Polygons:
     """Does a layer hold a + b as a few polygons, or as the simplex? Options are as for `probe`."""
     rows, p = _table("activations", activations)
-    pairs = _pairs(p)
+    pairs = all_words(p, 2)
     vertices = _waves(p)[pairs.sum(1) % p]
     # Scaled alike, the waves are one-hot vectors in a rotated basis, which leaves R² as it is.
     scales = np.where(2 * np.arange(1, p // 2 + 1) == p, 0.5**0.5, 1)
@@ -111,7 +112,7 @@ def frequency_blocks(
 def _cosine_fit(rows: Array) -> CosineFit:
     p = rows.shape[1]
     centred = rows - rows.mean(1, keepdims=True)
-    answers = (_pairs(p).sum(1)[:, None] - jnp.arange(p)) % p
+    answers = (all_words(p, 2).sum(1)[:, None] - jnp.arange(p)) % p
     by_distance = jnp.take_along_axis(centred, answers, 1).mean(0)
     cosines = _waves(p)[..., 0].astype(rows.dtype)
     power = (cosines**2).mean(0)
@@ -122,7 +123,7 @@ def _cosine_fit(rows: Array) -> CosineFit:
 @jax.jit
 def _blocks(u: Array, core: Array, v: Array) -> Array:
     p = math.isqrt(len(u))
-    a, b = _pairs(p).T
+    a, b = all_words(p, 2).T
     waves = np.concatenate([_waves(p)[term % p] for term in (a, b, a + b, a - b)], 2)
     if p % 2 == 0:
         waves[:, -1, 6] = 0  # at ω = p/2, a − b is a + b again
@@ -148,10 +149,6 @@ def _flat(name: str, data: Any) -> tuple[Array | np.ndarray, int]:
             f"{name} must cover every pair, as (p, p, width) or (p², width), not {array.shape}"
         )
     return array.reshape(pairs, -1), math.isqrt(pairs)
-
-
-def _pairs(p: int) -> np.ndarray:
-    return np.indices((p, p)).reshape(2, -1).T
 
 
 def _waves(p: int) -> np.ndarray:

@@ -58,7 +58,7 @@ def last_rows(name: str, data: Any, positions: int) -> Array:
     if array.ndim == 3:
         array = array[:, -positions:]
     rows = jnp.asarray(array.reshape(len(array) * positions, -1), compute_dtype(array))
-    return rows if valid is True else nan_unless(valid, rows)
+    return nan_unless(valid, rows)
 
 
 def make_folds(tokens: Array | np.ndarray, positions: int, key: Any) -> tuple[Folds, Valid]:

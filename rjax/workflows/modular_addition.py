@@ -10,6 +10,7 @@ from jax import Array
 
 from rjax import models
 from rjax.numerics.checks import require_count, require_scalar
+from rjax.numerics.words import all_words
 
 
 class ModularAddition:
@@ -25,7 +26,7 @@ class ModularAddition:
         count = int(train_share * p * p) if 0 < train_share < 1 else 0
         if not count:
             raise ValueError(f"train_share must leave pairs on both sides, not be {train_share}")
-        self.pairs = np.indices((p, p), np.int32).reshape(2, -1).T
+        self.pairs = all_words(p, 2)
         self.sums = self.pairs.sum(1, dtype=np.int32) % p
         # The legacy generator is the one whose stream NumPy promises never to change.
         order = np.random.RandomState(require_count("seed", seed, 0)).permutation(p * p)

@@ -39,7 +39,7 @@ def sequence_length(model: Any, length: int | None) -> int:
     if length is not None:
         return require_count("length", length, 2)
     if isinstance(model, models.Run):
-        return sequence_length(model.model, model.settings.get("length"))
+        return model.settings.get("length") or sequence_length(model.model, None)
     context = getattr(model, "context", None)
     return context + 1 if isinstance(context, int) else _DEFAULT_LENGTH
 
@@ -70,8 +70,7 @@ def activations_by_position(
             f"layer {name!r} sees later tokens: the model is not causal, or the second axis of "
             "this layer is not its positions",
         )
-        rows = found[name].reshape(*shape[:2], -1)
-        activations[name] = rows if causal is True else nan_unless(causal, rows)
+        activations[name] = nan_unless(causal, found[name].reshape(*shape[:2], -1))
     return activations
 
 
