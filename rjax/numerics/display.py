@@ -1,5 +1,8 @@
 """Readable results."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from jax import Array
 
@@ -17,3 +20,8 @@ def show(title: str, **fields: object) -> str:
 
     lines = [f"  {name}={text(value, len(name) + 3)}," for name, value in fields.items()]
     return "\n".join([f"{title}(", *lines, ")"])
+
+
+def showing(*names: str) -> Callable[[Any], str]:
+    """A `__repr__` that shows these attributes."""
+    return lambda self: show(type(self).__name__, **{name: getattr(self, name) for name in names})

@@ -21,6 +21,8 @@ from rjax.solvers.moments import Moments
 from rjax.solvers.primal import FeatureView, feature_view, primal_modes
 from rjax.solvers.ridge import is_resolved
 
+_COVARIATES = "the covariates"
+
 
 class Whitened(NamedTuple):
     features: FeatureMap
@@ -58,9 +60,11 @@ def whiten_views(
 ) -> tuple[dict[str, Whitened], Moments]:
     """One pass for every view's covariance, and for those of `crosses`, each (outer, inner)."""
     maps = {view.name: _feature_map(problem, view, kernels[view.name]) for view in problem.views}
-    sums = _accumulate(problem, maps, crosses)
+    whole = _accumulate(problem, maps, crosses)
+    sums = whole if problem.covariates is None else moments.given(whole, _COVARIATES)
     return {
-        v.name: _whiten(problem, v, kernels[v.name], maps[v.name], sums) for v in problem.views
+        v.name: _whiten(problem, v, kernels[v.name], maps[v.name], sums, whole)
+        for v in problem.views
     }, sums
 
 
@@ -78,25 +82,39 @@ def _accumulate(
     references = {name: reference_function(problem.sample(views[name])) for name, _ in crosses}
     pairs = [*((name, name) for name in views), *crosses]
     pairs += [(f"{name} reference", name) for name in references]
+    basis = problem.covariate_basis()
+    if basis is not None:
+        pairs += [(_COVARIATES, name) for name in dict.fromkeys(a for a, _ in pairs)]
 
     def summarize(batch: Batch) -> Moments:
-        blocks = {f"{name} reference": f(batch.rows[name]) for name, f in references.items()}
-        for name, rows in batch.rows.items():
+        given, covariates = batch.rows
+        blocks = {f"{name} reference": f(given[name]) for name, f in references.items()}
+        if covariates is not None:
+            blocks[_COVARIATES] = covariates
+        for name, rows in given.items():
             blocks[name], missed = maps[name].features(rows, problem.dtype)
             blocks[f"{name} missed"] = missed[:, None]
         return moments.batch_moments(blocks, batch.weights, pairs)
 
     rows = {name: view.rows for name, view in views.items()}
-    return fold_batches(summarize, moments.merge, rows, problem.shares(), problem.dtype)
+    return fold_batches(summarize, moments.merge, (rows, basis), problem.shares(), problem.dtype)
 
 
 def _whiten(
-    problem: Problem, view: View, kernel: FittedKernel, features: FeatureMap, sums: Moments
+    problem: Problem,
+    view: View,
+    kernel: FittedKernel,
+    features: FeatureMap,
+    sums: Moments,
+    whole: Moments,
 ) -> Whitened:
+    """`sums` are given the covariates. A relative ridge goes by the `whole` variance."""
     name, form, sample = view.name, view.plan.form, problem.sample(view)
     varies, means = sample.varies(), sums.means[name]
     missed = jnp.where(varies, jnp.maximum(sums.means[f"{name} missed"][0], 0), 0)
-    whitened = feature_view(sums.covariance(name, name), means, missed, problem.ridge(view), varies)
+    covariance = sums.covariance(name, name)
+    explained = 0 if sums is whole else jnp.trace(whole.covariance(name, name) - covariance)
+    whitened = feature_view(covariance, means, missed + explained, problem.ridge(view), varies)
     error = missed / whitened.ridge.unit / linalg.nonzero(whitened.ridge.trace)
     if isinstance(features, Explicit) and form == "fourier":
         error = feature_maps.gram_error(kernel.kernel, features, sample)

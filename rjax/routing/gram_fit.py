@@ -29,6 +29,7 @@ class Unwhitened(NamedTuple):
     ridge: Penalty
     weights: Array | None
     varies: Array
+    covariates: Array | None = None
 
 
 class Side(NamedTuple):
@@ -43,7 +44,8 @@ def solve(
     problem: Problem, kernels: Mapping[str, FittedKernel], inner: str, ranks: Mapping[str, int]
 ) -> tuple[dict[str, ViewDiagnostics], dict[str, SolvedPair]]:
     views = {view.name: view for view in problem.views}
-    grams = {name: unwhitened(problem, view, kernels[name]) for name, view in views.items()}
+    basis = problem.covariate_basis()
+    grams = {name: unwhitened(problem, view, kernels[name], basis) for name, view in views.items()}
     shared = gram_view(*grams[inner])
 
     def readout(name: str, means: Array, coefficients: Array) -> Readout:
@@ -62,10 +64,12 @@ def solve(
     return described, pairs
 
 
-def unwhitened(problem: Problem, view: View, kernel: FittedKernel) -> Unwhitened:
+def unwhitened(
+    problem: Problem, view: View, kernel: FittedKernel, covariates: Array | None
+) -> Unwhitened:
     sample = problem.sample(view)
     gram = kernel.gram(view.rows, view.rows, problem.dtype, reduced=True)
-    return Unwhitened(gram, problem.ridge(view), sample.weights, sample.varies())
+    return Unwhitened(gram, problem.ridge(view), sample.weights, sample.varies(), covariates)
 
 
 @functools.partial(jax.jit, static_argnums=3)  # so that two sides of one rank are traced once

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from rjax.kernels.base import BaseKernel
-from rjax.kernels.rows import as_view
 from rjax.numerics import linalg
-from rjax.numerics.batches import Batch, sum_batches
-from rjax.numerics.checks import evaluate_now, require, require_count
+from rjax.numerics.batches import map_batches
+from rjax.numerics.checks import require_count
 from rjax.routing import engine
+from rjax.routing.covariates import regress_out
 from rjax.routing.diagnostics import announce
-from rjax.routing.fingerprint import fingerprint, matches
+from rjax.routing.fitted_rows import checked_routing, require_fitted
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
-from rjax.routing.problem import Problem, pose, require_memory
+from rjax.routing.problem import Problem, pose, require_memory, row_shares
 from rjax.routing.results import Routing
 from rjax.solvers.ridge import Ridge
 
@@ -51,27 +51,18 @@ def observe(
         >>> rjax.observe(r, x, x[:, 0], k=1).R.shape
         (2, 1)
     """
-    if not isinstance(routing, Routing) or routing.sigma.ndim != 1:
-        raise ValueError("routing must be one result of route, not a summary or a batch")
-    before = routing.provenance
+    before = checked_routing(routing).provenance
     count = len(routing.tau) if k is None else require_count("k", k)
-    if len(as_view("h", h)) != before.rows:
-        raise ValueError(
-            f"h must be the {before.rows} fitted rows, not {len(as_view('h', h))} rows"
-        )
+    same = require_fitted(routing, h)
     problem = pose(
         {"h": h, "y": y},
         kernel=(routing.kernels["h"], before.y.kernel if kernel is None else kernel),
         ridge=(before.h.ridge, before.y.ridge if ridge is _AS_BEFORE else ridge),
         method=_for_decoder(before.method),
         weights=before.weights,
+        covariates=before.covariates,
         seed=before.seed,
-    )
-    if problem.dtype != routing.sigma.dtype:
-        problem = dataclasses.replace(problem, dtype=routing.sigma.dtype)
-    same = require(
-        evaluate_now(_is_fitted, (problem, before.fingerprint)),
-        "h is not the rows that the routing was fitted on, in their order",
+        dtype=routing.sigma.dtype,
     )
     problem = dataclasses.replace(problem, valid=problem.valid & same)
     require_memory(problem)
@@ -86,12 +77,6 @@ def _for_decoder(method: Method | None) -> Method | None:
     return method
 
 
-@jax.jit
-def _is_fitted(given: tuple[Problem, jax.Array]) -> jax.Array:
-    problem, expected = given
-    return matches(expected, fingerprint(problem.sample(problem.views[0])))
-
-
 @functools.partial(jax.jit, static_argnums=2)
 def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
     kernels, views, pairs = engine.solve(problem, "h", {"y": count})
@@ -99,11 +84,9 @@ def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
     h, y = problem.views
 
     # Rⱼₖ = cov(wⱼ, vₖ) / τₖ on the fitted rows, whichever solver found either.
-    def covariance(batch: Batch) -> jax.Array:
-        w = routing.readouts["w"](batch.rows[0])
-        return linalg.matmul(w.T * batch.weights, v(batch.rows[1]))
-
-    cross = sum_batches(covariance, (h.rows, y.rows), problem.shares(), problem.dtype)
+    shares = row_shares(problem.weights, problem.plan.rows, problem.dtype)
+    outputs = regress_out(map_batches(v, y.rows), problem.covariates, shares)
+    cross = linalg.matmul(map_batches(routing.readouts["w"], h.rows).T * shares, outputs)
     encoder_holds = routing.encoder.converged & jnp.isfinite(routing.sigma).all()
     decoder_holds = engine.is_trustworthy([routing.x, routing.h, views["y"]], [modes])
     before = routing.provenance

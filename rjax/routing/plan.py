@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 def make_plan(rows: int, views: Sequence[ViewShape], method: Method | None) -> Plan:
     if not isinstance(method, Method | None):
         raise ValueError(f"method must be Exact(), Nystrom(m), Fourier(m) or None, not {method!r}")
-    sizes = _sizes(method, len(views))
+    sizes = sizes_of(method, len(views))
     plans = [_plan_view(rows, v, method, size) for v, size in zip(views, sizes, strict=True)]
 
     if any(plan.form in ("nystrom", "fourier") for plan in plans):
@@ -64,7 +64,7 @@ def make_plan(rows: int, views: Sequence[ViewShape], method: Method | None) -> P
     return Plan(rows, tuple(every_row if plan.form == "gram" else plan for plan in plans), ran)
 
 
-def _sizes(method: Method | None, views: int) -> Sequence[int]:
+def sizes_of(method: Method | None, views: int) -> Sequence[int]:
     if not isinstance(method, Nystrom | Fourier):
         return [DEFAULT_LANDMARKS] * views
     sizes = [method.m] * views if isinstance(method.m, int) else method.m

@@ -19,6 +19,7 @@ from rjax.numerics.arguments import as_numbers, checked_key, compute_dtype
 from rjax.numerics.checks import Valid
 from rjax.numerics.control import is_traced
 from rjax.numerics.pytree import pytree, static
+from rjax.routing.covariates import checked_covariates, covariate_basis
 from rjax.routing.methods import Method
 from rjax.routing.plan import Plan, ViewPlan, ViewShape, make_plan
 from rjax.solvers.ridge import Penalty, Relative, Ridge, penalty
@@ -27,7 +28,7 @@ KernelOption = BaseKernel | Sequence[BaseKernel]
 RidgeOption = Ridge | Sequence[Ridge | None] | None
 
 # Each view has its own random stream, so `cca` and `observe` draw what `route` does.
-_STREAMS = {"x": 0, "a": 0, "h": 1, "b": 1, "y": 2}
+STREAMS = {"x": 0, "a": 0, "h": 1, "b": 1, "y": 2}
 _FIXED_SEED = np.zeros(2, np.uint32)
 
 
@@ -47,6 +48,7 @@ class View:
     rows: Array
     origin: Array | None
     options: ViewOptions
+    stream: int
     name: str = static()
     plan: ViewPlan = static()
 
@@ -57,6 +59,7 @@ class Problem:
 
     views: tuple[View, ...]
     weights: Array | None
+    covariates: Array | None
     seed: Array | np.ndarray
     valid: Valid
     plan: Plan = static()
@@ -66,12 +69,19 @@ class Problem:
         """The weights, summing to 1."""
         return normalize(self.weights, self.dtype)
 
+    def covariate_basis(self) -> Array | None:
+        if self.covariates is None:
+            return None
+        return covariate_basis(
+            self.covariates, row_shares(self.weights, self.plan.rows, self.dtype)
+        )
+
     def sample(self, view: View) -> Sample:
         return Sample(view.rows, self.shares(), self.dtype)
 
     def key(self, view: View) -> Array:
         key = jax.random.wrap_key_data(jnp.asarray(self.seed), impl="threefry2x32")
-        return jax.random.fold_in(key, _STREAMS.get(view.name, 0))
+        return jax.random.fold_in(key, view.stream)
 
     def ridge(self, view: View) -> Penalty:
         return concrete_ridge(view.options.ridge, self.plan.rows, self.weights, self.dtype)
@@ -84,15 +94,19 @@ def pose(
     ridge: Any = None,
     method: Method | None = None,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
     seed: Array | np.ndarray = _FIXED_SEED,
+    dtype: np.dtype | None = None,
 ) -> Problem:
     """Check everything that can be checked before solving."""
     arrays = aligned_views(data)
     rows = len(next(iter(arrays.values())))
     kernels, ridges = one_each("kernel", kernel, data), one_each("ridge", ridge, data)
     weights = None if weights is None else as_numbers("weights", weights)
-    dtype = compute_dtype(*arrays.values(), weights)
+    dtype = compute_dtype(*arrays.values(), weights) if dtype is None else dtype
     weights, valid = checked_weights(weights, rows, dtype)
+    covariates, covariates_valid = checked_covariates(covariates, rows, dtype)
+    valid &= covariates_valid
 
     options, shapes = {}, []
     for name, array in arrays.items():
@@ -112,8 +126,8 @@ def pose(
     for (name, array), view_plan in zip(arrays.items(), plan.views, strict=True):
         view_rows, origin, view_valid = checked_view(name, array, kernels[name], dtype)
         valid &= view_valid
-        views.append(View(view_rows, origin, options[name], name, view_plan))
-    return Problem(tuple(views), weights, seed, valid, plan, dtype)
+        views.append(View(view_rows, origin, options[name], STREAMS.get(name, 0), name, view_plan))
+    return Problem(tuple(views), weights, covariates, seed, valid, plan, dtype)
 
 
 def aligned_views(data: Mapping[str, ArrayLike]) -> dict[str, Array | np.ndarray]:
@@ -199,6 +213,13 @@ def normalize(weights: Array | None, dtype: np.dtype) -> Array | None:
     return weights / weights.sum()
 
 
+@jax.jit(static_argnums=(1, 2))
+def row_shares(weights: Array | None, rows: int, dtype: np.dtype) -> Array:
+    """The weights summing to 1, written out even if they are equal."""
+    shares = normalize(weights, dtype)
+    return jnp.full(rows, 1 / rows, dtype) if shares is None else shares
+
+
 def seed_from(key: Any) -> Array | np.ndarray:
     """Two words that stand for any kind of key, and can be saved."""
     if key is None:
@@ -207,13 +228,13 @@ def seed_from(key: Any) -> Array | np.ndarray:
     return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
 
-def require_memory(problem: Problem) -> None:
-    """Refuse a concrete job that cannot fit, before the system kills the process for it."""
+def require_memory(problem: Problem, *, held: int = 0) -> None:
+    """Refuse a concrete job that cannot fit beside `held` numbers, before the system kills it."""
     if is_traced(problem):
         return
     device = next(iter(problem.views[0].rows.devices()))
     limit = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
-    needed = problem.plan.working_bytes(problem.dtype)
+    needed = problem.plan.working_bytes(problem.dtype) + held * problem.dtype.itemsize
     if needed > limit:
         raise MemoryError(
             f"{problem.plan.method} on {problem.plan.rows:,} rows needs about "

@@ -91,7 +91,7 @@ class Scores:
 
 @pytree
 class Provenance:
-    """What `observe` needs in order to fit another decoder in the same way."""
+    """What it takes to fit the same rows again in the same way."""
 
     h: ViewOptions
     y: ViewOptions
@@ -100,6 +100,7 @@ class Provenance:
     seed: Array | np.ndarray
     fingerprint: Array
     rows: int = static()
+    covariates: Array | None = None
 
 
 @pytree
@@ -121,7 +122,8 @@ class Routing(Summary):
     ) -> Scores:
         """The modes on new rows of any of the views.
 
-        On the fitted rows, cov(uⱼ, wⱼ) = σⱼ and cov(w̃ₖ, vₖ) = τₖ.
+        On the fitted rows, cov(uⱼ, wⱼ) = σⱼ and cov(w̃ₖ, vₖ) = τₖ. If it was fitted with
+        covariates, that holds once they are regressed out of these scores.
         """
         kernels, readouts = self.kernels, self.readouts
         return Scores(

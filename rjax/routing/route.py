@@ -1,6 +1,7 @@
 """`route` and `cca`."""
 
 import functools
+from typing import Any
 
 import jax
 from jax import Array
@@ -29,6 +30,7 @@ def route(
     ridge: RidgeOption = None,
     method: Method | None = None,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
     key: Array | None = None,
 ) -> Routing:
     """How the computation X → H → Y routes information through H.
@@ -45,6 +47,8 @@ def route(
         method: `Exact()`, `Nystrom(m)` or `Fourier(m)`. None is exact up to 4,096 rows or finite
             features, and `Nystrom(1024)` beyond.
         weights: (N,), not negative. Integers act as repeated rows, and 0 removes a row.
+        covariates: (N,) or (N, c), regressed out of every view's features. Floats enter linearly.
+            Integers and text are categories, so any function of them is removed.
         key: Chooses landmarks and frequencies. None is a fixed key.
 
     Raises:
@@ -61,7 +65,15 @@ def route(
     ranks = checked_ranks(k)
     views = {"x": x, "h": h, "y": y}
     seed = seed_from(key)
-    problem = pose(views, kernel=kernel, ridge=ridge, method=method, weights=weights, seed=seed)
+    problem = pose(
+        views,
+        kernel=kernel,
+        ridge=ridge,
+        method=method,
+        weights=weights,
+        covariates=covariates,
+        seed=seed,
+    )
     require_memory(problem)
     routing = _route(problem, method, ranks)
     announce(routing.converged, routing.R, routing.problems)
@@ -77,6 +89,7 @@ def cca(
     ridge: RidgeOption = None,
     method: Method | None = None,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
     key: Array | None = None,
 ) -> CCA:
     """Kernel CCA of one pair: the top singular values of Z_Aᵀ Z_B. Options are those of `route`.
@@ -91,7 +104,15 @@ def cca(
     count = require_count("k", k)
     views = {"a": a, "b": b}
     seed = seed_from(key)
-    problem = pose(views, kernel=kernel, ridge=ridge, method=method, weights=weights, seed=seed)
+    problem = pose(
+        views,
+        kernel=kernel,
+        ridge=ridge,
+        method=method,
+        weights=weights,
+        covariates=covariates,
+        seed=seed,
+    )
     require_memory(problem)
     result = _cca(problem, count)
     announce(result.converged, result.correlations, result.problems)
@@ -135,6 +156,7 @@ def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> R
             problem.seed,
             fingerprint(problem.sample(h)),
             problem.plan.rows,
+            problem.covariates,
         ),
     )
 

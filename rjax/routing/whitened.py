@@ -1,5 +1,7 @@
 """Building blocks on one whitened view, and the cross-covariance of two."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from jaxtyping import Float
 
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear
+from rjax.kernels.feature_maps import FeatureMap, Sections
 from rjax.kernels.fitted import FittedKernel
 from rjax.kernels.rows import checked_rows
 from rjax.numerics import linalg
@@ -19,10 +22,13 @@ from rjax.numerics.display import show
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing import engine, feature_fit, gram_fit
+from rjax.routing.covariates import regress_out
 from rjax.routing.diagnostics import ViewDiagnostics, announce, find_problems
 from rjax.routing.methods import Method
 from rjax.routing.problem import Problem, pose, require_memory, seed_from
+from rjax.routing.readout import Readout, score
 from rjax.routing.route import DEFAULT_KERNEL
+from rjax.routing.signs import reference_function
 from rjax.solvers.gram_view import GramView, gram_view, row_weights
 from rjax.solvers.primal import FeatureRows
 from rjax.solvers.ridge import Ridge
@@ -39,6 +45,9 @@ class WhitenedView:
     diagnostics: ViewDiagnostics
     weights: Float[Array, " n"]
     form: GramView | FeatureRows
+    feature_map: Sections | FeatureMap
+    feature_means: Array
+    sign_reference: Float[Array, " n"]
 
     def __repr__(self) -> str:
         return show("WhitenedView", effective_dimension=self.effective_dimension)
@@ -56,22 +65,33 @@ class WhitenedView:
     @property
     def z(self) -> Float[Array, "n m"]:
         """Z, up to a rotation of its columns. A view held as a Gram matrix has N of them."""
-        return self.form.whitened()
+        return _whitened(self.form)
 
     def smooth(self, targets: ArrayLike) -> Array:
         """Apply P to `targets`, (N,) or (N, t): their kernel ridge regression, less their mean.
 
         Rows of weight 0 get 0.
         """
+        return _smooth(self.form, self.weights, self._targets(targets)).reshape(np.shape(targets))
+
+    def predict(self, targets: ArrayLike, rows: ArrayLike) -> Array:
+        """The regression of `smooth`, evaluated on new rows of this view."""
+        predicted = self.extend(_weighted(self.weights, self._targets(targets)), rows)
+        return predicted.reshape(-1, *np.shape(targets)[1:])
+
+    def extend(self, columns: Array, rows: ArrayLike) -> Array:
+        """`predict`, for targets that are already centred and multiplied by √p."""
+        (predicted,) = score("rows", rows, self.kernel, _readout(self, columns))
+        assert predicted is not None
+        return predicted
+
+    def _targets(self, targets: ArrayLike) -> Array:
         columns, valid = checked_rows("targets", targets, Linear())
         if len(columns) != len(self.weights):
             raise ValueError(
                 f"targets has {len(columns)} rows, but the view has {len(self.weights)}"
             )
-        root = linalg.safe_sqrt(self.weights)[:, None]
-        columns = columns.astype(root.dtype)
-        fitted = self.form.project(root * (columns - matmul(self.weights, columns)))
-        return nan_unless(valid, fitted * linalg.safe_reciprocal(root)).reshape(np.shape(targets))
+        return nan_unless(valid, columns.astype(self.weights.dtype))
 
 
 def whiten(
@@ -95,10 +115,18 @@ def whiten(
     problem = pose(
         {"rows": rows}, kernel=kernel, ridge=ridge, method=method, weights=weights, seed=seed
     )
-    require_memory(problem)
-    view, usable = _whiten(problem)
+    return whiten_posed(problem)
+
+
+def whiten_posed(problem: Problem) -> WhitenedView:
+    """Whiten the one view of a problem."""
+    (given,) = problem.views
+    require_memory(problem, held=2 * problem.plan.rows * given.plan.features)
+    # Under one name, views of one shape share their compiled program.
+    renamed = dataclasses.replace(given, name="rows")
+    view, usable = _whiten(dataclasses.replace(problem, views=(renamed,)))
     announce(
-        usable, view.effective_dimension, lambda: find_problems({"rows": view.diagnostics}, {})
+        usable, view.effective_dimension, lambda: find_problems({given.name: view.diagnostics}, {})
     )
     return view
 
@@ -121,14 +149,45 @@ def _whiten(problem: Problem) -> tuple[WhitenedView, Array]:
     (view,), kernels = problem.views, engine.fit_kernels(problem)
     kernel = kernels[view.name]
     if problem.plan.is_dual:
-        form = gram_view(*gram_fit.unwhitened(problem, view, kernel))
-        described, weights = gram_fit.describe(form), form.weights
+        form = gram_view(*gram_fit.unwhitened(problem, view, kernel, problem.covariate_basis()))
+        described, weights, means = gram_fit.describe(form), form.weights, form.means
+        mapped = Sections(kernel.kernel, view.rows, weights, means)
     else:
-        mapped, means, whitened, described = feature_fit.whiten_views(problem, kernels, [])[0][
-            view.name
-        ]
-        values = map_batches(lambda rows: mapped.features(rows, problem.dtype).values, view.rows)
-        weights = row_weights(problem.shares(), values)
-        form = FeatureRows(linalg.safe_sqrt(weights)[:, None] * (values - means), whitened.whitener)
-    result = nan_unless(problem.valid, WhitenedView(kernel, described, weights, form))
+        found, _ = feature_fit.whiten_views(problem, kernels, [])
+        features, means, whitened, described = found[view.name]
+        values = map_batches(lambda rows: features.features(rows, problem.dtype).values, view.rows)
+        mapped, weights = features, row_weights(problem.shares(), values)
+        centred = regress_out(values - means, problem.covariates, weights)
+        form = FeatureRows(linalg.safe_sqrt(weights)[:, None] * centred, whitened.whitener)
+    reference = _weighted(weights, reference_function(problem.sample(view))(view.rows))[:, 0]
+    result = WhitenedView(kernel, described, weights, form, mapped, means, reference)
+    result = nan_unless(problem.valid, result)
     return result, described.resolved & jnp.isfinite(result.effective_dimension)
+
+
+@jax.jit
+def _whitened(form: GramView | FeatureRows) -> Array:
+    return form.whitened()
+
+
+@jax.jit
+def _weighted(weights: Array, columns: Array) -> Array:
+    return linalg.safe_sqrt(weights)[:, None] * (columns - matmul(weights, columns))
+
+
+@jax.jit
+def _smooth(form: GramView | FeatureRows, weights: Array, columns: Array) -> Array:
+    fitted = form.project(_weighted(weights, columns))
+    return fitted * linalg.safe_reciprocal(linalg.safe_sqrt(weights))[:, None]
+
+
+@jax.jit
+def _readout(view: WhitenedView, columns: Array) -> Readout:
+    form, mapped = view.form, view.feature_map
+    if isinstance(form, GramView):
+        assert isinstance(mapped, Sections)
+        return Readout(mapped, form.expansion(form.resolve(columns)), jnp.zeros_like(columns[0]))
+    assert not isinstance(mapped, Sections)
+    whitened = matmul(form.whitener.T, matmul(form.centred.T, columns))
+    coefficients = matmul(form.whitener, whitened)
+    return Readout(*mapped.expand(coefficients), matmul(view.feature_means, coefficients))

@@ -64,6 +64,12 @@ class GramView:
         root = self._root()
         return factorize.divide_right(root, linalg.add_diagonal(matmul(root.T, root), 1.0))
 
+    def principal_features(self) -> tuple[Array, Array]:
+        """F turned to have orthogonal columns, and their variances. Carries no gradient."""
+        values, vectors = factorize.eigh(self.scaled_gram)
+        values = jnp.maximum(values, 0) * lax.stop_gradient(self.ridge.absolute)
+        return vectors * jnp.sqrt(values), values
+
     def _root(self) -> Array:
         # K (K + δ)^(−½), unlike the Cholesky factor of K + δ, is still null where K is.
         return factorize.divide_right(
@@ -77,9 +83,16 @@ class GramView:
 
 
 def gram_view(
-    gram: Array, ridge: Penalty, weights: Array | None, varies: Array | bool = True
+    gram: Array,
+    ridge: Penalty,
+    weights: Array | None,
+    varies: Array | bool = True,
+    covariates: Array | None = None,
 ) -> GramView:
-    """Whiten a Gram matrix. `varies` is False for a constant view, whose G is only rounding."""
+    """Whiten a Gram matrix, less what lies along `covariates`, which are orthonormal under p.
+
+    `varies` is False for a constant view, whose G is only rounding.
+    """
     weights = row_weights(weights, gram)
     gram = jnp.where(varies, gram, 0)
     centred, means = center_gram(gram, weights)
@@ -93,5 +106,10 @@ def gram_view(
 
     root = linalg.safe_sqrt(weights) * lax.rsqrt(divisor)
     scaled_gram = centred / scaled.unit * (root[:, None] * root)
+    if covariates is not None:
+        along = linalg.safe_sqrt(weights)[:, None] * covariates
+        for _ in range(2):
+            scaled_gram = (scaled_gram - matmul(along, matmul(along.T, scaled_gram))).T
+        scaled_gram = linalg.symmetrize(scaled_gram)
     factor = factorize.cholesky(linalg.add_diagonal(scaled_gram, 1.0))
     return GramView(scaled_gram, factor, weights, means, scaled, noise)

@@ -10,6 +10,7 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 
 _SYMMETRIC_BLOCK = 256
+_EXPLAINED = 256  # in units of ε: a smaller share of a variance is what subtracting leaves
 
 
 @pytree
@@ -54,6 +55,20 @@ def merge(first: Moments, second: Moments) -> Moments:
     }
     means = {name: mean + share * step[name] for name, mean in first.means.items()}
     return Moments(weight, means, products)
+
+
+def given(moments: Moments, block: str) -> Moments:
+    """The moments of what is left after regressing on `block`, whose covariance is I."""
+    products = dict(moments.products)
+    for (a, b), product in moments.products.items():
+        if block in (a, b):
+            continue
+        left = product - matmul(moments.covariance(block, a).T, moments.products[block, b])
+        if a == b:
+            alive = jnp.diag(left) > _EXPLAINED * linalg.epsilon(left.dtype) * jnp.diag(product)
+            left = left * (alive[:, None] & alive)
+        products[a, b] = left
+    return Moments(moments.weight, moments.means, products)
 
 
 def _own_product(block: Array) -> Array:

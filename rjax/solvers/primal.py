@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.control import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
@@ -62,6 +62,10 @@ class FeatureRows:
 
     def features(self) -> Array:
         return self.centred
+
+    def principal_features(self) -> tuple[Array, Array]:
+        values, vectors = factorize.eigh(matmul(self.centred.T, self.centred))
+        return matmul(lax.stop_gradient(self.centred), vectors), jnp.maximum(values, 0)
 
     def whitened(self) -> Array:
         return matmul(self.centred, self.whitener)

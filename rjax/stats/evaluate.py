@@ -18,7 +18,8 @@ from rjax.numerics.control import nan_unless
 from rjax.numerics.display import show
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.pytree import pytree
-from rjax.routing.problem import aligned_views, checked_weights, normalize
+from rjax.routing.covariates import checked_covariates, covariate_basis
+from rjax.routing.problem import aligned_views, checked_weights, row_shares
 from rjax.routing.results import CCA, Routing, Scores
 from rjax.stats import nulls
 from rjax.stats.groups import group_codes
@@ -65,6 +66,7 @@ def evaluate(
     groups: Any = None,
     shifts: bool = False,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
     permutations: int = PERMUTATIONS,
     key: Array | None = None,
 ) -> Evaluation:
@@ -77,6 +79,7 @@ def evaluate(
             groups are then permuted, so what rows share only by position is not significant.
         shifts: The rows are one series, in order: shift them circularly instead of permuting.
         weights: (N,). They weight the correlations; for the test, each row is one observation.
+        covariates: Those of the new rows, as for `route`. They are regressed out of the scores.
         permutations: The number of draws. No p-value is below 1 / (permutations + 1).
         key: Chooses the draws. None is a fixed key.
     """
@@ -87,13 +90,17 @@ def evaluate(
     permutations = require_count("permutations", permutations)
     weights, valid = checked_weights(weights, rows, routing.sigma.dtype)
     codes, count, groups_valid = (None, 0, True) if groups is None else group_codes(groups, rows)
+    if covariates is None and routing.provenance.covariates is not None:
+        raise ValueError("routing was fitted with covariates; pass those of the new rows")
+    covariates, covariates_valid = checked_covariates(covariates, rows, routing.sigma.dtype)
     return _evaluate(
         routing.scores(**views),
         (routing.sigma, routing.tau),
         codes,
         weights,
+        covariates,
         checked_key(key),
-        valid & groups_valid,
+        valid & groups_valid & covariates_valid,
         count=count,
         shifts=bool(shifts),
         permutations=permutations,
@@ -113,6 +120,7 @@ def evaluate_pair(
         (pair.correlations, pair.correlations[:0]),
         codes,
         None,
+        None,
         checked_key(key),
         True,
         count=count,
@@ -128,6 +136,7 @@ def _evaluate(
     strengths: tuple[Array, Array],
     groups: Array | np.ndarray | None,
     weights: Array | None,
+    covariates: Array | None,
     key: Array,
     valid: Valid,
     *,
@@ -137,10 +146,10 @@ def _evaluate(
 ) -> Evaluation:
     u, w, w_tilde, v = jax.tree.leaves(scores)
     fitted, dtype = jnp.concatenate(strengths), u.dtype
-    share = normalize(jnp.ones(len(u), dtype) if weights is None else weights, dtype)
-    assert share is not None
-    outer, outer_varies = _standardize(jnp.hstack([u, v]), share, fitted)
-    inner, inner_varies = _standardize(jnp.hstack([w, w_tilde]), share, fitted)
+    share = row_shares(weights, len(u), dtype)
+    basis = u[:, :0] if covariates is None else covariate_basis(covariates, share)
+    outer, outer_varies = _standardize(jnp.hstack([u, v]), share, basis, fitted)
+    inner, inner_varies = _standardize(jnp.hstack([w, w_tilde]), share, basis, fitted)
     outer = share[:, None] * outer
     correlations = jnp.clip(column_dots(outer, inner), -1, 1)
 
@@ -153,7 +162,9 @@ def _evaluate(
         null = nulls.by_rows(share > 0, order_key)
     else:
         null = nulls.by_groups(jnp.asarray(groups), count, share > 0)
-    p_values = _p_values(*lax.stop_gradient((outer, inner)), null, key, permutations)
+    # Residuals fill fewer dimensions than their permutations, and so correlate more by chance.
+    room = linalg.safe_sqrt(1 - basis.any(0).sum(dtype=dtype) / (share > 0).sum(dtype=dtype))
+    p_values = _p_values(*lax.stop_gradient((outer, inner)), room, null, key, permutations)
 
     testable, absent = outer_varies & inner_varies & valid, fitted == 0
 
@@ -168,19 +179,22 @@ def _evaluate(
     return nan_unless(valid & jnp.isfinite(correlations).all(), result)
 
 
-def _standardize(scores: Array, share: Array, fitted: Array) -> tuple[Array, Array]:
+def _standardize(scores: Array, share: Array, basis: Array, fitted: Array) -> tuple[Array, Array]:
     """Z-scores, and which columns vary. On the fitted rows, each deviation was at least σ."""
     scores = scores - lax.stop_gradient(scores[jnp.argmax(share)])
     centred = scores - matmul(share, scores)
+    centred = centred - matmul(basis, matmul(basis.T * share, centred))
     deviation = linalg.safe_sqrt(matmul(share, centred**2))
     varies = deviation > math.sqrt(linalg.epsilon(scores.dtype)) * fitted
     return centred * linalg.safe_reciprocal(deviation), varies
 
 
-def _p_values(outer: Array, inner: Array, null: nulls.Null, key: Array, draws: int) -> Array:
+def _p_values(
+    outer: Array, inner: Array, room: Array, null: nulls.Null, key: Array, draws: int
+) -> Array:
     outer, inner = jnp.where(null.used[:, None], outer[null.order], 0), inner[null.order]
     # A draw that differs from the data only by rounding counts as a tie.
-    observed = column_dots(outer, inner) - 64 * linalg.epsilon(outer.dtype)
+    observed = room * column_dots(outer, inner) - 64 * linalg.epsilon(outer.dtype)
     as_large = lax.map(
         lambda key: column_dots(outer, inner[null.partners(key)]) >= observed,
         jax.random.split(key, draws),

@@ -1,0 +1,95 @@
+"""A routing beside rows: checks that they belong together, and the scores that result."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rjax.kernels.rows import as_view
+from rjax.kernels.sample import Sample
+from rjax.numerics.checks import Valid, evaluate_now, require
+from rjax.numerics.control import nan_unless
+from rjax.numerics.linalg import matmul
+from rjax.routing.covariates import regress_out
+from rjax.routing.fingerprint import fingerprint, matches
+from rjax.routing.problem import aligned_views, checked_weights, normalize, row_shares
+from rjax.routing.results import Routing, Scores
+
+_STRENGTH_TOLERANCE = 0.01
+
+
+def checked_routing(routing: Any, name: str = "routing") -> Routing:
+    if not isinstance(routing, Routing):
+        hint = "; pass its .routing" if hasattr(routing, "routing") else ""
+        raise ValueError(f"{name} must be one result of route, not {type(routing).__name__}{hint}")
+    if routing.sigma.ndim != 1:
+        raise ValueError(f"{name} must be one result of route, not a batch; vmap over it")
+    return routing
+
+
+def require_fitted(routing: Routing, h: ArrayLike) -> Valid:
+    """`h` must be the rows that the routing was fitted on, in their order."""
+    before = routing.provenance
+    if (count := len(as_view("h", h))) != before.rows:
+        raise ValueError(f"h must be the {before.rows} fitted rows, not {count} rows")
+    rows, valid = routing.kernels["h"].accept("h", h)
+    same = evaluate_now(_is_fitted, (rows, before.weights, before.fingerprint))
+    return valid & require(same, "h is not the rows that the routing was fitted on, in their order")
+
+
+def fitted_scores(
+    routing: Routing, x: ArrayLike, h: ArrayLike, y: ArrayLike
+) -> tuple[Scores, Array]:
+    """The centred scores of the fitted rows, given the covariates, and the rows' shares."""
+    views = aligned_views({"x": x, "h": h, "y": y})
+    before = checked_routing(routing).provenance
+    valid = require_fitted(routing, h)
+    shares = row_shares(before.weights, before.rows, routing.sigma.dtype)
+    scores = _centred(routing.scores(**views), before.covariates, shares)
+    for name, *pair in (
+        ("x", scores.u, scores.w, routing.sigma),
+        ("y", scores.v, scores.w_tilde, routing.tau),
+    ):
+        message = f"{name} is not the rows that the routing was fitted on, in their order"
+        valid &= require(evaluate_now(_agree, (*pair, shares, routing.converged)), message)
+    return nan_unless(valid, scores), shares
+
+
+def any_scores(
+    routing: Routing, weights: ArrayLike | None, **given: ArrayLike
+) -> tuple[Scores, Array]:
+    """As `fitted_scores`, for any rows. With covariates, only the fitted rows' are known."""
+    views = aligned_views(given)
+    rows, dtype = len(next(iter(views.values()))), checked_routing(routing).sigma.dtype
+    before = routing.provenance
+    weights, valid = checked_weights(weights, rows, dtype)
+    if before.covariates is not None:
+        if rows != before.rows:
+            raise ValueError(
+                f"routing has covariates, so it needs its {before.rows} fitted rows, not {rows}"
+            )
+        valid &= "h" not in views or require_fitted(routing, views["h"])
+    shares = row_shares(weights, rows, dtype)
+    return nan_unless(valid, _centred(routing.scores(**views), before.covariates, shares)), shares
+
+
+@jax.jit
+def _is_fitted(given: tuple[Array, Array | None, Array]) -> Array:
+    rows, weights, expected = given
+    sample = Sample(rows, normalize(weights, expected.dtype), expected.dtype)
+    return matches(expected, fingerprint(sample))
+
+
+@jax.jit
+def _centred(scores: Scores, covariates: Array | None, shares: Array) -> Scores:
+    centred = jax.tree.map(lambda columns: columns - matmul(shares, columns), scores)
+    return regress_out(centred, covariates, shares)
+
+
+@jax.jit
+def _agree(given: tuple[Array, ...]) -> Array:
+    outer, inner, strengths, shares, converged = given
+    error = jnp.abs(matmul(shares, outer * inner) - strengths)
+    return ~converged | (error.max() < _STRENGTH_TOLERANCE)
