@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rjax import mechanics, processes, stats
+from rjax import calculus, mechanics, processes, stats
+from rjax.calculus import bypass, compare
 from rjax.io.store import load, save
 from rjax.kernels.custom import Kernel
 from rjax.kernels.dot import Linear, Polynomial
@@ -53,8 +54,11 @@ __all__ = [
     "Validation",
     "Whitened",
     "WhitenedView",
+    "bypass",
+    "calculus",
     "cca",
     "center",
+    "compare",
     "cross_covariance",
     "evaluate",
     "fit_kernel",

@@ -20,7 +20,9 @@ def test_importing_loads_nothing_heavy_and_changes_no_setting():
     subprocess.run([sys.executable, "-c", CHECK], check=True)
 
 
-@pytest.mark.parametrize("module", [rjax, rjax.processes, rjax.models, rjax.stats, rjax.mechanics])
+@pytest.mark.parametrize(
+    "module", [rjax, rjax.processes, rjax.models, rjax.stats, rjax.mechanics, rjax.calculus]
+)
 def test_public_names_are_documented_and_options_are_keyword_only(module):
     for name in module.__all__:
         public = getattr(module, name)

@@ -12,10 +12,11 @@ from rjax.cli import terminal
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 from rjax.routing.plan import DEFAULT_LANDMARKS
 from rjax.solvers.ridge import Relative
+from rjax.workflows.compare_files import compare_files
 from rjax.workflows.route_file import require_writable, route_file, write_report
 from rjax.workflows.settings import KERNELS, Settings
 
-MOST_MODES = 512
+MOST_MODES, MOST_RESAMPLES = 512, 10_000
 
 app = typer.Typer(
     help="Show how a computation X -> H -> Y routes information through its hidden state.",
@@ -24,48 +25,66 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Out = Annotated[Path, Option(metavar="DIR", help="The folder for report.html and routing.json.")]
 MethodName = Literal["auto", "exact", "nystrom", "fourier"]
+File = Annotated[Path, Argument(help="A .npz, a .safetensors, or a folder of .npy files.")]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder for the page and its JSON.")]
+Input = Annotated[str, Option("--x", metavar="NAME", help="The input.")]
+Output = Annotated[str, Option("--y", metavar="NAME", help="The output.")]
+Ranks = Annotated[str, Option("--k", metavar="K", help="Modes to keep, or ENCODER,DECODER.")]
+Kernels = Annotated[str, Option(metavar="KIND", help=f"{', '.join(KERNELS)}; or three, as X,H,Y.")]
+Standardize = Annotated[bool, Option("--standardize", help="Z-score every column.")]
+Ridge = Annotated[float | None, Option(help="The ridge itself.")]
+RelativeRidge = Annotated[
+    float | None, Option(help="The ridge as a share of variance; 0.1/sqrt(N) by default.")
+]
+Approximation = Annotated[MethodName, Option(help="auto is exact while that is quick.")]
+Landmarks = Annotated[
+    int | None, Option(help=f"Features for nystrom or fourier; {DEFAULT_LANDMARKS} by default.")
+]
+Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses everything that is random.")]
+Memory = Annotated[
+    float | None, Option(min=0, metavar="GB", help="Refuse a larger job; what is free by default.")
+]
 
 
 @app.command()
 def route(
-    file: Annotated[Path, Argument(help="A .npz, a .safetensors, or a folder of .npy files.")],
-    x: Annotated[str, Option("--x", metavar="NAME", help="The input.")],
-    h: Annotated[list[str], Option("--h", metavar="NAME", help="A hidden state. May be repeated.")],
-    y: Annotated[str, Option("--y", metavar="NAME", help="The output.")],
+    file: File,
+    x: Input,
+    h: Annotated[
+        list[str], Option("--h", metavar="NAME", help="A hidden state. Repeat it for a depth view.")
+    ],
+    y: Output,
     out: Out,
-    k: Annotated[str, Option("--k", metavar="K", help="Modes to keep, or ENCODER,DECODER.")] = "8",
-    kernel: Annotated[
-        str, Option(metavar="KIND", help=f"{', '.join(KERNELS)}; or three, as X,H,Y.")
-    ] = "rbf",
-    standardize: Annotated[bool, Option("--standardize", help="Z-score every column.")] = False,
+    k: Ranks = "8",
+    kernel: Kernels = "rbf",
+    standardize: Standardize = False,
     labels: Annotated[str | None, Option(metavar="NAME", help="Text to show for each row.")] = None,
     groups: Annotated[
         str | None, Option(metavar="NAME", help="Each row's sequence, if H has no axis for it.")
     ] = None,
     shifts: Annotated[bool, Option("--shifts", help="The rows are one time series.")] = False,
-    ridge: Annotated[float | None, Option(help="The ridge itself.")] = None,
-    relative_ridge: Annotated[
-        float | None, Option(help="The ridge as a share of variance; 0.1/sqrt(N) by default.")
+    covariates: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="An array to regress out, or 'position'. May be repeated."),
     ] = None,
-    method: Annotated[MethodName, Option(help="auto is exact while that is quick.")] = "auto",
-    landmarks: Annotated[
-        int | None, Option(help=f"Features for nystrom or fourier; {DEFAULT_LANDMARKS} by default.")
+    resamples: Annotated[
+        int | None, Option(help="Refits for the intervals, 32 or 12 by default; 0 skips them.")
     ] = None,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses the split and the draws.")] = 0,
-    memory: Annotated[
-        float | None,
-        Option(min=0, metavar="GB", help="Refuse a larger job; what is free by default."),
-    ] = None,
+    ridge: Ridge = None,
+    relative_ridge: RelativeRidge = None,
+    method: Approximation = "auto",
+    landmarks: Landmarks = None,
+    seed: Seed = 0,
+    memory: Memory = None,
 ) -> None:
     """Route a file of activations, test the modes on held-out rows, and write a report.
 
     All axes of H but the last are rows. With two or more of them, the first marks the sequences.
     """
     with terminal.working() as progress:
-        if ridge is not None and relative_ridge is not None:
-            raise ValueError("give --ridge or --relative-ridge, not both")
+        if resamples and not 2 <= resamples <= MOST_RESAMPLES:
+            raise ValueError(f"--resamples takes 0, or 2 to {MOST_RESAMPLES:,}, not {resamples}")
         settings = Settings(
             x=x,
             h=tuple(dict.fromkeys(h)),
@@ -76,12 +95,54 @@ def route(
             k=_ranks(k),
             kernel=_kernel_names(kernel),
             standardize=standardize,
-            ridge=ridge if relative_ridge is None else Relative(relative_ridge),
+            ridge=_ridge(ridge, relative_ridge),
             method=_method(method, landmarks),
             seed=seed,
+            covariates=tuple(dict.fromkeys(covariates or ())),
+            resamples=resamples,
         )
         report = route_file(file, settings, out, progress=progress, memory=memory and memory * 1e9)
     terminal.show(report, out)
+
+
+@app.command()
+def compare(
+    first: File,
+    second: File,
+    x: Input,
+    h: Annotated[
+        list[str], Option("--h", metavar="NAME", help="The hidden state, or one for each file.")
+    ],
+    y: Output,
+    out: Out,
+    k: Ranks = "8",
+    kernel: Kernels = "rbf",
+    standardize: Standardize = False,
+    ridge: Ridge = None,
+    relative_ridge: RelativeRidge = None,
+    method: Approximation = "auto",
+    landmarks: Landmarks = None,
+    seed: Seed = 0,
+    memory: Memory = None,
+) -> None:
+    """Compare two systems that were run on the same inputs: spectra, modes and routing."""
+    with terminal.working() as progress:
+        if len(h) > 2:
+            raise ValueError("give --h once, or once for each file")
+        settings = Settings(
+            x=x,
+            h=(h[0], h[-1]),
+            y=y,
+            k=_ranks(k),
+            kernel=_kernel_names(kernel),
+            standardize=standardize,
+            ridge=_ridge(ridge, relative_ridge),
+            method=_method(method, landmarks),
+            seed=seed,
+        )
+        limit = memory and memory * 1e9
+        report = compare_files((first, second), settings, out, progress=progress, memory=limit)
+    terminal.show_comparison(report, out)
 
 
 @app.command()
@@ -120,6 +181,12 @@ def _kernel_names(text: str) -> tuple[str, ...]:
     if len(names) not in (1, 3) or not set(names) <= KERNELS.keys():
         raise ValueError(f"--kernel takes one or three of {', '.join(KERNELS)}, not {text!r}")
     return names * (3 // len(names))
+
+
+def _ridge(absolute: float | None, relative: float | None) -> float | Relative | None:
+    if absolute is not None and relative is not None:
+        raise ValueError("give --ridge or --relative-ridge, not both")
+    return absolute if relative is None else Relative(relative)
 
 
 def _method(name: MethodName, landmarks: int | None) -> Method | None:

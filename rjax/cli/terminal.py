@@ -14,9 +14,9 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from rjax.report.content import BeliefGeometry, Grokking, Layer, Report
+from rjax.report.content import BeliefGeometry, ComparisonReport, Grokking, Layer, Report
 from rjax.workflows.route_arrays import Progress
-from rjax.workflows.route_file import DOCUMENT, PAGE
+from rjax.workflows.route_file import DOCUMENTS, PAGE
 
 _MOST_ROWS = 24
 
@@ -47,11 +47,40 @@ def show(report: Report, out: Path) -> None:
         title = f"{report.settings['x']} -> {layer.name} -> {report.settings['y']}"
         console.print(_printable(title), style="bold")
         console.print(_table(layer))
-        for warning in layer.warnings:
-            console.print(
-                Text.assemble(("warning: ", "yellow"), _printable(warning)), soft_wrap=True
-            )
-    console.print(_printable(f"Wrote {out / PAGE} and {out / DOCUMENT}"), soft_wrap=True)
+        _warn(console, layer.warnings)
+    if report.depth is not None:
+        turns = ", ".join(f"{angle:.0f}" for angle in np.degrees(report.depth.depth.rotation))
+        console.print(f"Rotation of R from layer to layer, in degrees: {turns}", soft_wrap=True)
+    _name_files(console, report, out)
+
+
+def show_comparison(report: ComparisonReport, out: Path) -> None:
+    console, found = _console(stderr=False), report.comparison
+    title = _printable(" against ".join(report.settings["sources"]))
+    table = Table(box=box.SIMPLE_HEAD, show_header=False)
+    for name, value in {
+        "d_IO": found.distance,
+        "relative (0 the same, 1 unrelated)": found.relative_distance,
+        "largest gap in sigma": np.abs(found.sigma[0] - found.sigma[1]).max(),
+        "largest gap in tau": np.abs(found.tau[0] - found.tau[1]).max(),
+        "distance between the aligned R": found.routing_distance,
+        "CKA of the hidden states": found.similarity.cka,
+    }.items():
+        table.add_row(name, f"{float(value):.3f}")
+    console.print(title, style="bold")
+    console.print(table)
+    _warn(console, report.warnings)
+    _name_files(console, report, out)
+
+
+def _warn(console: Console, warnings: list[str]) -> None:
+    for warning in warnings:
+        console.print(Text.assemble(("warning: ", "yellow"), _printable(warning)), soft_wrap=True)
+
+
+def _name_files(console: Console, report: Report | ComparisonReport, out: Path) -> None:
+    text = f"Wrote {out / PAGE} and {out / DOCUMENTS[type(report)]}"
+    console.print(_printable(text), soft_wrap=True)
 
 
 def _findings(found: Grokking | BeliefGeometry) -> Table:
@@ -89,9 +118,12 @@ def _table(layer: Layer) -> Table:
         *(("held out", evidence.decoder, second), ("p", evidence.p_decoder, second)),
         ("spanned", routing.coverage, second),
     ]
+    if (ends := layer.intervals) is not None:
+        columns.insert(4, (f"{ends.level:.0%}", ends.tau.T, second))
+        columns.insert(1, (f"{ends.level:.0%}", ends.sigma.T, first))
     count = max(routing.R.shape)
     more = f"{count - _MOST_ROWS} more modes are in the report" if count > _MOST_ROWS else None
-    table = Table(box=box.SIMPLE_HEAD, caption=more)
+    table = Table(box=box.SIMPLE_HEAD, caption=more, padding=0, pad_edge=False)
     for heading in ("mode", *(column[0] for column in columns)):
         table.add_column(heading, justify="right")
     for mode in range(min(count, _MOST_ROWS)):
@@ -103,7 +135,11 @@ def _table(layer: Layer) -> Table:
 def _cell(values: np.ndarray, significant: np.ndarray, mode: int) -> Text:
     if mode >= len(values):
         return Text()
-    text = "n/a" if np.isnan(values[mode]) else f"{values[mode]:z.3f}"
+    if values.ndim == 2:  # rounded outwards, so that the interval still holds
+        low, high = np.floor(100 * values[mode, 0]), np.ceil(100 * values[mode, 1])
+        text = f"{low / 100:.2f}-{high / 100:.2f}"
+    else:
+        text = "n/a" if np.isnan(values[mode]) else f"{values[mode]:z.3f}"
     return Text(text, style="" if significant[mode] else "dim")
 
 

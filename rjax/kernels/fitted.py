@@ -1,5 +1,7 @@
 """A kernel fitted to a view, with its bandwidth and scaling frozen."""
 
+import dataclasses
+
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -58,3 +60,8 @@ class FittedKernel(Wrapper):
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         return self.kernel.gram(a, b, dtype, reduced=reduced)
+
+
+def without_origin(kernel: BaseKernel) -> BaseKernel:
+    """The same kernel, for rows that are already measured from its origin."""
+    return dataclasses.replace(kernel, origin=None) if isinstance(kernel, FittedKernel) else kernel

@@ -78,7 +78,7 @@ class Affine(Wrapper):
         return dataclasses.replace(self, kernel=inner)
 
 
-class _Rescaling(Wrapper):
+class Rescaling(Wrapper):
     def __post_init__(self) -> None:
         name = type(self).__name__
         if not isinstance(self.kernel, BaseKernel):
@@ -101,7 +101,7 @@ class _Rescaling(Wrapper):
 
 
 @pytree
-class Standardized(_Rescaling):
+class Standardized(Rescaling):
     """`kernel` on z-scored columns, so that no few coordinates dominate. Constant ones drop out."""
 
     def factor(self, centred: Sample, scaling: Array) -> Array:
@@ -109,7 +109,16 @@ class Standardized(_Rescaling):
 
 
 @pytree
-class Whitened(_Rescaling):
+class Normalized(Rescaling):
+    """`kernel` on centred rows whose variances sum to 1."""
+
+    def factor(self, centred: Sample, scaling: Array) -> Array:
+        total = jnp.sum(linalg.safe_reciprocal(scaling) ** 2)
+        return jnp.ones_like(scaling) * linalg.safe_reciprocal(linalg.safe_sqrt(total))
+
+
+@pytree
+class Whitened(Rescaling):
     """`kernel` on rows with identity covariance, which makes it invariant to any affine map.
 
     Directions that hold only noise are amplified as much as the rest.

@@ -12,6 +12,7 @@ from rjax.numerics import linalg
 from rjax.numerics.display import show
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.results import CCA
+from rjax.solvers.modes import information
 from rjax.stats.evaluate import SIGNIFICANCE
 
 _NOISE = 256  # in units of ε: how far an exact σ may be from 0 or 1 by rounding alone
@@ -67,9 +68,7 @@ class PastFuture:
         For Gaussian windows it is their mutual information. Otherwise it is not the excess
         entropy, and bounds it on neither side.
         """
-        certain = self.strengths >= 1 - self._noise
-        bits = -jnp.log2(1 - jnp.where(certain, 0, self.strengths) ** 2) / 2
-        return jnp.where(certain, jnp.inf, bits).sum(-1)
+        return information(self.strengths, self._noise)
 
     def complexity(self, *, threshold: float = 0.0) -> Int[Array, ""]:
         """The kernel complexity: how many `strengths` exceed `threshold`. If it is k, raise k."""

@@ -1,7 +1,6 @@
 """Readable results."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -22,6 +21,6 @@ def show(title: str, **fields: object) -> str:
     return "\n".join([f"{title}(", *lines, ")"])
 
 
-def showing(*names: str) -> Callable[[Any], str]:
+def showing(*names: str) -> Callable[..., str]:
     """A `__repr__` that shows these attributes."""
     return lambda self: show(type(self).__name__, **{name: getattr(self, name) for name in names})

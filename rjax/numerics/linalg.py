@@ -56,6 +56,11 @@ def safe_sqrt(value: Array) -> Array:
     return jnp.where(empty, 0, jnp.sqrt(jnp.where(empty, 1, value)))
 
 
+def safe_norm(array: Array) -> Array:
+    """The Frobenius norm, with a gradient of 0 at 0."""
+    return safe_sqrt(jnp.sum(array**2))
+
+
 def safe_log(value: Array) -> Array:
     """−inf at 0, with a gradient of 0 there."""
     return jnp.where(value == 0, -jnp.inf, jnp.log(nonzero(value)))

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rjax.stats import CosineFit, Polygons, Probes
+from rjax.calculus import Comparison, Depth
+from rjax.stats import CosineFit, Intervals, Polygons, Probes
 from rjax.stats.validate import Validation
 
 TOP_ROWS = 50
@@ -34,6 +35,14 @@ class Layer(NamedTuple):
     warnings: list[str]
     encoder_rows: list[Extremes]
     decoder_rows: list[Extremes]
+    intervals: Intervals | None = None
+
+
+class DepthView(NamedTuple):
+    """`rows` is how many of the fitted rows gave the unwhitened spectra."""
+
+    depth: Depth
+    rows: int
 
 
 class Curves(NamedTuple):
@@ -77,3 +86,10 @@ class Report(NamedTuple):
     settings: dict[str, Any]
     layers: list[Layer]
     findings: Grokking | BeliefGeometry | None = None
+    depth: DepthView | None = None
+
+
+class ComparisonReport(NamedTuple):
+    settings: dict[str, Any]
+    comparison: Comparison
+    warnings: list[str]

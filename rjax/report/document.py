@@ -1,25 +1,35 @@
-"""A report as `routing.json`."""
+"""A report as JSON."""
 
+import dataclasses
 import json
 from typing import Any
 
 import numpy as np
-from jax.typing import ArrayLike
 
-from rjax.report.content import BeliefGeometry, Grokking, Layer, Report
+from rjax.report.content import BeliefGeometry, ComparisonReport, Grokking, Layer, Report
 
 FORMAT = 1
+_INTERVALS = "level", "sigma", "tau", "principal_angles", "R"
 
 
-def to_json(report: Report) -> str:
-    document = {
-        "format": FORMAT,
-        "settings": report.settings,
-        "layers": [_layer(layer) for layer in report.layers],
-    }
-    if report.findings is not None:
-        document["findings"] = _findings(report.findings)
+def to_json(report: Report | ComparisonReport) -> str:
+    body = _routings(report) if isinstance(report, Report) else _comparison(report)
+    document = {"format": FORMAT, "settings": report.settings} | body
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def _routings(report: Report) -> dict[str, Any]:
+    body: dict[str, Any] = {"layers": [_layer(layer) for layer in report.layers]}
+    if report.findings is not None:
+        body["findings"] = _findings(report.findings)
+    if report.depth is not None:
+        found, rows = report.depth
+        body["depth"] = _fields(found, "rotation", "unwhitened") | {"unwhitened_rows": rows}
+    return body
+
+
+def _comparison(report: ComparisonReport) -> dict[str, Any]:
+    return _plain(report.comparison) | {"warnings": report.warnings}
 
 
 def _layer(layer: Layer) -> dict[str, Any]:
@@ -37,6 +47,7 @@ def _layer(layer: Layer) -> dict[str, Any]:
         **_fields(routing, "sigma", "R", "tau"),
         "held_out": _fields(evidence, *held_out),
         "warnings": layer.warnings,
+        "intervals": layer.intervals and _fields(layer.intervals, *_INTERVALS),
         **_fields(routing, "converged", "coverage", "principal_angles"),
         "method": repr(routing.method),
         "rows": {"fitted": len(evidence.fitted_rows), "held_out": len(evidence.held_out_rows)},
@@ -80,9 +91,11 @@ def _fields(owner: object, *names: str) -> dict[str, Any]:
     return {name: _plain(getattr(owner, name)) for name in names}
 
 
-def _plain(value: ArrayLike | None) -> Any:
+def _plain(value: Any) -> Any:
     """Lists and numbers, with null for NaN, which JSON lacks."""
     if value is None:
         return None
+    if dataclasses.is_dataclass(value):
+        return _fields(value, *(field.name for field in dataclasses.fields(value)))
     array = np.asarray(value)
     return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()

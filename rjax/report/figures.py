@@ -9,14 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator
 
+from rjax.report.marks import GREY, INK, NEGATIVE, POSITIVE, STRONG, heat_map, whole_ticks
 from rjax.routing.results import Summary
+from rjax.stats import Intervals
 from rjax.stats.evaluate import Evaluation
 
-POSITIVE, NEGATIVE, STRONG, GREY, INK = "#b2182b", "#2166ac", "#1b6b5f", "#b8bcc2", "#22262b"
 _MOST_LABELLED = 16
 _MOST_RIBBONS = 400
+_MOST_HATCHED = 64
 
 
 class Side(NamedTuple):
@@ -82,29 +83,26 @@ def draw_flow(axes: Axes, routing: Summary, encoder: Side, decoder: Side) -> Non
     axes.set_axis_off()
 
 
-def draw_matrix(axes: Axes, routing: Summary) -> None:
-    """R as a heat map, with a dashed frame around the rows or columns of each block of ties."""
+def draw_matrix(axes: Axes, routing: Summary, ends: Intervals | None = None) -> None:
+    """R as a heat map, with a dashed frame around the rows or columns of each block of ties.
+
+    An entry whose interval holds 0 is hatched.
+    """
     matrix = np.asarray(routing.R)
     rows, columns = matrix.shape
-    extent = (0.5, columns + 0.5, rows + 0.5, 0.5)
-    image = axes.imshow(
-        matrix, cmap="RdBu_r", vmin=-1, vmax=1, extent=extent, aspect="auto", interpolation="none"
-    )
-    axes.figure.colorbar(image, ax=axes, ticks=[-1, 0, 1], fraction=0.05).set_label("R")
-    if max(rows, columns) <= 12:
-        for (j, k), value in np.ndenumerate(matrix):
-            colour = "white" if abs(value) > 0.6 else INK
-            text = f"{value:.2f}".replace("-0.00", "0.00").replace("-", "−")
-            axes.text(k + 1, j + 1, text, ha="center", va="center", color=colour, fontsize=7.5)
-
+    heat_map(axes, matrix, "R", xlabel="decoder mode", ylabel="encoder mode")
+    if ends is not None:
+        unsure = np.ma.masked_equal((ends.R[0] * ends.R[1] <= 0) & (matrix != 0), False)
+        edges = np.arange(columns + 1) + 0.5, np.arange(rows + 1) + 0.5
+        if max(rows, columns) <= _MOST_HATCHED:
+            axes.pcolor(
+                *edges, unsure, hatch="///", facecolor="none", edgecolor="#0003", linewidth=0
+            )
     frames = [((0.5, a + 0.5), columns, n) for a, n in _blocks(routing.encoder.blocks)]
     frames += [((a + 0.5, 0.5), n, rows) for a, n in _blocks(routing.decoder.blocks)]
     for number, frame in enumerate(frames):
         style = {"fill": False, "edgecolor": INK, "linestyle": "--", "linewidth": 1.6}
         axes.add_patch(Rectangle(*frame, clip_on=False, gid=f"tied-block-{number}", **style))
-    axes.set(xlabel="decoder mode", ylabel="encoder mode")
-    axes.xaxis.set_major_locator(_mode_ticks())
-    axes.yaxis.set_major_locator(_mode_ticks())
 
 
 def draw_spectrum(axes: Axes, side: Side) -> None:
@@ -136,7 +134,7 @@ def draw_spectrum(axes: Axes, side: Side) -> None:
         lowest = min(0.0, float(np.nan_to_num(side.held_out).min()) * 1.1)
     axes.axhline(0, color=INK, linewidth=0.8)
     axes.set(title=side.title, xlabel="mode", xlim=(0.4, len(modes) + 0.6), ylim=(lowest, 1.03))
-    axes.xaxis.set_major_locator(_mode_ticks())
+    axes.xaxis.set_major_locator(whole_ticks())
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -144,7 +142,3 @@ def _blocks(firsts: ArrayLike) -> Iterator[tuple[int, int]]:
     """The first mode and the size of each block with more than one mode."""
     starts, sizes = np.unique(np.asarray(firsts), return_counts=True)
     return zip(starts[sizes > 1].tolist(), sizes[sizes > 1].tolist(), strict=True)
-
-
-def _mode_ticks() -> MaxNLocator:
-    return MaxNLocator(nbins=12, integer=True, min_n_ticks=1)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rjax.report.content import BeliefGeometry, Circuit, Curves
-from rjax.report.figures import GREY, INK, NEGATIVE, POSITIVE, STRONG
+from rjax.report.marks import GREY, INK, NEGATIVE, POSITIVE, STRONG
 from rjax.stats import CosineFit, Probes
 
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])

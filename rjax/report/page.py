@@ -12,8 +12,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rjax.report import figures, networks
-from rjax.report.content import TOP_ROWS, BeliefGeometry, Grokking, Layer, Report
+from rjax.report import comparisons, figures, networks, series
+from rjax.report.content import (
+    TOP_ROWS,
+    BeliefGeometry,
+    ComparisonReport,
+    DepthView,
+    Grokking,
+    Layer,
+    Report,
+)
 from rjax.stats.evaluate import SIGNIFICANCE
 
 _LONGEST_TEXT = 60
@@ -21,7 +29,7 @@ _LONGEST_TEXT = 60
 _VISIBLE = {code: 0x2400 + code for code in range(32)} | {10: ord("↵"), 9: ord("⇥"), 127: 0x2421}
 
 
-def to_html(report: Report) -> str:
+def to_html(report: Report | ComparisonReport) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rjax.report"),
         autoescape=True,
@@ -30,7 +38,9 @@ def to_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "visible": _visible}
-    template, parts = "report.html", {}
+    if isinstance(report, ComparisonReport):
+        return environment.get_template("comparison.html").render(_present_comparison(report))
+    template, parts = "report.html", {"depth": _present_depth(report.depth, report.layers)}
     if isinstance(report.findings, Grokking):
         template, parts = "grokking.html", _present_grokking(report.findings)
     elif isinstance(report.findings, BeliefGeometry):
@@ -45,6 +55,38 @@ def to_html(report: Report) -> str:
         top_rows=TOP_ROWS,
         **parts,
     )
+
+
+def _present_comparison(report: ComparisonReport) -> dict[str, Any]:
+    found = report.comparison
+    height = min(7.0, max(3.8, 0.27 * max(found.aligned_R.shape)))
+    return {
+        "settings": report.settings,
+        "warnings": report.warnings,
+        "found": found,
+        "angles": np.degrees(found.angles.angles)[: int(found.angles.ranks.min())],
+        "spectra": _figure(lambda figure: comparisons.draw_spectra(figure, found), 11, 3.4),
+        "overlaps": _figure(lambda figure: comparisons.draw_overlaps(figure, found), 11, height),
+        "routings": _figure(lambda figure: comparisons.draw_routings(figure, found), 11, height),
+    }
+
+
+def _present_depth(view: DepthView | None, layers: list[Layer]) -> dict[str, Any] | None:
+    if view is None:
+        return None
+
+    def held_out(side: str) -> str:
+        values = np.array([getattr(layer.validation, side) for layer in layers])
+        text = {"title": side.capitalize(), "ylabel": "held-out correlation"}
+        return _image(lambda axes: series.draw_by_layer(axes, values, **text), 3.2)
+
+    return {
+        "rows": view.rows,
+        "rotation": np.degrees(view.depth.rotation),
+        "significant": [[int(side.sum()) for side in n.validation.significant()] for n in layers],
+        "held_out": [held_out("encoder"), held_out("decoder")],
+        "spectra": _figure(lambda figure: series.draw_depth(figure, view.depth), 11, 6.8),
+    }
 
 
 def _present_grokking(found: Grokking) -> dict[str, Any]:
@@ -81,25 +123,36 @@ def _present(layer: Layer) -> dict[str, Any]:
     encoder, decoder = figures.sides(routing, evidence)
     height = min(7.0, max(3.8, 0.27 * max(routing.R.shape)))
     live = min(np.count_nonzero(encoder.fitted), np.count_nonzero(decoder.fitted))
+    ends = layer.intervals
     return {
         "name": layer.name,
+        "level": ends and ends.level,
+        "angle_ends": ends and np.degrees(ends.principal_angles),
+        "sure_entries": ends and int(np.sum(ends.R[0] * ends.R[1] > 0)),
         "warnings": layer.warnings,
         "routing": routing,
         "rows": (len(evidence.fitted_rows), len(evidence.held_out_rows)),
         "angles": np.degrees(routing.principal_angles)[:live],
         "flow": _image(lambda axes: figures.draw_flow(axes, routing, encoder, decoder), height),
-        "matrix": _image(lambda axes: figures.draw_matrix(axes, routing), height),
+        "matrix": _image(lambda axes: figures.draw_matrix(axes, routing, ends), height),
         "sides": [
             {
                 "side": side,
                 "p": np.asarray(p),
                 "coverage": coverage,
+                "ends": ends and np.asarray(getattr(ends, name)),
                 "examples": examples,
                 "image": _image(lambda axes, side=side: figures.draw_spectrum(axes, side), 3.3),
             }
-            for side, p, coverage, examples in (
-                (encoder, evidence.p_encoder, None, layer.encoder_rows),
-                (decoder, evidence.p_decoder, np.asarray(routing.coverage), layer.decoder_rows),
+            for name, side, p, coverage, examples in (
+                ("sigma", encoder, evidence.p_encoder, None, layer.encoder_rows),
+                (
+                    "tau",
+                    decoder,
+                    evidence.p_decoder,
+                    np.asarray(routing.coverage),
+                    layer.decoder_rows,
+                ),
             )
         ],
     }
@@ -120,6 +173,8 @@ def _figure(draw: Callable[[Figure], None], width: float, height: float) -> str:
 
 
 def _number(value: Any, digits: int = 3) -> str:
+    if math.isinf(value):
+        return "∞"
     return "–" if math.isnan(value) else f"{float(value):z.{digits}f}".replace("-", "−")
 
 

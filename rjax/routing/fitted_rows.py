@@ -1,6 +1,6 @@
 """A routing beside rows: checks that they belong together, and the scores that result."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,15 @@ from rjax.routing.problem import aligned_views, checked_weights, normalize, row_
 from rjax.routing.results import Routing, Scores
 
 _STRENGTH_TOLERANCE = 0.01
+
+
+class Centred(NamedTuple):
+    """Scores less their mean and their fit to the covariates. A view not given has no columns."""
+
+    u: Array
+    w: Array
+    w_tilde: Array
+    v: Array
 
 
 def checked_routing(routing: Any, name: str = "routing") -> Routing:
@@ -41,7 +50,7 @@ def require_fitted(routing: Routing, h: ArrayLike) -> Valid:
 
 def fitted_scores(
     routing: Routing, x: ArrayLike, h: ArrayLike, y: ArrayLike
-) -> tuple[Scores, Array]:
+) -> tuple[Centred, Array]:
     """The centred scores of the fitted rows, given the covariates, and the rows' shares."""
     views = aligned_views({"x": x, "h": h, "y": y})
     before = checked_routing(routing).provenance
@@ -59,7 +68,7 @@ def fitted_scores(
 
 def any_scores(
     routing: Routing, weights: ArrayLike | None, **given: ArrayLike
-) -> tuple[Scores, Array]:
+) -> tuple[Centred, Array]:
     """As `fitted_scores`, for any rows. With covariates, only the fitted rows' are known."""
     views = aligned_views(given)
     rows, dtype = len(next(iter(views.values()))), checked_routing(routing).sigma.dtype
@@ -83,8 +92,9 @@ def _is_fitted(given: tuple[Array, Array | None, Array]) -> Array:
 
 
 @jax.jit
-def _centred(scores: Scores, covariates: Array | None, shares: Array) -> Scores:
-    centred = jax.tree.map(lambda columns: columns - matmul(shares, columns), scores)
+def _centred(scores: Scores, covariates: Array | None, shares: Array) -> Centred:
+    parts = [shares[:, None][:, :0] if part is None else part for part in vars(scores).values()]
+    centred = Centred(*(part - matmul(shares, part) for part in parts))
     return regress_out(centred, covariates, shares)
 
 

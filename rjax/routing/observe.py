@@ -27,7 +27,7 @@ class _AsBefore:
         return "<as before>"
 
 
-_AS_BEFORE: Any = _AsBefore()
+AS_BEFORE: Any = _AsBefore()
 
 
 def observe(
@@ -37,7 +37,7 @@ def observe(
     *,
     k: int | None = None,
     kernel: BaseKernel | None = None,
-    ridge: Ridge | None = _AS_BEFORE,
+    ridge: Ridge | None = AS_BEFORE,
 ) -> Routing:
     """The routing to another observable `y`, equal to `route(x, h, y)` but for the work.
 
@@ -57,7 +57,7 @@ def observe(
     problem = pose(
         {"h": h, "y": y},
         kernel=(routing.kernels["h"], before.y.kernel if kernel is None else kernel),
-        ridge=(before.h.ridge, before.y.ridge if ridge is _AS_BEFORE else ridge),
+        ridge=(before.h.ridge, before.y.ridge if ridge is AS_BEFORE else ridge),
         method=_for_decoder(before.method),
         weights=before.weights,
         covariates=before.covariates,

@@ -23,7 +23,7 @@ ROLES = dict.fromkeys("xhy")
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`kernels` and `ridges` go by role: "x", "h" or "y"."""
+    """`kernels` and `ridges` go by role: "x", "h" and "y", or "a" and "b"."""
 
     kernels: dict[str, BaseKernel]
     ridges: dict[str, Any]
@@ -37,7 +37,7 @@ class Options:
         """With the landmarks that `route` would draw for this role. Errors use `name`."""
         method = self.method
         if isinstance(method, Nystrom | Fourier):
-            method = type(method)(sizes_of(method, len(ROLES))[STREAMS[role]])
+            method = type(method)(sizes_of(method, len(self.kernels))[STREAMS[role]])
         problem = pose(
             {name or role: rows},
             kernel=self.kernels[role],
@@ -65,10 +65,11 @@ def options_for(
     method: Method | None,
     weights: ArrayLike | None,
     key: Array | None,
+    roles: Mapping[str, Any] = ROLES,
 ) -> Options:
     """`views` are all that will be whitened: they choose the dtype."""
     given = None if weights is None else as_numbers("weights", weights)
-    kernels, ridges = one_each("kernel", kernel, ROLES), one_each("ridge", ridge, ROLES)
+    kernels, ridges = one_each("kernel", kernel, roles), one_each("ridge", ridge, roles)
     dtype = compute_dtype(*views.values(), given)
     return Options(kernels, ridges, method, given, None, seed_from(key), dtype)
 

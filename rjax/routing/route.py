@@ -119,12 +119,12 @@ def cca(
     return result
 
 
-def checked_ranks(k: int | tuple[int, int]) -> tuple[int, int]:
+def checked_ranks(k: int | tuple[int, int], name: str = "k") -> tuple[int, int]:
     if not isinstance(k, tuple | list):
         k = (k, k)
     if len(k) != 2:
-        raise ValueError(f"k must be one integer, or (encoder, decoder), not {k!r}")
-    return require_count("k", k[0]), require_count("k", k[1])
+        raise ValueError(f"{name} must be one integer, or (encoder, decoder), not {k!r}")
+    return require_count(name, k[0]), require_count(name, k[1])
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -67,6 +67,11 @@ class WhitenedView:
         """Z, up to a rotation of its columns. A view held as a Gram matrix has N of them."""
         return _whitened(self.form)
 
+    @property
+    def features(self) -> Float[Array, "n m"]:
+        """√p F, likewise."""
+        return _features(self.form)
+
     def smooth(self, targets: ArrayLike) -> Array:
         """Apply P to `targets`, (N,) or (N, t): their kernel ridge regression, less their mean.
 
@@ -139,7 +144,7 @@ def cross_covariance(
         raise ValueError(f"b has {len(b.weights)} rows, but a has {len(a.weights)}")
     alike = evaluate_now(lambda pair: jnp.allclose(*pair, atol=0), (a.weights, b.weights))
     valid = require(alike, "b was whitened with other weights than a")
-    left, right = (view.z if whitened else view.form.features() for view in (a, b))
+    left, right = (view.z if whitened else view.features for view in (a, b))
     return nan_unless(valid, matmul(left.T, right))
 
 
@@ -168,6 +173,11 @@ def _whiten(problem: Problem) -> tuple[WhitenedView, Array]:
 @jax.jit
 def _whitened(form: GramView | FeatureRows) -> Array:
     return form.whitened()
+
+
+@jax.jit
+def _features(form: GramView | FeatureRows) -> Array:
+    return form.features()
 
 
 @jax.jit

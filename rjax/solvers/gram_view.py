@@ -8,6 +8,8 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.solvers.ridge import Penalty, Scaled, scale_ridge
 
+_MOST_JITTER = 1024  # in units of the noise
+
 
 def row_weights(weights: Array | None, gram: Array) -> Array:
     return jnp.full(len(gram), 1 / len(gram), gram.dtype) if weights is None else weights
@@ -72,8 +74,9 @@ class GramView:
 
     def _root(self) -> Array:
         # K (K + δ)^(−½), unlike the Cholesky factor of K + δ, is still null where K is.
+        jitter = 2 * _least_jitter(lax.stop_gradient(self.scaled_gram), self.noise)
         return factorize.divide_right(
-            self.scaled_gram, linalg.add_diagonal(self.scaled_gram, 2 * self.noise)
+            self.scaled_gram, linalg.add_diagonal(self.scaled_gram, jitter)
         )
 
     def expansion(self, coefficients: Array) -> Array:
@@ -113,3 +116,13 @@ def gram_view(
         scaled_gram = linalg.symmetrize(scaled_gram)
     factor = factorize.cholesky(linalg.add_diagonal(scaled_gram, 1.0))
     return GramView(scaled_gram, factor, weights, means, scaled, noise)
+
+
+def _least_jitter(matrix: Array, noise: Array) -> Array:
+    """What makes `matrix` positive definite. Equal rows round alike, and can need many `noise`."""
+
+    def fails(jitter: Array) -> Array:
+        factor = factorize.cholesky(linalg.add_diagonal(matrix, jitter))
+        return jnp.isnan(factor[-1, -1]) & (jitter < _MOST_JITTER * noise)
+
+    return lax.while_loop(fails, lambda jitter: 4 * jitter, lax.stop_gradient(noise))

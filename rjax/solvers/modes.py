@@ -90,6 +90,13 @@ def diagnose(
     return PairDiagnostics(converged, residual, floor, gaps, blocks, tied[-1])
 
 
+def information(correlations: Array, noise: Array | float) -> Array:
+    """−½ Σ log₂(1 − σ²), which is infinite if some σ is within `noise` of 1."""
+    certain = correlations >= 1 - noise
+    bits = -jnp.log2(1 - jnp.where(certain, 0, correlations) ** 2) / 2
+    return jnp.where(certain, jnp.inf, bits).sum(-1)
+
+
 def pad_modes(array: Array, count: int) -> Array:
     """Cut the last axis to `count`, or fill it with zeros."""
     array = array[..., :count]

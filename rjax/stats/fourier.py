@@ -20,7 +20,9 @@ from rjax.numerics.display import show
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.words import all_words
+from rjax.routing.fitted_rows import any_scores, checked_routing
 from rjax.routing.results import Routing
+from rjax.stats.blocks import mass_in_blocks
 from rjax.stats.prefixes import last_rows
 from rjax.stats.regression import linear_probe
 
@@ -99,13 +101,14 @@ def frequency_blocks(
     a + b and a − b. The trace is the share that keeps its frequency; what the sum lacks of 1 lies
     in products of different frequencies.
     """
-    if not isinstance(routing, Routing):
-        raise ValueError(f"routing must be the result of route, not {type(routing).__name__}")
+    checked_routing(routing)
     (inputs, p), (outputs, other) = _flat("x", x), _flat("y", y)
     if other != p:
         raise ValueError(f"y has {other}² pairs, but x has {p}²")
-    scores = routing.scores(x=inputs, y=outputs)
-    return _blocks(scores.u, routing.sigma[:, None] * routing.R * routing.tau, scores.v)
+    scores, shares = any_scores(routing, None, x=inputs, y=outputs)
+    basis = _pair_waves(p).astype(shares.dtype)
+    paths = routing.sigma[:, None] * routing.R * routing.tau
+    return mass_in_blocks(scores, paths, basis, basis, shares).shares
 
 
 @jax.jit
@@ -120,19 +123,14 @@ def _cosine_fit(rows: Array) -> CosineFit:
     return CosineFit(amplitudes, amplitudes**2 * power / linalg.nonzero((centred**2).mean()))
 
 
-@jax.jit
-def _blocks(u: Array, core: Array, v: Array) -> Array:
-    p = math.isqrt(len(u))
+def _pair_waves(p: int) -> np.ndarray:
+    """For each pair and frequency, the eight waves of a, b, a + b and a − b, of variance 1."""
     a, b = all_words(p, 2).T
     waves = np.concatenate([_waves(p)[term % p] for term in (a, b, a + b, a - b)], 2)
     if p % 2 == 0:
         waves[:, -1, 6] = 0  # at ω = p/2, a − b is a + b again
-    norms = np.linalg.norm(waves, axis=0)
-    basis = (waves / np.where(norms > 0, norms, 1)).reshape(len(u), -1).T.astype(u.dtype)
-    left = matmul(u, core)
-    between = matmul(matmul(basis, left), matmul(basis, v).T).reshape(norms.shape * 2)
-    total = (matmul(left.T, left) * matmul(v.T, v)).sum()
-    return (between**2).sum((1, 3)) / linalg.nonzero(total)
+    deviations = waves.std(0)
+    return waves / np.where(deviations > 0, deviations, 1)
 
 
 def _table(name: str, data: Any) -> tuple[Array, int]:

@@ -79,7 +79,7 @@ def gather(chosen: Array, weights: Array, size: int) -> Part:
     return Part(rows, jnp.where(chosen[rows], weights[rows], 0))
 
 
-def take(array: Any, index: Array) -> Any:
+def take(array: Any, index: Array | np.ndarray) -> Any:
     if array is None:
         return None
     if isinstance(array, Array) or is_traced(index):

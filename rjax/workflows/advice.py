@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rjax.calculus import Comparison
 from rjax.kernels.base import BaseKernel
 from rjax.routing.results import Routing
 from rjax.solvers.modes import PairDiagnostics
@@ -13,6 +14,12 @@ from rjax.stats.validate import Validation
 _SAMPLE_ROWS = 8192
 _LOW_COVERAGE = 0.5
 _COARSE = 0.005  # below this, σ and τ stayed within 1e-3 of the exact ones
+_POOR_MATCH = 0.5
+
+NO_INTERVALS = {
+    "rows": "There are too few independent rows or groups for intervals. Bring more of them.",
+    "fit": "No intervals: a fit to half the rows did not converge. Raise --relative-ridge.",
+}
 
 
 def about_view(
@@ -90,6 +97,34 @@ def about_result(validation: Validation) -> Iterator[str]:
             yield (
                 f"At this ridge, rounding hides {side} strengths below {float(pair.floor):.2f}, "
                 "and they show as 0. Raise the ridge to see them."
+            )
+
+
+def about_comparison(found: Comparison) -> Iterator[str]:
+    if not found.converged:
+        yield (
+            "No convergence, so do not trust these numbers: a ridge is too small for the dtype. "
+            "Set it with --relative-ridge; JAX_ENABLE_X64=1 turns on float64."
+        )
+    if (error := float(found.approximation_error)) > _COARSE:
+        yield (
+            f"The approximation is coarse: it gets {error:.1%} of one view's variance wrong, so "
+            "the figures can differ from the exact ones. Raise --landmarks, or use --method exact."
+        )
+    if found.splits_tie:
+        yield (
+            "The last mode kept is tied with the next, so levels 2 and 3 are partly arbitrary. "
+            "Raise --k to keep the whole block."
+        )
+    for side, overlap, strengths in (
+        ("input", found.input_overlap, found.sigma),
+        ("output", found.output_overlap, found.tau),
+    ):
+        count = np.count_nonzero(strengths, axis=1).max()
+        if count and (share := float(np.sum(np.square(overlap))) / count) < _POOR_MATCH:
+            yield (
+                f"The two systems share only {share:.0%} of their {side} modes, so entries of R "
+                "do not correspond. Raise --k, in case the shared features are further down."
             )
 
 

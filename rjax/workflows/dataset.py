@@ -10,6 +10,7 @@ from rjax.kernels.rows import as_view
 from rjax.numerics.arguments import compute_dtype
 from rjax.routing.problem import checked_view
 from rjax.stats.groups import group_codes
+from rjax.workflows.covariates import Covariates, assemble_covariates
 from rjax.workflows.settings import Settings
 
 
@@ -21,6 +22,7 @@ class Dataset(NamedTuple):
     labels: np.ndarray | None
     labels_are_pieces: bool
     groups: np.ndarray | None
+    covariates: Covariates | None = None
 
     @property
     def group_count(self) -> int:
@@ -74,12 +76,13 @@ def assemble(arrays: Mapping[str, np.ndarray], settings: Settings) -> Dataset:
         groups = np.asarray(group_codes(arrays[settings.groups].reshape(rows), rows)[0])
     elif len(row_shape) > 1:
         groups = np.repeat(np.arange(row_shape[0]), rows // row_shape[0])
-    labels = None if settings.labels is None else _as_text(arrays[settings.labels].reshape(rows))
+    labels = None if settings.labels is None else as_text(arrays[settings.labels].reshape(rows))
     pieces = labels is not None and bool(np.strings.startswith(labels, " ").any())
-    return Dataset(views, row_shape, labels, pieces, groups)
+    covariates = assemble_covariates(arrays, settings.covariates, row_shape)
+    return Dataset(views, row_shape, labels, pieces, groups, covariates)
 
 
-def _as_text(labels: np.ndarray) -> np.ndarray:
+def as_text(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind == "S":
         return np.strings.decode(labels, "utf-8", "backslashreplace")
     return labels.astype(np.float32).astype(str) if labels.dtype.kind == "V" else labels.astype(str)

@@ -7,10 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from rjax.report.content import Layer, Report
+from rjax.calculus.depth import across_layers
+from rjax.report.content import DepthView, Layer, Report
+from rjax.routing.covariates import regress_out
 from rjax.routing.diagnostics import ConvergenceWarning
+from rjax.routing.problem import row_shares
 from rjax.stats.evaluate import PERMUTATIONS
 from rjax.stats.groups import FEWEST_GROUPS
+from rjax.stats.intervals import FEWEST_UNITS, intervals
+from rjax.stats.splits import independent_units, take
 from rjax.stats.validate import Validation, validate
 from rjax.workflows import advice
 from rjax.workflows.dataset import Dataset, assemble
@@ -18,6 +23,8 @@ from rjax.workflows.examples import extremes
 from rjax.workflows.settings import Settings
 
 Progress = Callable[[str], None]
+
+_UNWHITENED_ROWS = 1024  # each step of depth takes several dense decompositions
 
 
 def route_arrays(
@@ -36,55 +43,80 @@ def route_arrays(
     shifts = settings.shifts or few_groups
 
     layers = []
-    for number, name in enumerate(settings.h, 1):
-        progress(f"Routing and testing {name} ({number} of {len(settings.h)})")
-        layers.append(_route_layer(name, data, settings, shifts, about(name, h_kernel) + shared))
-    return Report(_describe(settings, data, source, shifts), layers)
-
-
-def _route_layer(
-    name: str, data: Dataset, settings: Settings, shifts: bool, notes: list[str]
-) -> Layer:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the report says so itself
-        validation = validate(
-            *(data.views[view] for view in (settings.x, name, settings.y)),
-            groups=data.groups if data.group_count > 1 else None,
-            shifts=shifts,
-            k=settings.k,
-            kernel=settings.kernels(),
-            ridge=settings.ridge,
-            method=settings.method,
-            key=jax.random.key(settings.seed),
-        )
-    return describe_layer(name, validation, data, notes)
+        for number, name in enumerate(settings.h, 1):
+            progress(f"Routing and testing {name} ({number} of {len(settings.h)})")
+            validation = _validate(name, data, settings, shifts)
+            layer = describe_layer(name, validation, data, about(name, h_kernel) + shared)
+            layers.append(_with_intervals(layer, data, settings, shifts, progress))
+        depth = _depth(layers, data, settings, progress) if len(layers) > 1 else None
+    return Report(_describe(settings, data, source, shifts), layers, depth=depth)
 
 
 def describe_layer(name: str, validation: Validation, data: Dataset, notes: list[str]) -> Layer:
-    scores = validation.routing.scores(h=data.views[name])
+    routing, view = validation.routing, data.views[name]
+    shares = row_shares(None, len(view), routing.R.dtype)
+    scores = regress_out(
+        routing.scores(h=view), data.covariates and data.covariates.columns, shares
+    )
     notes = list(dict.fromkeys([*advice.about_result(validation), *notes]))
     return Layer(name, validation, notes, extremes(scores.w, data), extremes(scores.w_tilde, data))
 
 
+def _validate(name: str, data: Dataset, settings: Settings, shifts: bool) -> Validation:
+    return validate(
+        *(data.views[view] for view in (settings.x, name, settings.y)),
+        groups=data.groups if data.group_count > 1 else None,
+        shifts=shifts,
+        k=settings.k,
+        kernel=settings.kernels(),
+        ridge=settings.ridge,
+        method=settings.method,
+        covariates=data.covariates and data.covariates.columns,
+        key=jax.random.key(settings.seed),
+    )
+
+
+def _with_intervals(
+    layer: Layer, data: Dataset, settings: Settings, shifts: bool, progress: Progress
+) -> Layer:
+    routing, rows = layer.validation.routing, layer.validation.fitted_rows
+    groups = take(data.groups, rows)
+    if settings.resamples == 0 or not routing.converged:
+        return layer
+    if independent_units(groups, shifts, len(rows)).max() + 1 < FEWEST_UNITS:
+        return layer._replace(warnings=[*layer.warnings, advice.NO_INTERVALS["rows"]])
+
+    progress(f"Resampling {layer.name} for intervals; --resamples 0 skips this")
+    views = [take(data.views[name], rows) for name in (settings.x, layer.name, settings.y)]
+    options = {"groups": groups, "shifts": shifts, "resamples": settings.resamples}
+    found = intervals(routing, *views, key=jax.random.key(settings.seed), **options)
+    if not found.converged:
+        return layer._replace(warnings=[*layer.warnings, advice.NO_INTERVALS["fit"]])
+    return layer._replace(intervals=found)
+
+
+def _depth(layers: list[Layer], data: Dataset, settings: Settings, progress: Progress) -> DepthView:
+    progress("Following the routing through depth")
+    rows = layers[0].validation.fitted_rows  # one key splits every layer alike
+    x, y, *hs = (take(data.views[name], rows) for name in (settings.x, settings.y, *settings.h))
+    subset = np.sort(np.random.default_rng(settings.seed).permutation(len(rows))[:_UNWHITENED_ROWS])
+    routings = [layer.validation.routing for layer in layers]
+    return DepthView(across_layers(routings, x, hs, y, subset=subset), len(subset))
+
+
 def _describe(settings: Settings, data: Dataset, source: str, shifts: bool) -> dict[str, Any]:
     permuted = "rows" if data.groups is None else "whole groups"
-    kernels = [
-        f"{name}, standardized" if settings.standardize and not kernel.compares_labels else name
-        for name, kernel in zip(settings.kernel, settings.kernels(), strict=True)
-    ]
     return {
         "source": source,
         "x": settings.x,
         "h": list(settings.h),
         "y": settings.y,
         "labels": settings.labels,
-        "k": list(settings.k),
-        "kernels": dict(zip("xhy", kernels, strict=True)),
-        "standardize": settings.standardize,
-        "ridge": "Relative(0.1/√N)" if settings.ridge is None else repr(settings.ridge),
-        "method": "auto" if settings.method is None else repr(settings.method),
+        "covariates": data.covariates.kinds if data.covariates else {},
+        **settings.describe_fit(),
         "groups": data.group_count,
         "null": "circular shifts" if shifts else f"permutations of {permuted}",
         "permutations": PERMUTATIONS,
-        "seed": settings.seed,
     }

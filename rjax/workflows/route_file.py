@@ -10,14 +10,15 @@ import psutil
 
 from rjax.io.arrays import Header, open_arrays
 from rjax.io.atomic import write_files
-from rjax.report.content import Report
+from rjax.report.content import ComparisonReport, Report
 from rjax.report.document import to_json
 from rjax.routing.plan import ViewShape, make_plan
+from rjax.workflows.covariates import POSITION
 from rjax.workflows.dataset import row_shape_of
 from rjax.workflows.route_arrays import Progress, route_arrays
 from rjax.workflows.settings import Settings
 
-PAGE, DOCUMENT = "report.html", "routing.json"
+PAGE, DOCUMENTS = "report.html", {Report: "routing.json", ComparisonReport: "comparison.json"}
 
 
 def route_file(
@@ -28,7 +29,9 @@ def route_file(
     source = open_arrays(path)
     headers = {name: source.header(name) for name in settings.array_names()}
     _require_room(headers, settings, memory or psutil.virtual_memory().available)
-    arrays = {name: source.read(name) for name in headers}
+    # Unless the file has such an array, `position` stands for the last axis of the rows.
+    extra = [name for name in settings.covariates if name != POSITION or name in source.names]
+    arrays = {name: source.read(name) for name in (*headers, *extra)}
     report = route_arrays(arrays, settings, source=path.resolve().name, progress=progress)
     write_report(report, out, progress)
     return report
@@ -43,12 +46,12 @@ def require_writable(out: Path) -> None:
         raise PermissionError(f"cannot write to {out}: {nearest} is not writable")
 
 
-def write_report(report: Report, out: Path, progress: Progress) -> None:
+def write_report(report: Report | ComparisonReport, out: Path, progress: Progress) -> None:
     # Matplotlib takes a second to load, which a refused job should not wait for.
     from rjax.report.page import to_html
 
     progress("Drawing the report")
-    texts = {PAGE: to_html(report), DOCUMENT: to_json(report)}
+    texts = {PAGE: to_html(report), DOCUMENTS[type(report)]: to_json(report)}
     out.mkdir(parents=True, exist_ok=True)
     write_files(
         {out / name: text.encode(errors="backslashreplace") for name, text in texts.items()}

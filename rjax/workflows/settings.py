@@ -1,6 +1,7 @@
 """The choices that define a report."""
 
 import dataclasses
+from typing import Any
 
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear, Polynomial
@@ -37,6 +38,8 @@ class Settings:
     ridge: float | Relative | None = None
     method: Method | None = None
     seed: int = 0
+    covariates: tuple[str, ...] = ()
+    resamples: int | None = None
 
     @property
     def unregularized(self) -> bool:
@@ -48,6 +51,21 @@ class Settings:
             Standardized(k) if self.standardize and not k.compares_labels else k for k in chosen
         ]
 
+    def describe_fit(self) -> dict[str, Any]:
+        kernels = [
+            f"{name}, standardized" if self.standardize and not kernel.compares_labels else name
+            for name, kernel in zip(self.kernel, self.kernels(), strict=True)
+        ]
+        return {
+            "k": list(self.k),
+            "kernels": dict(zip("xhy", kernels, strict=True)),
+            "standardize": self.standardize,
+            "ridge": "Relative(0.1/√N)" if self.ridge is None else repr(self.ridge),
+            "method": "auto" if self.method is None else repr(self.method),
+            "seed": self.seed,
+        }
+
     def array_names(self) -> list[str]:
+        """But for the covariates, whose shapes are freer."""
         names = (self.x, *self.h, self.y, self.labels, self.groups)
         return [name for name in dict.fromkeys(names) if name is not None]

@@ -5,7 +5,7 @@ import base64
 import numpy as np
 import pytest
 
-from rjax.report.figures import GREY
+from rjax.report.marks import GREY
 from rjax.workflows.route_arrays import route_arrays
 from rjax.workflows.route_file import write_report
 from rjax.workflows.settings import Settings

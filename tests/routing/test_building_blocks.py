@@ -83,3 +83,10 @@ def test_blocks_are_differentiable(x64):
         return view.smooth(Y)[:2, 0] + view.leverages[:2] + (cross**2).sum()
 
     assert_gradient_matches(losses, np.float64(H))
+
+
+def test_many_equal_rows_still_have_whitened_features():
+    labels = np.random.default_rng(0).integers(3, size=(600, 2))
+    z = np.asarray(rjax.whiten(labels, kernel=rjax.Delta(), ridge=rjax.Relative(3e-3)).z)
+    expected = reference.whitened(reference.delta(labels), rho=3e-3)
+    assert_allclose(z @ z.T, expected @ expected.T, atol=1e-5)

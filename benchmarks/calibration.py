@@ -1,0 +1,196 @@
+"""Do the intervals cover, and does `bypass` find what is there?
+
+python -m benchmarks.calibration [intervals] [bypass] [ablation]
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import rjax
+from benchmarks.timing import describe_machine
+from rjax import calculus, models, stats
+from tests import systems
+
+DATA_SETS = 200
+SIGMA, TAU = np.array([0.9, 0.7, 0.45]), np.array([0.8, 0.5])
+R = np.array([[0.6, 0.3], [-0.3, 0.4], [0.2, -0.1]])
+CHAIN = {"sigma": SIGMA, "tau": TAU, "principal_angles": np.arccos(np.linalg.svd(R)[1]), "R": R}
+LINEAR: dict[str, Any] = {"kernel": rjax.Linear(), "ridge": 0, "k": (3, 2)}
+RHO, BANDWIDTH, RIDGE = 0.8, 1.0, 0.01
+
+Views = tuple[Any, ...]
+
+
+def padded_chain(seed: int) -> Views:
+    """Twenty more columns of noise in each view, which bias σ upwards."""
+    rng = np.random.default_rng((seed, 1))
+    views = systems.sampled_chain(SIGMA, R, TAU, 1000, seed)
+    return tuple(np.hstack([view, rng.normal(size=(1000, 20))], dtype=np.float32) for view in views)
+
+
+def dependent_chain(seed: int, length: int) -> Views:
+    """2,000 rows of the same population, in AR(0.8) sequences of this length."""
+    views = np.hstack(systems.sampled_chain(SIGMA, R, TAU, 2000, seed)).reshape(-1, length, 10)
+    for step in range(1, length):
+        views[:, step] = 0.8 * views[:, step - 1] + 0.6 * views[:, step]
+    return tuple(np.split(views.reshape(2000, 10), [3, 8], axis=1))
+
+
+def gaussian_pair(seed: int, rows: int) -> Views:
+    x, noise = np.random.default_rng(seed).normal(size=(2, rows)).astype(np.float32)
+    return x, RHO * x + (1 - RHO**2) ** 0.5 * noise, x
+
+
+def gaussian_strengths() -> np.ndarray:
+    """The population σ of that pair under the RBF kernel and the ridge, by quadrature."""
+    grid = np.linspace(-7, 7, 281)
+    joint = np.exp(
+        -(grid[:, None] ** 2 - 2 * RHO * np.outer(grid, grid) + grid**2) / (2 - 2 * RHO**2)
+    )
+    joint /= joint.sum()
+    values, vectors = np.linalg.eigh(np.exp(-((grid[:, None] - grid) ** 2) / (2 * BANDWIDTH**2)))
+    features = vectors * np.sqrt(values.clip(0))
+    features -= joint.sum(0) @ features
+    covariance = features.T * joint.sum(0) @ features + RIDGE * np.eye(len(grid))
+    whitened = np.linalg.solve(np.linalg.cholesky(covariance), features.T)
+    return np.linalg.svd(whitened @ joint @ whitened.T)[1][:2]
+
+
+def intervals() -> None:
+    rbf = {"kernel": rjax.RBF(BANDWIDTH), "ridge": RIDGE, "k": 2}
+    pair, groups = {"sigma": gaussian_strengths()}, np.arange(2000) // 20
+    cases: list[tuple[str, Callable[[int], Views], dict, dict, dict]] = [
+        (
+            "linear, 500 rows",
+            lambda s: systems.sampled_chain(SIGMA, R, TAU, 500, s),
+            LINEAR,
+            {},
+            CHAIN,
+        ),
+        ("linear, 1,000 rows, 20 noise columns", padded_chain, LINEAR, {}, CHAIN),
+        (
+            "100 sequences, by group",
+            lambda s: dependent_chain(s, 20),
+            LINEAR,
+            {"groups": groups},
+            CHAIN,
+        ),
+        ("the same, groups ignored", lambda s: dependent_chain(s, 20), LINEAR, {}, CHAIN),
+        ("one series", lambda s: dependent_chain(s, 2000), LINEAR, {"shifts": True}, CHAIN),
+        ("RBF, exact, 400 rows", lambda s: gaussian_pair(s, 400), rbf, {}, pair),
+        (
+            "RBF, Nystrom(32), 5,000 rows",
+            lambda s: gaussian_pair(s, 5000),
+            rbf | {"method": rjax.Nystrom(32)},
+            {},
+            pair,
+        ),
+    ]
+    print(f"The share of {DATA_SETS} data sets whose 90% interval covers the truth")
+    for name, draw, options, dependence, truth in cases:
+        covered: dict[str, list] = {field: [] for field in truth}
+        for seed in range(DATA_SETS):
+            x, h, y = draw(seed)
+            routing = rjax.route(x, h, y, **options)
+            found = stats.intervals(routing, x, h, y, key=jax.random.key(seed), **dependence)
+            for field, value in truth.items():
+                low, high = np.asarray(getattr(found, field))
+                covered[field].append((low <= value) & (value <= high))
+        shares = {field: np.mean(hits, 0) for field, hits in covered.items()}
+        means = ", ".join(f"{field} {share.mean():.3f}" for field, share in shares.items())
+        print(f"{name}: {means}; each σ {shares['sigma']}", flush=True)
+
+
+def markov_chains(seed: int, rows: int) -> Iterator[tuple[str, Views]]:
+    rng = np.random.default_rng(seed)
+    x, first, second = rng.normal(size=(3, rows, 3))
+    layer = np.tanh(x @ rng.normal(size=(3, 16)))
+    yield "linear, noisy", (x, x + first, x + first + second)
+    yield "tanh network, noisy", systems.network(rows, seed=seed)
+    yield "tanh network, exact", (x, layer, np.tanh(layer @ rng.normal(size=(16, 2)) / 4))
+    yield "H drops an input", systems.skip(0, rows, seed)
+    yield "H folds its input", (x, x**2, np.sin(x[:, 0] ** 2) + np.abs(x[:, 1]))
+    yield "Y oscillates in H", (x, x + 0.3 * first, np.sin(2 * (x + 0.3 * first)))
+    yield "Y is noise", (x, np.tanh(x), second)
+
+
+def bypass() -> None:
+    rows, method = 4000, rjax.Nystrom(256)
+    print(f"bypass on {rows:,} rows, {method}")
+    chains: dict[str, list[float]] = {}
+    for seed in range(-(-DATA_SETS // 7)):
+        for name, (x, h, y) in markov_chains(seed, rows):
+            chains.setdefault(name, []).append(float(rjax.bypass(x, h, y, method=method).share))
+    for name, shares in chains.items():
+        print(
+            f"{name}, {len(shares)} data sets: mean {np.mean(shares):.4f}, most {max(shares):.4f}"
+        )
+    for worth in (0.013, 0.103, 0.56):
+        found = [
+            rjax.bypass(*systems.skip(worth, rows, s), method=method) for s in range(DATA_SETS)
+        ]
+        shares, errors = np.array([(each.share, each.error) for each in found]).T
+        print(
+            f"a skip worth {worth}: {shares.mean():.4f} ± {shares.std():.4f}, reported error "
+            f"{errors.mean():.4f}, within 0.03 in {np.sum(np.abs(shares - worth) <= 0.03)} of "
+            f"{DATA_SETS}, worst {np.abs(shares - worth).max():.4f}",
+            flush=True,
+        )
+
+
+def ablate_frequencies(seed: int) -> Iterator[tuple[float, float, float]]:
+    """For each key frequency, the share of its logit power that each kind of ablation leaves."""
+    p = 31
+    task = rjax.ModularAddition(p, train_share=0.6, seed=seed)
+    run = task.train(
+        lambda rngs: models.MLP(2, p, widths=(128,), symbols=p, embedding=16, rngs=rngs),
+        steps=4000,
+        learning_rate=3e-2,
+        weight_decay=0.5,
+        seeds=[seed],
+    )
+    hidden, logits = task.capture(run.model, ["hidden.0", "logits"]).values()
+    logits = logits - logits.mean(1, keepdims=True)
+    frequencies = stats.cosine_fit(logits).key_frequencies()
+    kernels = rjax.Delta(), rjax.Linear(), rjax.Linear()
+    routing = rjax.route(task.pairs, hidden, logits, k=(8, 2 * len(frequencies)), kernel=kernels)
+    angles = 2 * np.pi * task.sums[:, None] * frequencies / p
+    waves = list(np.stack([np.cos(angles.T), np.sin(angles.T)], 2))
+    purity = calculus.block_mass(routing, task.pairs, logits, waves, waves).decoder
+
+    def power(outputs: jax.Array) -> jax.Array:
+        spectrum = jax.numpy.fft.rfft(outputs - outputs.mean(0), axis=1)
+        return (abs(spectrum[:, frequencies]) ** 2).mean(0)
+
+    def rest(h: jax.Array) -> jax.Array:
+        return models.patch(run.model, task.pairs, replace={"hidden.0": h})
+
+    for place in range(len(frequencies)):
+        modes = np.argsort(-purity[:, place])[:2]
+        found = calculus.ablate(routing, hidden, rest, decoder=modes, measure=power)
+        left = found.modes, found.isotropic.mean(0), found.whitened.mean(0)
+        a, b, c = (float(each[place] / found.intact[place]) for each in left)
+        yield a, b, c
+
+
+def ablation() -> None:
+    print("The logit power left of each key frequency: its two modes, isotropic, whitened")
+    for seed in range(8):
+        left = np.array(list(ablate_frequencies(seed)))
+        ranges = ", ".join(f"{column.min():.3f} to {column.max():.3f}" for column in left.T)
+        print(f"seed {seed}, {len(left)} frequencies: {ranges}", flush=True)
+
+
+def main() -> None:
+    describe_machine("jax")
+    parts = {part.__name__: part for part in (intervals, bypass, ablation)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

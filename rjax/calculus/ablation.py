@@ -1,0 +1,154 @@
+"""Does the model use a mode? Take it out of H, or keep only it, beside random directions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.calculus.directions import numeric_rows
+from rjax.numerics import linalg
+from rjax.numerics.arguments import as_array, checked_key
+from rjax.numerics.checks import Valid, require, require_all, require_count
+from rjax.numerics.control import nan_unless
+from rjax.numerics.display import showing
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.numerics.whitening import whitening
+from rjax.routing.covariates import covariate_basis
+from rjax.routing.fitted_rows import any_scores
+from rjax.routing.results import Routing
+from rjax.stats.regression import centre
+
+
+@pytree
+class Ablation:
+    """The measure of the model's output, after each change to H.
+
+    Attributes:
+        intact: With H as it is.
+        modes: With the modes taken out, or kept alone.
+        isotropic: The same for as many random directions of H, a row for each draw.
+        whitened: The same for random directions of whitened H. They are the harder control, since
+            like the modes they do not depend on H's units, and move all that correlates with them.
+        moved: The share of H's variance that changed, for the modes and on average for each
+            control. A control that moved far less says little.
+        outputs: The model's output for `modes`.
+    """
+
+    intact: Any
+    modes: Any
+    isotropic: Any
+    whitened: Any
+    moved: Float[Array, " 3"]
+    outputs: Array
+
+    __repr__ = showing("intact", "modes", "isotropic", "whitened", "moved")
+
+
+def ablate(
+    routing: Routing,
+    h: ArrayLike,
+    model: Callable[[Array], Array],
+    *,
+    encoder: Sequence[int] | ArrayLike = (),
+    decoder: Sequence[int] | ArrayLike = (),
+    keep: bool = False,
+    measure: Callable[[Array], Any] | None = None,
+    draws: int = 16,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+) -> Ablation:
+    """Regress the chosen modes out of H, and run the rest of the model.
+
+    Args:
+        routing: A result of `route`.
+        h: Any rows of H.
+        model: Maps all those rows, (N, d), to their outputs, (N, ...). It must be traceable.
+        encoder, decoder: The modes wⱼ and w̃ₖ to use, counted from 0.
+        keep: Keep only their part of H, and its mean.
+        measure: Maps the outputs to numbers. None is the share of the intact outputs' variance
+            that is still reproduced.
+        draws: The number of random controls of each kind.
+    """
+    scores, shares = any_scores(routing, weights, h=h)
+    rows, origin = numeric_rows(routing, h), routing.kernels["h"].origin
+    picked = [_pick("encoder", encoder, scores.w), _pick("decoder", decoder, scores.w_tilde)]
+    modes = jnp.hstack([columns for columns, _ in picked])
+    if not modes.shape[1]:
+        raise ValueError("give at least one mode, in encoder or decoder")
+    keys = jax.random.split(checked_key(key), (2, require_count("draws", draws)))
+    run = on_fitted_scale(model, origin, len(rows))
+    intact = run(rows)
+    valid = require(jnp.isfinite(intact).all(), "model gives NaN or infinity on h")
+    measure = _reproduced(intact, shares) if measure is None else measure
+    centred, basis, white = _prepare(rows, modes, shares)
+    used = basis.any(0)  # a control has only as many directions as the modes really span
+
+    def change(part: Array) -> tuple[Array, Array]:
+        removed = centred - part if keep else part
+        moved, total = (matmul(shares, jnp.sum(a**2, 1)) for a in (removed, centred))
+        return run(rows - removed), moved * linalg.safe_reciprocal(total)
+
+    def explained_by(basis: Array) -> Array:
+        return matmul(basis, matmul(basis.T * shares, centred))
+
+    def random(key: Array) -> Array:
+        return jax.random.normal(key, (rows.shape[1], len(used)), rows.dtype) * used
+
+    def controls(keys: Array) -> list[tuple[Any, Array]]:
+        vectors = random(keys[0])
+        vectors = matmul(vectors, whitening(matmul(vectors.T, vectors)).matrix)
+        parts = (
+            matmul(matmul(centred, vectors), vectors.T),
+            explained_by(covariate_basis(matmul(white, random(keys[1])), shares)),
+        )
+        return [(measure(outputs), moved) for outputs, moved in map(change, parts)]
+
+    outputs, moved = change(explained_by(basis))
+    isotropic, whitened = lax.map(controls, keys.T)
+    moved = jnp.stack([moved, isotropic[1].mean(), whitened[1].mean()])
+    result = Ablation(measure(intact), measure(outputs), isotropic[0], whitened[0], moved, outputs)
+    return nan_unless(valid & picked[0][1] & picked[1][1] & jnp.isfinite(modes).all(), result)
+
+
+def on_fitted_scale(
+    model: Callable[[Array], Array], origin: Array | None, rows: int
+) -> Callable[[Array], Array]:
+    """`model`, for rows that are measured from `origin`, with the shape of its output checked."""
+    if not callable(model):
+        raise ValueError(f"model must be a function from H to Y, not {type(model).__name__}")
+
+    def run(hidden: Array) -> Array:
+        outputs = jnp.asarray(model(hidden if origin is None else hidden + origin))
+        if outputs.shape[:1] != (rows,):
+            raise ValueError(f"model must give {rows} rows, one for each of h, not {outputs.shape}")
+        return outputs
+
+    return run
+
+
+def _pick(name: str, chosen: Any, scores: Array) -> tuple[Array, Valid]:
+    places, count = as_array(name, chosen).reshape(-1), scores.shape[1]
+    if places.size and not jnp.issubdtype(places.dtype, jnp.integer):
+        raise ValueError(f"{name} must hold the numbers of modes, not {places.dtype}")
+    message = f"{name}{{place}} is {{value}}, but the modes are 0 to {count - 1}"
+    valid = require_all((places >= 0) & (places < count), places, message)
+    return scores[:, places.astype(np.int32)], valid
+
+
+def _reproduced(intact: Array, shares: Array) -> Callable[[Array], Array]:
+    table = intact.reshape(len(shares), -1).astype(shares.dtype)
+    variance = matmul(shares, jnp.sum(centre(table, shares) ** 2, 1))
+    return lambda outputs: (
+        1 - matmul(shares, jnp.sum((outputs.reshape(table.shape) - table) ** 2, 1)) / variance
+    )
+
+
+@jax.jit
+def _prepare(rows: Array, modes: Array, shares: Array) -> tuple[Array, Array, Array]:
+    return centre(rows, shares), covariate_basis(modes, shares), covariate_basis(rows, shares)

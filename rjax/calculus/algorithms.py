@@ -1,0 +1,139 @@
+"""Are two algorithms the same? A distance between their sequences of hidden states."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float
+
+from rjax.calculus.systems import as_layers, as_system, pool_outputs
+from rjax.numerics import linalg
+from rjax.numerics.display import showing
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing.methods import Method
+from rjax.routing.options import options_for
+from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
+from rjax.routing.route import DEFAULT_KERNEL
+
+Algorithm = tuple[Sequence[ArrayLike] | Mapping[str, ArrayLike], ArrayLike]
+
+
+@pytree
+class AlgorithmComparison:
+    """Two sequences of steps, paired in order, where either may wait for the other.
+
+    Attributes:
+        costs: [s, t] is the distance between step s of the first and step t of the second.
+        distance: The largest cost in the pairing that makes it least. This Fréchet distance obeys
+            the triangle inequality among systems with the same outputs.
+        relative_distance: That over the norm of the largest step.
+        path: Marks the pairing with the least total cost, as in dynamic time warping.
+        mean_cost: The mean cost along it. One odd step moves it less, but it is no metric.
+    """
+
+    costs: Float[Array, "first second"]
+    distance: Float[Array, ""]
+    relative_distance: Float[Array, ""]
+    path: Bool[Array, "first second"]
+    mean_cost: Float[Array, ""]
+    converged: Bool[Array, ""]
+
+    __repr__ = showing("distance", "relative_distance", "mean_cost", "converged")
+
+
+def compare_algorithms(
+    x: ArrayLike,
+    first: Algorithm,
+    second: Algorithm,
+    *,
+    kernel: KernelOption = DEFAULT_KERNEL,
+    ridge: RidgeOption = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+) -> AlgorithmComparison:
+    """Compare two runs (hs, y) on the same rows x, whose steps `hs` may differ in number and width.
+
+    A step is its operators uσ²uᵀ, uσRτvᵀ and vτ²vᵀ, over all modes. They are equal for two steps
+    just when a rotation of H turns the modes of one into those of the other, so modes are aligned
+    afresh for every pair of steps, whatever their order, signs or ties. The cost is the Frobenius
+    distance between them. Options are those of `route`.
+    """
+    systems = {"first": first, "second": second}
+    steps, outputs = [], {}
+    for name, system in systems.items():
+        hs, outputs[f"y of {name}"] = as_system(name, system, "(hs, y)")
+        steps.append(as_layers(f"{name}'s hs", hs))
+    views = aligned_views({"x": x, **steps[0], **steps[1], **outputs})
+    options = options_for(views, kernel, ridge, method, weights, key)
+    pooled = pool_outputs(options, {name: views[name] for name in outputs})
+    inputs = options.whiten("x", x)
+    z, flags = inputs.z, [inputs.diagnostics.resolved, pooled.diagnostics.resolved]
+
+    def signature(name: str, outputs: Array) -> Array:
+        view = options.whiten("h", views[name], name)
+        flags.append(view.diagnostics.resolved)
+        return _signature(z, view.z, outputs)
+
+    held = [signature(name, pooled.features[1]) for name in steps[1]]
+    rows = [_costs(signature(name, pooled.features[0]), held) for name in steps[0]]
+    costs, sizes = (jnp.stack(part) for part in zip(*rows, strict=True))
+    return _warp(costs, sizes.max(), jnp.stack(flags).all())
+
+
+@jax.jit
+def _signature(x: Array, h: Array, y: Array) -> Array:
+    written = jnp.hstack([matmul(h.T, x), matmul(h.T, y)])
+    return matmul(written.T, written)
+
+
+@jax.jit
+def _costs(step: Array, others: list[Array]) -> tuple[Array, Array]:
+    sizes = jnp.stack([linalg.safe_norm(each) for each in (step, *others)])
+    return jnp.stack([linalg.safe_norm(step - other) for other in others]), sizes.max()
+
+
+@jax.jit
+def _warp(costs: Array, size: Array, resolved: Array) -> AlgorithmComparison:
+    distance = _least_so_far(costs, jnp.maximum)[-1, -1]
+    totals = _least_so_far(lax.stop_gradient(costs), jnp.add)
+    moves = jnp.array([[1, 1], [1, 0], [0, 1]])
+
+    def step_back(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        place, path = state
+        before = place - moves
+        place = jnp.maximum(before[jnp.argmin(totals[before[:, 0], before[:, 1]])], 1)
+        return place, path.at[place[0] - 1, place[1] - 1].set(True)
+
+    last = jnp.array(costs.shape), jnp.zeros(costs.shape, bool).at[-1, -1].set(True)
+    path = lax.fori_loop(0, sum(costs.shape) - 2, step_back, last)[1]
+    finite = jnp.isfinite(costs).all()
+    distance = jnp.where(finite, distance, np.nan)
+    return AlgorithmComparison(
+        costs=costs,
+        distance=distance,
+        relative_distance=distance * linalg.safe_reciprocal(size),
+        path=path,
+        mean_cost=jnp.sum(costs * path) / path.sum(dtype=costs.dtype),
+        converged=resolved & finite,
+    )
+
+
+def _least_so_far(costs: Array, combine: Callable[[Array, Array], Array]) -> Array:
+    """[s, t] is the best value of a pairing of the first s steps with the first t."""
+    wall = jnp.full(1, np.inf, costs.dtype)
+
+    def fill_row(above: Array, row: Array) -> tuple[Array, Array]:
+        def fill(left: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:
+            value = combine(cell[0], jnp.minimum(left, cell[1]))
+            return value, value
+
+        values = lax.scan(fill, wall[0], (row, jnp.minimum(above[:-1], above[1:])))[1]
+        return jnp.append(wall, values), jnp.append(wall, values)
+
+    top = jnp.full(costs.shape[1] + 1, np.inf, costs.dtype).at[0].set(0)
+    return jnp.vstack([top, lax.scan(fill_row, top, costs)[1]])

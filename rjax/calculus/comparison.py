@@ -1,0 +1,228 @@
+"""Do two systems work alike? Their spectra, their modes and their routing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float
+
+from rjax.calculus.attribution import LEAST_OVERLAP, Angles, column_angles
+from rjax.calculus.similarity import Representation, Similarity, represent, score_similarity
+from rjax.calculus.systems import as_system, pool_outputs
+from rjax.numerics import linalg
+from rjax.numerics.display import showing
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing.methods import Method
+from rjax.routing.options import options_for
+from rjax.routing.pairs import Factors, factor, floor_of
+from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
+from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
+from rjax.stats.alignment import alignment, carry
+
+System = tuple[ArrayLike, ArrayLike]
+
+
+@pytree
+class Comparison:
+    """Two systems side by side. A first axis of two is the first system, then the second.
+
+    Y is whitened on the outputs of both. If they are distributed alike, τ is that of `route`;
+    if not, the one whose outputs vary more has the larger τ, which can pass 1.
+
+    Attributes:
+        sigma, tau: Level 1, the spectra.
+        input_overlap, output_overlap: Level 2: [i, j] is the cosine between mode i of the first
+            and mode j of the second, u¹ᵀu² and v¹ᵀv².
+        R: Level 3: each routing, in its own modes.
+        aligned_R: The second R, with its modes reordered, signed, and turned within tied blocks
+            to match the first's. That match is only as good as level 2.
+        projected_R: The second R, projected on the first's modes by the overlaps.
+        routing_distance: ‖R¹ − aligned_R‖, in the Frobenius norm.
+        angles: Between the input features that each routes to its output.
+        distance: d_IO = ‖C̃¹_XY − C̃²_XY‖, which depends on neither H nor k.
+        relative_distance: d_IO over √(‖C̃¹‖² + ‖C̃²‖²): 0 if equal, 1 if unrelated, √2 if opposite.
+        factored_distance: The distance between the two u σRτ vᵀ, which depends on both.
+        masses, shared_mass: Its split: its square is masses[0] + masses[1] − 2 shared_mass.
+        similarity: CKA and its kin, between the two hidden states.
+        splits_tie: A k cuts a block of tied modes, so levels 2 and 3 are partly arbitrary.
+        approximation_error: That of the worst view.
+    """
+
+    sigma: Float[Array, "2 k1"]
+    tau: Float[Array, "2 k2"]
+    input_overlap: Float[Array, "k1 k1"]
+    output_overlap: Float[Array, "k2 k2"]
+    R: Float[Array, "2 k1 k2"]
+    aligned_R: Float[Array, "k1 k2"]
+    projected_R: Float[Array, "k1 k2"]
+    routing_distance: Float[Array, ""]
+    angles: Angles
+    distance: Float[Array, ""]
+    relative_distance: Float[Array, ""]
+    factored_distance: Float[Array, ""]
+    masses: Float[Array, " 2"]
+    shared_mass: Float[Array, ""]
+    similarity: Similarity
+    splits_tie: Bool[Array, ""]
+    approximation_error: Float[Array, ""]
+    converged: Bool[Array, ""]
+
+    __repr__ = showing(
+        "distance", "relative_distance", "routing_distance", "sigma", "tau", "converged"
+    )
+
+
+class _Solved(NamedTuple):
+    encoder: Factors
+    decoder: Factors
+    end_to_end: Array
+
+    @property
+    def routing(self) -> Array:
+        return matmul(self.encoder.right.T, self.decoder.right)
+
+    @property
+    def factored(self) -> Array:
+        paths = self.encoder.values[:, None] * self.routing * self.decoder.values
+        return carry(paths, self.encoder.left, self.decoder.left)
+
+
+def compare(
+    x: ArrayLike,
+    first: System,
+    second: System,
+    *,
+    k: int | tuple[int, int] = 8,
+    kernel: KernelOption = DEFAULT_KERNEL,
+    ridge: RidgeOption = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+) -> Comparison:
+    """Compare two systems (h, y) that were run on the same rows x. Options are those of `route`.
+
+    The hidden states may differ in width. The outputs must lie in one space.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> c = rjax.compare(x, (x, x[:, 0]), (x, -x[:, 0]), k=2, kernel=rjax.Linear())
+        >>> print(f"{c.relative_distance:.3f} {c.similarity.cka:.3f}")
+        1.414 1.000
+    """
+    systems = {"first": first, "second": second}
+    return _compare(x, systems, [(0, 1)], k, kernel, ridge, method, weights, key)[0]
+
+
+def compare_all(
+    x: ArrayLike,
+    systems: Sequence[System],
+    *,
+    k: int | tuple[int, int] = 8,
+    kernel: KernelOption = DEFAULT_KERNEL,
+    ridge: RidgeOption = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+) -> Comparison:
+    """`compare` for every pair of M systems: each field gains two first axes, (M, M).
+
+    Each system is solved once. Y is whitened on the outputs of all, so `distance` obeys the
+    triangle inequality, and differs from that of a pair compared alone.
+    """
+    if not isinstance(systems, tuple | list) or len(systems) < 2:
+        raise ValueError("systems must be a list of two or more pairs (h, y)")
+    count = len(systems)
+    named = {f"systems[{place}]": system for place, system in enumerate(systems)}
+    pairs = [(i, j) for i in range(count) for j in range(count)]
+    found = _compare(x, named, pairs, k, kernel, ridge, method, weights, key)
+    return jax.tree.map(lambda *a: jnp.stack(a).reshape(count, count, *a[0].shape), *found)
+
+
+def _compare(
+    x: ArrayLike, systems: Mapping[str, Any], pairs: list[tuple[int, int]], k: Any, *given: Any
+) -> list[Comparison]:
+    ranks, named = checked_ranks(k), {"x": x}
+    for name, system in systems.items():
+        named[f"h of {name}"], named[f"y of {name}"] = as_system(name, system)
+    views = aligned_views(named)
+    options = options_for(views, *given)
+    outputs = pool_outputs(options, {f"y of {name}": views[f"y of {name}"] for name in systems})
+    inputs = options.whiten("x", x)
+    z, described = inputs.z, [inputs.diagnostics, outputs.diagnostics]
+
+    solved: list[_Solved] = []
+    hidden: list[Representation] = []
+    for name, features in zip(systems, outputs.features, strict=True):
+        view = options.whiten("h", views[f"h of {name}"], f"h of {name}")
+        hidden.append(represent(view, views[f"h of {name}"]))
+        floors = [floor_of(outer, view.diagnostics) for outer in described[:2]]
+        references = inputs.sign_reference, outputs.sign_reference
+        whitened = z, hidden[-1].whitened, features
+        solved.append(_solve(*whitened, references, floors, outputs.ceiling, ranks))
+        described.append(view.diagnostics)
+
+    error = jnp.stack([view.approximation_error for view in described]).max()
+    resolved = jnp.stack([view.resolved for view in described]).all()
+    unordered = {(min(pair), max(pair)) for pair in pairs}
+    alike = {(i, j): score_similarity(hidden[i], hidden[j]) for i, j in unordered}
+    return [
+        _levels(solved[i], solved[j], alike[min(i, j), max(i, j)], error, resolved)
+        for i, j in pairs
+    ]
+
+
+@jax.jit(static_argnums=6)
+def _solve(
+    x: Array,
+    h: Array,
+    y: Array,
+    references: tuple[Array, Array],
+    floors: list[Array],
+    ceiling: float,
+    ranks: tuple[int, int],
+) -> _Solved:
+    encoder = factor(matmul(x.T, h), matmul(references[0], x), floors[0], ranks[0])
+    decoder = factor(matmul(y.T, h), references[1], floors[1], ranks[1], ceiling)
+    return _Solved(encoder, decoder, matmul(x.T, y))
+
+
+@jax.jit
+def _levels(a: _Solved, b: _Solved, alike: Similarity, error: Array, resolved: Array) -> Comparison:
+    sides = (a.encoder, b.encoder), (a.decoder, b.decoder)
+    overlaps = [matmul(first.left.T, second.left) for first, second in sides]
+    maps = [
+        alignment(overlap, first.diagnostics.blocks, second.diagnostics.blocks)
+        for overlap, (first, second) in zip(overlaps, sides, strict=True)
+    ]
+    aligned = carry(b.routing, *maps)
+    # The encoder modes of the two together span this many dimensions.
+    both = linalg.zero_unless_finite(jnp.hstack([a.encoder.left, b.encoder.left]))
+    room = jnp.sum(jnp.linalg.svd(jax.lax.stop_gradient(both), compute_uv=False) > LEAST_OVERLAP)
+    distance = linalg.safe_norm(a.end_to_end - b.end_to_end)
+    size = linalg.safe_norm(jnp.stack([a.end_to_end, b.end_to_end]))
+    diagnostics = [modes.diagnostics for side in sides for modes in side]
+    return Comparison(
+        sigma=jnp.stack([a.encoder.values, b.encoder.values]),
+        tau=jnp.stack([a.decoder.values, b.decoder.values]),
+        input_overlap=overlaps[0],
+        output_overlap=overlaps[1],
+        R=jnp.stack([a.routing, b.routing]),
+        aligned_R=aligned,
+        projected_R=carry(b.routing, *overlaps),
+        routing_distance=linalg.safe_norm(a.routing - aligned),
+        angles=column_angles(a.routing, b.routing, overlaps[0], room, LEAST_OVERLAP),
+        distance=distance,
+        relative_distance=distance * linalg.safe_reciprocal(size),
+        factored_distance=linalg.safe_norm(a.factored - b.factored),
+        masses=jnp.stack([jnp.sum(a.factored**2), jnp.sum(b.factored**2)]),
+        shared_mass=jnp.sum(a.factored * b.factored),
+        similarity=alike,
+        splits_tie=jnp.stack([pair.splits_tie for pair in diagnostics]).any(),
+        approximation_error=error,
+        converged=resolved & jnp.stack([pair.converged for pair in diagnostics]).all(),
+    )

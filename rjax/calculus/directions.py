@@ -1,0 +1,118 @@
+"""Modes as directions in H, and beside the principal components of H."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.kernels.base import BaseKernel
+from rjax.kernels.dot import Linear
+from rjax.kernels.rescaled import Wrapper
+from rjax.numerics import linalg
+from rjax.numerics.checks import require_count
+from rjax.numerics.display import showing
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree, static
+from rjax.routing.covariates import regress_out
+from rjax.routing.fitted_rows import Centred, any_scores
+from rjax.routing.results import Routing
+from rjax.stats.correlation import correlation_matrix, correlations
+from rjax.stats.principal import PCA, pca
+from rjax.stats.regression import centre
+
+
+@pytree
+class Directions:
+    """Unit vectors in H, a column for each mode, and zeros above the rank.
+
+    Attributes:
+        encoder, decoder: If `exact`, the mode is a multiple of h · direction, plus a constant.
+            Otherwise the direction is Cov(H, mode).
+        encoder_r2, decoder_r2: The share of each mode that h · direction explains.
+        encoder_patterns, decoder_patterns: Cov(H, mode), not scaled: the way H moves with the
+            mode, and so the way to steer it. In an uneven H it differs from the way to read it.
+        exact: The kernel on H is linear.
+    """
+
+    encoder: Float[Array, "d k1"]
+    decoder: Float[Array, "d k2"]
+    encoder_r2: Float[Array, " k1"]
+    decoder_r2: Float[Array, " k2"]
+    encoder_patterns: Float[Array, "d k1"]
+    decoder_patterns: Float[Array, "d k2"]
+    exact: bool = static()
+
+    __repr__ = showing("encoder_r2", "decoder_r2", "exact")
+
+
+@pytree
+class PCABaseline:
+    """[j, c] is the correlation of mode j with principal component c of H.
+
+    `encoder_r2` and `decoder_r2` are the shares that all of them explain. Near 1, PCA alone finds
+    the same features.
+    """
+
+    encoder: Float[Array, "k1 components"]
+    decoder: Float[Array, "k2 components"]
+    encoder_r2: Float[Array, " k1"]
+    decoder_r2: Float[Array, " k2"]
+    pca: PCA
+
+    __repr__ = showing("encoder_r2", "decoder_r2")
+
+
+def directions(routing: Routing, h: ArrayLike, *, weights: ArrayLike | None = None) -> Directions:
+    """Each mode as a direction in H, measured on the rows `h`."""
+    scores, shares = any_scores(routing, weights, h=h)
+    return _directions(routing, numeric_rows(routing, h), scores, shares)
+
+
+def pca_baseline(
+    routing: Routing, h: ArrayLike, *, k: int | None = None, weights: ArrayLike | None = None
+) -> PCABaseline:
+    """The modes beside the top `k` principal components of `h`. None is the larger of the ranks."""
+    scores, shares = any_scores(routing, weights, h=h)
+    count = max(routing.R.shape) if k is None else require_count("k", k)
+    rows = regress_out(numeric_rows(routing, h), routing.provenance.covariates, shares)
+    return _pca_baseline(rows, scores, shares, count)
+
+
+def numeric_rows(routing: Routing, h: ArrayLike) -> Array:
+    """`h` as floats, measured from the fitted kernel's origin."""
+    kernel = routing.kernels["h"]
+    if kernel.compares_labels:
+        raise ValueError("routing has a kernel for labels on h, which have no directions")
+    return kernel.accept("h", h)[0].astype(routing.R.dtype)
+
+
+def _is_linear(kernel: BaseKernel) -> bool:
+    return _is_linear(kernel.kernel) if isinstance(kernel, Wrapper) else isinstance(kernel, Linear)
+
+
+@jax.jit
+def _directions(routing: Routing, rows: Array, scores: Centred, shares: Array) -> Directions:
+    exact = _is_linear(routing.kernels["h"])
+    centred = regress_out(centre(rows, shares), routing.provenance.covariates, shares)
+
+    def describe(name: str) -> tuple[Array, Array, Array]:
+        modes = getattr(scores, name)
+        vectors = patterns = matmul(centred.T * shares, modes)
+        if exact:
+            vectors = jax.jacrev(lambda row: routing.readouts[name](row[None])[0])(rows[0]).T
+        vectors = vectors * linalg.safe_reciprocal(linalg.safe_sqrt(jnp.sum(vectors**2, 0)))
+        return vectors, correlations(matmul(centred, vectors), modes, shares)[0] ** 2, patterns
+
+    pairs = zip(describe("w"), describe("w_tilde"), strict=True)
+    return Directions(*(part for pair in pairs for part in pair), exact=exact)
+
+
+@jax.jit(static_argnums=3)
+def _pca_baseline(rows: Array, scores: Centred, shares: Array, count: int) -> PCABaseline:
+    found = pca(rows, k=count, weights=shares)
+    components = found.scores(rows)
+    encoder, decoder = (
+        correlation_matrix(m, components, shares) for m in (scores.w, scores.w_tilde)
+    )
+    return PCABaseline(encoder, decoder, jnp.sum(encoder**2, 1), jnp.sum(decoder**2, 1), found)

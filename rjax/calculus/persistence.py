@@ -1,0 +1,145 @@
+"""Which modes persist across the bandwidths of the kernel on H."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int
+
+from rjax.calculus.overlaps import Scored, outer_overlaps
+from rjax.kernels.bandwidths import has_bandwidth, widened
+from rjax.numerics.arguments import as_array
+from rjax.numerics.checks import require, require_scalar
+from rjax.numerics.control import nan_unless
+from rjax.numerics.display import showing
+from rjax.numerics.pytree import pytree
+from rjax.routing.fitted_rows import fitted_scores
+from rjax.routing.methods import Method
+from rjax.routing.options import ROLES
+from rjax.routing.problem import KernelOption, RidgeOption, one_each
+from rjax.routing.route import DEFAULT_KERNEL
+from rjax.stats.splits import take
+from rjax.stats.validate import Validation, validate
+
+_SCALES = (0.25, 0.5, 1.0, 2.0, 4.0)
+# Stricter than usual: every scale is a test, and noise that passes at one passes at the next.
+_LEVEL = 0.01
+
+
+@pytree
+class Tracks:
+    """The modes of one side. Index [s, j] is mode j at scale s, and t is another scale.
+
+    Attributes:
+        strengths, held_out: σ or τ, and the held-out correlation.
+        significant: p ≤ 0.01 on the held-out rows.
+        presence: [s, j, t] is the share of the mode that the significant modes at t span.
+        partners: [s, j, t] is the mode at t that is most like it.
+        lifetime: The length of the unbroken run of scales around s at which the mode is present.
+            It is 0 for a mode that is not significant.
+    """
+
+    strengths: Float[Array, "scales k"]
+    held_out: Float[Array, "scales k"]
+    significant: Bool[Array, "scales k"]
+    presence: Float[Array, "scales k scales"]
+    partners: Int[Array, "scales k scales"]
+    lifetime: Int[Array, "scales k"]
+
+    __repr__ = showing("held_out", "lifetime")
+
+
+@pytree
+class Persistence:
+    """`encoder` follows the features uⱼ of X across `scales`, and `decoder` the vₖ of Y."""
+
+    scales: Float[Array, " scales"]
+    encoder: Tracks
+    decoder: Tracks
+    converged: Bool[Array, ""]
+
+    __repr__ = showing("scales", "encoder", "decoder", "converged")
+
+
+def persistence(
+    x: ArrayLike,
+    h: ArrayLike,
+    y: ArrayLike,
+    *,
+    scales: Sequence[ArrayLike] | ArrayLike = _SCALES,
+    least_presence: ArrayLike = 0.7,
+    groups: Any = None,
+    shifts: bool = False,
+    held_out: float = 0.5,
+    k: int | tuple[int, int] = 8,
+    kernel: KernelOption = DEFAULT_KERNEL,
+    ridge: RidgeOption = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    covariates: Any = None,
+    key: Array | None = None,
+) -> Persistence:
+    """`validate` at each of the rising `scales` of H's bandwidth, and follow each mode through.
+
+    X and Y are whitened alike throughout, so their modes lie in one space. A mode is present at a
+    scale if the significant modes there span `least_presence` of it, however they are ordered or
+    mixed.
+    """
+    kernels = one_each("kernel", kernel, ROLES)
+    if not has_bandwidth(kernels["h"]):
+        raise ValueError(f"kernel on h must have a bandwidth to vary, not be {kernels['h']!r}")
+    factors = as_array("scales", scales).astype(np.float32)
+    if factors.ndim != 1 or len(factors) < 2:
+        raise ValueError(f"scales must be two or more numbers, not of shape {factors.shape}")
+    rising = (factors[0] > 0) & (factors[1:] > factors[:-1]).all()
+    valid = require(rising, "scales must be positive and rising")
+    valid &= require_scalar("least_presence", least_presence)
+
+    options: dict[str, Any] = {"groups": groups, "shifts": shifts, "held_out": held_out, "k": k}
+    options |= {"ridge": ridge, "method": method, "weights": weights, "covariates": covariates}
+    fits, scored, shares = [], [], None
+    for scale in factors:
+        chosen = kernels["x"], widened(kernels["h"], scale), kernels["y"]
+        fit = validate(x, h, y, kernel=chosen, key=key, **options)
+        rows = (take(view, fit.fitted_rows) for view in (x, h, y))
+        scores, shares = fitted_scores(fit.routing, *rows)
+        scored.append(Scored(fit.routing.sigma, fit.routing.tau, scores))
+        fits.append(_evidence(fit))
+    return _track(factors, scored, fits, shares, least_presence, valid)
+
+
+def _evidence(fit: Validation) -> tuple[Any, ...]:
+    return (fit.encoder, fit.decoder), fit.significant(_LEVEL), fit.routing.converged
+
+
+@jax.jit
+def _track(
+    scales: Array,
+    scored: list[Scored],
+    evidence: list[tuple[Any, ...]],
+    shares: Array,
+    least_presence: ArrayLike,
+    valid: Array,
+) -> Persistence:
+    stack, (held_out, significant, converged) = (
+        jax.tree.map(lambda *parts: jnp.stack(parts), *each) for each in (scored, evidence)
+    )
+    against_all = jax.vmap(outer_overlaps, (None, 0, None), out_axes=1)
+    overlaps = jax.vmap(against_all, (0, None, None))(stack, stack, shares)
+    later = jnp.arange(len(scales)) - jnp.arange(len(scales))[:, None, None]
+
+    def tracks(strengths: Array, held_out: Array, significant: Array, overlaps: Array) -> Tracks:
+        presence = jnp.minimum(jnp.sum(overlaps**2 * significant, -1), 1)
+        absent = presence < least_presence
+        start = jnp.max(jnp.where(absent & (later < 0), later, later[..., :1] - 1), -1)
+        stop = jnp.min(jnp.where(absent & (later > 0), later, later[..., -1:] + 1), -1)
+        lifetime = jnp.where(significant, stop - start - 1, 0)
+        partners = jnp.abs(overlaps).argmax(-1)
+        return Tracks(strengths, held_out, significant, presence, partners, lifetime)
+
+    encoder, decoder = map(tracks, (stack.sigma, stack.tau), held_out, significant, overlaps)
+    return nan_unless(valid, Persistence(scales, encoder, decoder, converged.all() & valid))

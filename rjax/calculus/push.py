@@ -1,0 +1,68 @@
+"""Each entry of R, checked by pushing H and watching Y."""
+
+from collections.abc import Callable
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.calculus.ablation import on_fitted_scale
+from rjax.calculus.directions import numeric_rows
+from rjax.numerics import linalg
+from rjax.numerics.control import nan_unless
+from rjax.numerics.display import showing
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing.fitted_rows import any_scores
+from rjax.routing.results import Routing
+from rjax.stats.regression import centre
+
+
+@pytree
+class Push:
+    """The response of output mode k to a push of H along Cov(H, wⱼ).
+
+    Attributes:
+        measured: The derivative through the model, averaged over the rows.
+        predicted: Rⱼₖ τₖ, which is what observation leads one to expect.
+        mismatch: ‖measured − predicted‖ / ‖predicted‖. It is 1 if the model ignores the push.
+    """
+
+    measured: Float[Array, "k1 k2"]
+    predicted: Float[Array, "k1 k2"]
+    mismatch: Float[Array, ""]
+
+    __repr__ = showing("measured", "predicted", "mismatch")
+
+
+def push(
+    routing: Routing,
+    h: ArrayLike,
+    model: Callable[[Array], Array],
+    *,
+    weights: ArrayLike | None = None,
+) -> Push:
+    """Push every row of `h` along each encoder mode, and differentiate `model` with `jvp`.
+
+    `model` maps all the rows, (N, d), to Y, and holds fixed whatever does not pass through H.
+    Measured and predicted agree for a linear system, and part where a skip connection carries
+    the signal. They also part where a mode is not linear in H: see `directions(...).encoder_r2`.
+    """
+    scores, shares = any_scores(routing, weights, h=h)
+    rows, kernel = numeric_rows(routing, h), routing.kernels["y"]
+    if kernel.compares_labels:
+        raise ValueError("routing has a kernel for labels on y, which have no derivative")
+    run = on_fitted_scale(model, routing.kernels["h"].origin, len(rows))
+    _, valid = kernel.accept("the output of model", run(rows))
+
+    def mean_scores(shift: Array) -> Array:
+        return matmul(shares, cast(Array, routing.scores(y=run(rows + shift)).v))
+
+    patterns = matmul(scores.w.T * shares, centre(rows, shares))
+    measured = lax.map(lambda p: jax.jvp(mean_scores, (jnp.zeros_like(p),), (p,))[1], patterns)
+    predicted = routing.R * routing.tau
+    mismatch = linalg.safe_norm(measured - predicted) / linalg.safe_norm(predicted)
+    return nan_unless(valid, Push(measured, predicted, mismatch))

@@ -1,0 +1,114 @@
+"""The usual scores of how alike two representations are."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.numerics import linalg
+from rjax.numerics.control import nan_unless
+from rjax.numerics.display import showing
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing.methods import Method
+from rjax.routing.options import options_for
+from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
+from rjax.routing.route import DEFAULT_KERNEL
+from rjax.routing.whitened import WhitenedView
+from rjax.solvers.modes import information
+from rjax.stats.principal import pca
+
+_SVCCA_VARIANCE = 0.99
+
+
+@pytree
+class Similarity:
+    """All are in-sample, so unrelated views score above 0: shuffle one's rows to see how far.
+
+    Attributes:
+        hsic: ‖C_AB‖², the squared Frobenius norm of the plain cross-covariance of the features.
+        cka: HSIC over its geometric mean for each view with itself (Kornblith et al., 2019).
+        svcca: The mean linear canonical correlation between the principal components that hold
+            99% of each view's variance (Raghu et al., 2017). NaN for labels.
+        information: −½ Σ log₂(1 − σ²) over all modes: the kernel mutual information, in bits.
+    """
+
+    hsic: Float[Array, ""]
+    cka: Float[Array, ""]
+    svcca: Float[Array, ""]
+    information: Float[Array, ""]
+
+    __repr__ = showing("hsic", "cka", "svcca", "information")
+
+
+class Representation(NamedTuple):
+    """What the scores need of one view, each column times √p."""
+
+    whitened: Array
+    features: Array
+    components: Array
+
+
+def similarity(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    kernel: KernelOption = DEFAULT_KERNEL,
+    ridge: RidgeOption = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+) -> Similarity:
+    """HSIC, CKA, SVCCA and kernel mutual information of two views. Options are those of `cca`.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> a = np.random.default_rng(0).normal(size=(200, 2))
+        >>> print(f"{rjax.calculus.similarity(a, 3 * a[:, ::-1], kernel=rjax.Linear()).cka:.3f}")
+        1.000
+    """
+    views = aligned_views({"a": a, "b": b})
+    options = options_for(views, kernel, ridge, method, weights, key, roles=views)
+    return score_similarity(*(represent(options.whiten(n, v), v) for n, v in views.items()))
+
+
+def represent(view: WhitenedView, rows: Array | np.ndarray) -> Representation:
+    if view.kernel.compares_labels:
+        components = jnp.full((len(rows), 1), np.nan, view.weights.dtype)
+    else:
+        shifted = view.kernel.accept("rows", rows)[0].astype(view.weights.dtype)
+        components = _components(shifted, view.weights)
+    return Representation(view.z, view.features, components)
+
+
+@jax.jit
+def score_similarity(a: Representation, b: Representation) -> Similarity:
+    def spectrum(left: Array, right: Array) -> Array:
+        cross = matmul(left.T, right)
+        values = jnp.linalg.svd(linalg.zero_unless_finite(cross), compute_uv=False)
+        return nan_unless(jnp.isfinite(cross).all(), jnp.minimum(values, 1))
+
+    # In these units, fourth powers neither overflow nor vanish.
+    units = [linalg.unit_of(jnp.abs(view.features).max()) for view in (a, b)]
+    first, second = a.features / units[0], b.features / units[1]
+    shared = jnp.sum(matmul(first.T, second) ** 2)
+    own = linalg.safe_norm(matmul(first.T, first)) * linalg.safe_norm(matmul(second.T, second))
+    count = jnp.minimum(*(view.components.any(0).sum(dtype=own.dtype) for view in (a, b)))
+    return Similarity(
+        hsic=shared * (units[0] * units[1]) ** 2,
+        cka=jnp.minimum(shared * linalg.safe_reciprocal(own), 1),
+        svcca=spectrum(a.components, b.components).sum() / linalg.nonzero(count),
+        information=information(spectrum(a.whitened, b.whitened), 64 * linalg.epsilon(own.dtype)),
+    )
+
+
+@jax.jit
+def _components(rows: Array, weights: Array) -> Array:
+    found = pca(rows, k=min(rows.shape), weights=weights)
+    needed = jnp.cumsum(found.shares) - found.shares < _SVCCA_VARIANCE
+    scale = needed * linalg.safe_reciprocal(linalg.safe_sqrt(found.variances))
+    return linalg.safe_sqrt(weights)[:, None] * found.scores(rows) * scale

@@ -1,0 +1,148 @@
+"""Can one system's hidden state stand in for another's?"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float
+
+from rjax.calculus.systems import as_system
+from rjax.kernels.dot import Linear
+from rjax.numerics import linalg
+from rjax.numerics.arguments import checked_key
+from rjax.numerics.checks import evaluate_now
+from rjax.numerics.control import nan_unless
+from rjax.numerics.display import showing
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree
+from rjax.routing.methods import Method
+from rjax.routing.options import options_for
+from rjax.routing.pairs import Pair, pair_modes
+from rjax.routing.problem import KernelOption, RidgeOption, aligned_views, pose, row_shares
+from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
+from rjax.stats.correlation import correlations
+from rjax.stats.regression import centre
+from rjax.stats.splits import concrete_codes, split_rows, take
+
+
+@pytree
+class Translation:
+    """How well a source H serves the output Y′ of a target H′. T is the regression of H′ on H.
+
+    All but `R` and `native_R` are measured on held-out rows. A mode that is constant there gets 0.
+
+    Attributes:
+        from_input, from_hidden, from_translated: The canonical correlations with Y′ of X, of H,
+            and of the target's decoder modes as read from T(H).
+        native: The correlation of each of the target's decoder modes with its own output mode.
+        stitched: The same, with the decoder mode read from T(H). Nothing is refitted.
+        R: wᵀ T w̃′, from the source's encoder modes to the target's decoder modes.
+        held_out_R: The same covariances, on held-out rows.
+        native_R: `R` with the target as its own source, in this source's encoder modes. The ridge
+            shrinks T, so this is the fair baseline, and smaller than the R of `route`.
+    """
+
+    from_input: Float[Array, " k2"]
+    from_hidden: Float[Array, " k2"]
+    from_translated: Float[Array, " k2"]
+    native: Float[Array, " k2"]
+    stitched: Float[Array, " k2"]
+    R: Float[Array, "k1 k2"]
+    held_out_R: Float[Array, "k1 k2"]
+    native_R: Float[Array, "k1 k2"]
+    converged: Bool[Array, ""]
+
+    __repr__ = showing("encoder_gap", "translation_gap", "native", "stitched", "R", "converged")
+
+    @property
+    def encoder_gap(self) -> Float[Array, " k2"]:
+        """What the source's encoder lost. It is negative where H makes Y′ easier than X does."""
+        return self.from_input - self.from_hidden
+
+    @property
+    def translation_gap(self) -> Float[Array, " k2"]:
+        """What H holds about Y′ that does not pass through the target's decoder modes."""
+        return self.from_hidden - self.from_translated
+
+
+def translate(
+    x: ArrayLike,
+    h: ArrayLike,
+    target: tuple[ArrayLike, ArrayLike],
+    *,
+    groups: Any = None,
+    shifts: bool = False,
+    held_out: float = 0.5,
+    k: int | tuple[int, int] = 8,
+    kernel: KernelOption = DEFAULT_KERNEL,
+    ridge: RidgeOption = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+) -> Translation:
+    """Translate the hidden state `h` into that of `target` = (h′, y′), run on the same rows x.
+
+    Options are those of `validate`. The kernel and the ridge for H serve both hidden states.
+    """
+    (k1, k2), (other, y) = checked_ranks(k), as_system("target", target)
+    views = aligned_views({"x": x, "h": h, "h of target": other, "y of target": y})
+    options, roles = options_for(views, kernel, ridge, method, weights, key), "xhhy"
+    # Checked before the split, so that an error names the caller's row.
+    checked = pose(views, kernel=[options.kernels[role] for role in roles], weights=weights)
+    rows = checked.plan.rows
+    split_key = evaluate_now(lambda key: jax.random.split(checked_key(key), 3)[0], key)
+    fitted, tested = split_rows(split_key, rows, concrete_codes(groups, rows), shifts, held_out)
+
+    options = options.but(weights=take(options.weights, fitted))
+    whitened = [
+        options.whiten(role, take(view, fitted), name)
+        for role, (name, view) in zip(roles, views.items(), strict=True)
+    ]
+    inputs, source, hidden, outputs = whitened
+    new_x, new_source, new_hidden, new_y = (take(view, tested) for view in views.values())
+    shares = row_shares(take(checked.weights, tested), len(tested), options.dtype)
+
+    encoder, own_encoder = pair_modes(inputs, source, k1), pair_modes(inputs, hidden, k1)
+    decoder = pair_modes(outputs, hidden, k2)
+    root = linalg.safe_reciprocal(linalg.safe_sqrt(source.weights))[:, None]
+    translated = options.using("h", kernel=Linear(), ridge=0).whiten(
+        "h", source.smooth(decoder.inner * root), "the translated state"
+    )
+    new_translated = source.extend(decoder.inner, new_source)
+
+    pairs, scores = [encoder, own_encoder, decoder], []
+    for view, new in ((inputs, new_x), (source, new_source), (translated, new_translated)):
+        pairs.append(pair := pair_modes(outputs, view, k2))
+        scores.append((outputs.extend(pair.inner, new_y), view.extend(pair.outer, new)))
+    v, w_tilde = outputs.extend(decoder.inner, new_y), hidden.extend(decoder.outer, new_hidden)
+    scores += [(v, w_tilde), (v, new_translated)]
+
+    flags = [pair.diagnostics.converged for pair in pairs]
+    flags += [view.diagnostics.resolved for view in whitened]
+    w = source.extend(encoder.outer, new_source)
+    return _summarize(pairs[:3], scores, w, shares, flags, checked.valid)
+
+
+@jax.jit
+def _summarize(
+    pairs: list[Pair],
+    scores: list[tuple[Array, Array]],
+    w: Array,
+    shares: Array,
+    flags: list[Array],
+    valid: Array,
+) -> Translation:
+    encoder, own_encoder, decoder = pairs
+    per_sigma, per_own_sigma, per_tau = (linalg.safe_reciprocal(p.correlations) for p in pairs)
+    w_tilde = centre(scores[3][1], shares) * per_tau
+    input_overlap = matmul(encoder.outer.T, own_encoder.inner) * per_own_sigma
+    result = Translation(
+        *(correlations(*pair, shares)[0] for pair in scores),
+        R=matmul(encoder.inner.T, decoder.inner),
+        held_out_R=per_sigma[:, None] * matmul(w.T * shares, w_tilde),
+        native_R=matmul(input_overlap, matmul(own_encoder.inner.T, decoder.inner)),
+        converged=jnp.stack(flags).all() & valid,
+    )
+    return nan_unless(valid, result)

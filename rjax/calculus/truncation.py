@@ -1,0 +1,133 @@
+"""Which modes matter: the few of each side that keep the most of the end-to-end operator."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from rjax.numerics import linalg
+from rjax.numerics.control import nan_unless
+from rjax.numerics.display import showing
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree, static
+from rjax.routing.fitted_rows import fitted_scores
+from rjax.routing.options import frozen_options
+from rjax.routing.pairs import pair_modes
+from rjax.routing.results import Routing, Summary
+from rjax.routing.route import checked_ranks
+
+_MOST_ENTRIES = 2**22  # subsets × modes, to enumerate
+_ALTERNATIONS = 8
+
+
+@pytree
+class Truncation:
+    """Norms are of C̃_XH C̃_HY, with every mode counted, and not only those that were computed.
+
+    Attributes:
+        encoder, decoder: The modes to keep, chosen together, in rising order.
+        error: The Frobenius norm of what they leave out.
+        top_error: The same for keeping the strongest modes of each side.
+        top_bound: σ_{k₁+1} τ₁ + σ₁ τ_{k₂+1}, which bounds that truncation in the operator norm.
+        norm: The Frobenius norm of the whole.
+        beyond: That of the part outside the routing's modes, which no choice among them keeps.
+        paths: σRτ, from which the choice was made.
+        exhaustive: Every choice was tried. If not, a better one may exist.
+    """
+
+    encoder: Int[Array, " kept1"]
+    decoder: Int[Array, " kept2"]
+    error: Float[Array, ""]
+    top_error: Float[Array, ""]
+    top_bound: Float[Array, ""]
+    norm: Float[Array, ""]
+    beyond: Float[Array, ""]
+    paths: Float[Array, "k1 k2"]
+    exhaustive: bool = static()
+
+    __repr__ = showing("encoder", "decoder", "error", "top_error", "top_bound", "norm", "beyond")
+
+
+def truncate(
+    routing: Routing, x: ArrayLike, h: ArrayLike, y: ArrayLike, *, keep: int | tuple[int, int]
+) -> Truncation:
+    """The best `keep` modes of the routing, or (encoder, decoder). x, h, y are the fitted rows."""
+    scores, _ = fitted_scores(routing, x, h, y)
+    kept = checked_ranks(keep, "keep")
+    if kept[0] > len(routing.sigma) or kept[1] > len(routing.tau):
+        raise ValueError(f"keep is {kept}, but the routing has {routing.R.shape} modes")
+    options = frozen_options(routing)
+    inputs, hidden, outputs = (options.whiten(*view) for view in zip("xhy", (x, h, y), strict=True))
+    following = [
+        known[count] if count < len(known) else pair_modes(view, hidden, count + 1).correlations[-1]
+        for known, count, view in zip(
+            (routing.sigma, routing.tau), kept, (inputs, outputs), strict=True
+        )
+    ]
+    return _truncate(routing.summary, inputs.z, hidden.z, outputs.z, following, scores.w, kept)
+
+
+@jax.jit(static_argnums=6)
+def _truncate(
+    routing: Summary,
+    x: Array,
+    h: Array,
+    y: Array,
+    following: list[Array],
+    scores: Array,
+    kept: tuple[int, int],
+) -> Truncation:
+    total = jnp.sum(matmul(matmul(x.T, h), matmul(h.T, y)) ** 2)
+    paths = routing.sigma[:, None] * routing.R * routing.tau
+    mass = paths**2
+    rows, columns, exhaustive = best_block(lax.stop_gradient(mass), kept)
+    beyond = jnp.maximum(total - mass.sum(), 0)
+
+    def error(rows: Array | slice, columns: Array | slice) -> Array:
+        inside = jnp.zeros(mass.shape[0], bool).at[rows].set(True)[:, None]
+        inside &= jnp.zeros(mass.shape[1], bool).at[columns].set(True)
+        return linalg.safe_sqrt(beyond + jnp.where(inside, 0, mass).sum())
+
+    norms = (
+        error(rows, columns),
+        error(slice(kept[0]), slice(kept[1])),
+        following[0] * routing.tau[0] + routing.sigma[0] * following[1],
+        linalg.safe_sqrt(total),
+        linalg.safe_sqrt(beyond),
+        paths,
+    )
+    return Truncation(rows, columns, *nan_unless(jnp.isfinite(scores).all(), norms), exhaustive)
+
+
+def best_block(mass: Array, kept: tuple[int, int]) -> tuple[Array, Array, bool]:
+    """The rows and columns whose block has the largest sum, and whether that is certain."""
+    choices = [math.comb(*pair) for pair in zip(mass.shape, kept, strict=True)]
+    if choices[1] < choices[0]:
+        columns, rows, exhaustive = best_block(mass.T, (kept[1], kept[0]))
+        return rows, columns, exhaustive
+
+    def best(matrix: Array, chosen: Array, count: int) -> tuple[Array, Array]:
+        """For each set of rows, the best columns and their sum."""
+        members = jax.nn.one_hot(chosen, len(matrix), dtype=mass.dtype).sum(1)
+        values, places = lax.top_k(matmul(members, matrix), count)
+        return places, values.sum(1)
+
+    exhaustive = choices[0] * max(mass.shape) <= _MOST_ENTRIES
+    if exhaustive:
+        rows = jnp.asarray(np.array(list(itertools.combinations(range(len(mass)), kept[0]))))
+    else:
+        # From the strongest modes, and from the best rows for each column; no step loses mass.
+        starts = jnp.vstack([jnp.arange(kept[0]), lax.top_k(mass.T, kept[0])[1]]).astype(jnp.int32)
+        rows = lax.fori_loop(
+            0,
+            _ALTERNATIONS,
+            lambda _, r: best(mass.T, best(mass, r, kept[1])[0], kept[0])[0],
+            starts,
+        )
+    columns, sums = best(mass, rows, kept[1])
+    return jnp.sort(rows[sums.argmax()]), jnp.sort(columns[sums.argmax()]), exhaustive

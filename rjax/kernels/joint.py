@@ -1,0 +1,62 @@
+"""A kernel on two views, side by side."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from rjax.kernels.base import BaseKernel
+from rjax.kernels.sample import Sample
+from rjax.numerics import linalg
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree, static
+
+
+@pytree
+class Joint(BaseKernel):
+    """a + b + ab, for fitted kernels a on the first `width` columns and b on the rest.
+
+    Each is divided by its mean diagonal, in `sizes`. Two with finite features give a + b alone, so
+    that a linear model stays one.
+    """
+
+    first: BaseKernel
+    second: BaseKernel
+    width: int = static()
+    sizes: tuple[ArrayLike, ArrayLike] = (1.0, 1.0)
+
+    def fit(self, sample: Sample) -> "Joint":
+        def diagonals(row: Array) -> Array:
+            return jnp.stack([gram[0, 0] for gram in self._grams(row, row, sample.dtype)])
+
+        means = sample.mean(lambda rows: jax.vmap(diagonals)(rows[:, None]))
+        return dataclasses.replace(self, sizes=tuple(linalg.nonzero(means)))
+
+    def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
+        first, second = (
+            g / size for g, size in zip(self._grams(a, b, dtype), self.sizes, strict=True)
+        )
+        return first + second + (first * second if self.feature_count(a.shape[1]) is None else 0)
+
+    def feature_count(self, width: int) -> int | None:
+        counts = self.first.feature_count(self.width), self.second.feature_count(width - self.width)
+        return None if counts[0] is None or counts[1] is None else counts[0] + counts[1]
+
+    def features(self, rows: Array, dtype: np.dtype) -> Array:
+        parts = zip(self._parts(rows), self.sizes, strict=True)
+        return jnp.hstack([k.features(part, dtype) / jnp.sqrt(size) for (k, part), size in parts])
+
+    def _parts(self, rows: Array) -> list[tuple[BaseKernel, Array]]:
+        return [(self.first, rows[:, : self.width]), (self.second, rows[:, self.width :])]
+
+    def _grams(self, a: Array, b: Array, dtype: np.dtype) -> list[Array]:
+        # A product needs whole Gram matrices, and only the features of `Linear` are centred.
+        return [
+            matmul(kernel.features(left, dtype), kernel.features(right, dtype).T)
+            if kernel.feature_count(left.shape[1]) == left.shape[1]
+            else kernel.gram(left, right, dtype, reduced=False)
+            for (kernel, left), (_, right) in zip(self._parts(a), self._parts(b), strict=True)
+        ]

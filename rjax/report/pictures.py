@@ -1,0 +1,74 @@
+"""Which picture goes with which result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from matplotlib.figure import FigureBase
+
+from rjax import calculus, stats
+from rjax.report import analyses, comparisons, figures, networks, series
+from rjax.routing.results import CCA, Summary
+from rjax.stats.validate import Validation
+
+Picture = tuple[Callable[[FigureBase, Any], None], tuple[float, float]]
+_ONE, _ROW, _GRID = (6.0, 4.2), (11.0, 3.8), (11.0, 7.5)
+
+
+def _draw_routing(figure: FigureBase, result: Summary | Validation) -> None:
+    fitted = result.routing if isinstance(result, Validation) else result
+    axes = figure.subplots(2, 2)
+    sides = figures.sides(fitted, result if isinstance(result, Validation) else None)
+    figures.draw_flow(axes[0, 0], fitted, *sides)
+    figures.draw_matrix(axes[0, 1], fitted)
+    for place, side in zip(axes[1], sides, strict=True):
+        figures.draw_spectrum(place, side)
+
+
+def _draw_pair(figure: FigureBase, result: CCA) -> None:
+    side = figures.unvalidated("Kernel CCA", "σ", result.correlations)
+    figures.draw_spectrum(figure.add_subplot(), side)
+
+
+# With the number of axes that the first field has in a single result.
+_PICTURES: dict[type, tuple[Picture, int]] = {
+    Summary: ((_draw_routing, _GRID), 1),
+    Validation: ((_draw_routing, _GRID), 1),
+    CCA: ((_draw_pair, (5.0, 3.2)), 1),
+    stats.Intervals: ((analyses.draw_intervals, _GRID), 2),
+    stats.Selection: ((analyses.draw_selection, _ONE), 2),
+    calculus.Attribution: ((analyses.draw_attribution, _ROW), 2),
+    calculus.Truncation: ((analyses.draw_truncation, _ONE), 1),
+    calculus.NonlinearGain: ((analyses.draw_gain, _ROW), 1),
+    calculus.BlockMass: ((analyses.draw_block_mass, _ONE), 2),
+    calculus.Push: ((analyses.draw_push, _ONE), 2),
+    calculus.Comparison: ((comparisons.draw_comparison, (11.0, 11.0)), 2),
+    calculus.Translation: ((comparisons.draw_translation, _ROW), 1),
+    calculus.AlgorithmComparison: ((comparisons.draw_algorithms, _ONE), 2),
+    calculus.Depth: ((series.draw_depth, _GRID), 2),
+    calculus.Persistence: ((series.draw_persistence, _ROW), 1),
+}
+
+
+def picture_of(result: Any) -> Picture:
+    if isinstance(result, stats.Probes):
+        return (lambda figure, probes: networks.draw_probes(figure.add_subplot(), probes)), _ONE
+    if isinstance(result, calculus.Ablation):
+        if (
+            not isinstance(result.modes, jax.Array)
+            or result.modes.ndim > 1
+            or result.moved.ndim > 1
+        ):
+            raise ValueError("result must be one ablation, whose measure is a number or a vector")
+        return analyses.draw_ablation, _ONE
+    if isinstance(result, calculus.Comparison) and result.distance.ndim == 2:
+        return comparisons.draw_all_pairs, _ROW
+    for kind, (picture, axes) in _PICTURES.items():
+        if isinstance(result, kind):
+            if jax.tree.leaves(result)[0].ndim != axes:
+                raise ValueError("result is a batch of results; pick one with jax.tree.map")
+            return picture
+    raise ValueError(
+        f"result must come from route, validate, cca or an analysis with a picture, "
+        f"not {type(result).__name__}"
+    )

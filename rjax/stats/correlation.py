@@ -1,0 +1,29 @@
+"""Correlations between columns of scores, and the sampling error of a mean."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rjax.numerics import linalg
+from rjax.numerics.linalg import matmul
+from rjax.stats.regression import standardize
+
+
+def correlation_matrix(a: Array, b: Array, shares: Array) -> Array:
+    """Of each column of `a` with each of `b`; 0 for a constant column."""
+    return matmul(standardize(a, shares).T * shares, standardize(b, shares))
+
+
+@jax.jit
+def correlations(a: Array, b: Array, shares: Array) -> tuple[Array, Array]:
+    """Column by column, 0 where one is constant; and each row's influence on them."""
+    a, b = standardize(a, shares), standardize(b, shares)
+    values = jnp.clip(matmul(shares, a * b), -1, 1)
+    return values, a * b - values * (a**2 + b**2) / 2
+
+
+def standard_error(influence: Array, shares: Array, units: Array) -> Array:
+    """Of the weighted mean of (N, k) centred values, where only whole `units` are independent."""
+    totals = jax.ops.segment_sum(shares[:, None] * influence, units, len(units))
+    count = (jax.ops.segment_sum(shares, units, len(units)) > 0).sum(dtype=shares.dtype)
+    return linalg.safe_sqrt((totals**2).sum(0)) * jnp.sqrt(count / (count - 1))

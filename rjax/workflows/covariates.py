@@ -1,0 +1,52 @@
+"""Named arrays as the covariates of a report."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rjax.numerics.arguments import as_numbers, compute_dtype
+from rjax.routing.covariates import checked_covariates
+
+POSITION = "position"
+
+
+class Covariates(NamedTuple):
+    """`kinds` says, by name, how each array was read."""
+
+    columns: np.ndarray
+    kinds: dict[str, str]
+
+
+def assemble_covariates(
+    arrays: Mapping[str, np.ndarray], names: Sequence[str], row_shape: tuple[int, ...]
+) -> Covariates | None:
+    parts, kinds = [], {}
+    for name in names:
+        table = _by_row(name, arrays.get(name), row_shape)
+        if table.dtype.kind not in "iubUS":
+            table = np.asarray(as_numbers(name, table), np.float64)
+            # Positions saved as floats are still positions.
+            if np.all(np.abs(table) < 2**53) and np.all(table == table.round()):
+                table = table.astype(np.int64)
+        columns, _ = checked_covariates(table, len(table), compute_dtype(table), name)
+        parts.append(np.asarray(columns))
+        kinds[name] = "linear" if table.dtype.kind == "f" else f"{parts[-1].shape[1]} categories"
+    return Covariates(np.hstack(parts), kinds) if parts else None
+
+
+def _by_row(name: str, array: np.ndarray | None, row_shape: tuple[int, ...]) -> np.ndarray:
+    rows = math.prod(row_shape)
+    if array is None:
+        if len(row_shape) < 2:
+            raise ValueError(f"there is no array {name!r}, and H has no axis of positions")
+        return np.arange(rows) % row_shape[-1]
+    if array.shape[: len(row_shape)] == row_shape:
+        return array.reshape(rows, -1)
+    if array.shape == row_shape[:1]:
+        return np.repeat(array, rows // len(array))
+    raise ValueError(
+        f"the rows do not match: {name} has shape {array.shape}, and needs to start with "
+        f"{row_shape}, or to have one value for each sequence"
+    )

@@ -1,0 +1,160 @@
+"""Nonlinear kernels, exact and approximate, against dense references and planted cases."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.linalg import eigh
+
+import rjax
+from rjax import calculus
+from tests import reference, systems
+
+N = 600
+RNG = np.random.default_rng(0)
+X, NOISE, OTHER = RNG.normal(size=(3, N, 3)).astype(np.float32)
+H = np.tanh(1.5 * X) + 0.2 * NOISE
+Y = np.float32(H * [1, 0.5, 0.2] + 0.1 * OTHER)
+HALF = tuple(view[: N // 2] for view in (X, H, Y))
+METHODS = pytest.mark.parametrize(
+    ("method", "tolerance"), [(None, 5e-4), (rjax.Nystrom(150), 0.01)], ids=["exact", "nystrom"]
+)
+
+
+def centred(gram):
+    return gram - gram.mean(0) - gram.mean(1)[:, None] + gram.mean()
+
+
+@METHODS
+def test_compare_matches_pooled_whitening(method, tolerance):
+    x, h, y = HALF
+    other_h, other_y = x**3, np.float32(y[:, ::-1] + 0.3)
+    found = rjax.compare(x, (h, y), (other_h, other_y), k=3, ridge=0.01, method=method)
+    zx, zh, other = (reference.whitened(reference.rbf(v), ridge=0.01) for v in (x, h, other_h))
+    pooled = reference.whitened(reference.rbf(np.vstack([y, other_y])), ridge=0.01) * 2**0.5
+    first, second = np.split(pooled, 2)
+    assert_allclose(found.distance, np.linalg.norm(zx.T @ (first - second)), atol=tolerance)
+    assert_allclose(found.tau[1], np.linalg.svd(other.T @ second)[1][:3], atol=tolerance)
+    grams = [centred(reference.rbf(view)) for view in (h, other_h)]
+    cka = np.sum(grams[0] * grams[1]) / np.prod([np.linalg.norm(gram) for gram in grams])
+    assert_allclose(found.similarity.cka, cka, atol=tolerance)
+    assert_allclose(found.sigma[0], np.linalg.svd(zx.T @ zh)[1][:3], atol=tolerance)
+
+
+@METHODS
+def test_truncation_and_composition_count_every_mode(method, tolerance):
+    routing = rjax.route(*HALF, k=3, ridge=0.01, method=method)
+    zx, zh, zy = (reference.whitened(reference.rbf(view), ridge=0.01) for view in HALF)
+    (u, sigma, w), (w_tilde, tau, v) = np.linalg.svd(zx.T @ zh), np.linalg.svd(zh.T @ zy)
+    whole = zx.T @ zh @ zh.T @ zy
+    left = whole - (u[:, :3] * sigma[:3]) @ w[:3] @ (w_tilde[:, :2] * tau[:2]) @ v[:2]
+    found = calculus.truncate(routing, *HALF, keep=(3, 2))
+    assert_allclose(found.top_error, np.linalg.norm(left), atol=tolerance)
+    assert_allclose(found.top_bound, sigma[3] * tau[0] + sigma[0] * tau[2], atol=tolerance)
+    assert np.linalg.norm(left, 2) < found.top_bound
+    assert 0.3 < found.beyond < found.error <= found.top_error
+
+    residual = np.linalg.norm(zx.T @ (zy - zy @ zy.T @ zy)) / np.linalg.norm(zx.T @ zy)
+    assert residual > 0.1  # although z is y
+    assert_allclose(calculus.compose(routing, *HALF, HALF[2]).residual, residual, atol=tolerance)
+
+
+@METHODS
+def test_the_data_processing_constant_is_the_generalised_eigenvalue(method, tolerance):
+    x, h, y = HALF
+    layers = [h, h / 2, np.sin(3 * h)]
+    found = calculus.depth(x, layers, y, k=3, ridge=0.01, method=method).unwhitened
+    bandwidth = np.exp(np.mean(np.log([reference.median(layer) for layer in layers])))
+    grams = [centred(reference.rbf(layer, bandwidth)) / len(x) for layer in layers]
+    for step in range(2):
+        delta = 0.01 * (np.trace(grams[step]) + np.trace(grams[step + 1])) / 2
+        top = eigh(grams[step + 1], grams[step] + delta * np.eye(len(x)), eigvals_only=True)[-1]
+        assert_allclose(found.kappa[step, 1], top**0.5, rtol=tolerance)
+    squares = np.linalg.eigvals(centred(reference.rbf(x)) / len(x) @ grams[1]).real
+    assert_allclose(found.encoder[1], np.sqrt(np.sort(squares)[::-1][:3]), rtol=tolerance)
+    assert (found.encoder[1:] <= found.encoder_bound).all()
+    assert (found.decoder[1:] <= found.decoder_bound).all()
+    assert found.kappa[1, 2] > 2 * found.kappa[1, 0]  # the sine makes new features
+
+
+def test_nonlinear_modes_as_directions_and_features():
+    x, h, y = (np.vstack([view[::2], -view[::2]]) for view in HALF)
+    routing = rjax.route(x**2, h, y, k=3, ridge=0.01)
+    found = calculus.directions(routing, h)
+    assert not found.exact
+    assert found.decoder_r2[0] > 0.9
+    assert found.encoder_r2.max() < 1e-3  # x² is even in h
+    features = np.column_stack([h**2, h])
+    written = calculus.feature_profiles(routing, h, activations=features).from_input
+    dense = reference.route(x**2, h, y, k=3, ridge=0.01)
+    profile = (features / features.std(0)).T @ dense.scores[1] / len(h)
+    assert_allclose(written, np.linalg.norm(profile * dense.sigma, axis=1), atol=1e-3)
+    assert written[:3].min() > 100 * written[3:].max()
+
+
+@pytest.mark.parametrize("method", [None, rjax.Nystrom(150)], ids=repr)
+def test_translation_tells_a_lossy_encoder_from_a_faithful_one(method):
+    y = np.float32(np.tanh(X) * [1, 0, 0] + 0.1 * OTHER)
+    options = {"k": 3, "ridge": 0.01, "method": method}
+    faithful = calculus.translate(X, np.sinh(X[:, ::-1] / 2), (H, y), **options)
+    assert abs(faithful.encoder_gap[0]) < 0.02
+    assert abs(faithful.translation_gap[0]) < 0.02
+    assert faithful.stitched[0] > 0.9
+    assert_allclose(faithful.held_out_R[:, 0], faithful.R[:, 0], atol=0.2)
+    copy = calculus.translate(X, -2 * H, (H, y), **options)
+    assert_allclose(copy.R, copy.native_R, atol=1e-3)
+
+    lossy = calculus.translate(X, np.float32(X * [0, 1, 1]), (H, y), **options)
+    assert lossy.encoder_gap[0] > 0.75
+    assert abs(lossy.stitched[0]) < 0.2
+    assert lossy.native[0] > 0.9
+
+
+def test_the_translation_gap_is_what_the_target_cannot_carry():
+    found = calculus.translate(
+        X, X, (np.float32(X * [1, 0, 0]), X), k=3, kernel=rjax.Linear(), ridge=0
+    )
+    assert_allclose(found.encoder_gap, 0, atol=1e-4)
+    assert_allclose(found.translation_gap, [0, 1, 1], atol=1e-4)
+
+
+@pytest.mark.parametrize("method", [None, rjax.Nystrom(150)], ids=repr)
+def test_bypass_finds_a_skip_and_nothing_in_a_chain(method):
+    found = rjax.bypass(*systems.skip(0.3, N), method=method)
+    assert abs(found.share - 0.3) < 3 * found.error < 0.1
+    chain = rjax.bypass(*systems.skip(0, N), method=method)
+    assert abs(chain.share) < 0.01
+    assert chain.explained > 0.85
+    assert chain.composition_residual > 0.1
+
+
+def test_bypass_of_labels():
+    a, b = RNG.integers(3, size=(2, N))
+    kernels = rjax.Delta(), rjax.Delta(classes=3), rjax.Delta(classes=3)
+    pairs = np.column_stack([a, b])
+    assert rjax.bypass(pairs, a, (a + b) % 3, kernel=kernels).share > 0.97
+    assert abs(rjax.bypass(pairs, a, 2 - a, kernel=kernels).share) < 1e-3
+
+
+def test_a_nonlinear_code_gains_and_a_linear_one_does_not():
+    angle = 2.5 * np.tanh(X[:, 0])
+    wound = np.float32(
+        np.column_stack([np.cos(2 * angle), np.sin(2 * angle), X[:, 1]])
+        * (3 + angle[:, None] * [1, 1, 0])
+    )
+    found = calculus.nonlinear_gain(X, 100 * wound, Y, k=3)
+    assert abs(found.encoder[0]) < 0.01
+    assert found.encoder[1] > max(0.2, 5 * found.encoder_error[1])
+    assert (found.nonlinear.routing.sigma >= found.linear.routing.sigma - 1e-5).all()
+    plain = calculus.nonlinear_gain(X, X + 0.5 * NOISE, Y, k=3)
+    assert (plain.encoder < 2 * plain.encoder_error).all()
+
+
+def test_a_coarse_mode_outlives_a_fine_one_and_noise_never_lives():
+    x = np.column_stack([X[:, 0], np.sin(6 * X[:, 0]), OTHER[:, 0]]) + [0.1, 0.4, 0] * NOISE
+    h, linear = np.float32(X * [1, 0, 0]), rjax.Linear()
+    found = calculus.persistence(
+        x, h, OTHER[::-1], k=3, kernel=(linear, rjax.RBF(), linear), scales=[0.1, 0.2, 0.4, 4, 8]
+    )
+    assert found.encoder.lifetime[0].tolist() == [5, 3, 0]
+    assert found.encoder.partners[0, 0].tolist() == [0] * 5
+    assert not found.decoder.lifetime.any()

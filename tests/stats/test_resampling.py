@@ -1,0 +1,79 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import rjax
+from rjax.stats import cross_validate, intervals
+from rjax.stats.splits import fold_parts
+from tests import systems
+
+LINEAR = {"kernel": rjax.Linear(), "ridge": 0}
+SIGMA, TAU = np.array([0.8, 0.5]), np.array([0.7, 0.4])
+R = np.array([[0.6, 0.3], [-0.3, 0.2]])
+
+
+def test_intervals_cover_the_truth_by_group_and_not_without():
+    """Each row comes four times, so rows taken as independent give intervals half as wide."""
+    groups = np.arange(1200) // 4
+    truth = SIGMA, TAU, np.arccos(np.linalg.svd(R)[1]), R
+    covered = {True: [], False: []}
+    for seed in range(100):
+        views = [view[groups] for view in systems.sampled_chain(SIGMA, R, TAU, 300, seed)]
+        routing = rjax.route(*views, k=2, **LINEAR)
+        for grouped in (True, False)[: 1 + (seed < 25)]:
+            found = intervals(
+                routing,
+                *views,
+                groups=groups if grouped else None,
+                key=jax.random.key(seed),
+                resamples=12,
+            )
+            ends = found.sigma, found.tau, found.principal_angles, found.R
+            covered[grouped].append(
+                [np.mean((e[0] <= t) & (t <= e[1])) for e, t in zip(ends, truth, strict=True)]
+            )
+    # 200 or more intervals each, so three standard errors are 0.064.
+    assert_allclose(np.mean(covered[True], 0), 0.9, atol=0.064)
+    assert np.mean(covered[False]) < 0.7
+    needed = found.rows_needed(float(found.sigma[1, 0] - found.sigma[0, 0]) / 4)
+    assert_allclose(needed.sigma[0], 4 * 1200, atol=1)
+
+
+@pytest.mark.parametrize("method", [None, rjax.Nystrom(40)], ids=repr)
+def test_an_interval_for_noise_reaches_zero_and_one_for_signal_does_not(method):
+    x, h, _ = systems.network(300)
+    noise = np.random.default_rng(1).normal(size=(300, 20)).astype(np.float32)
+    routing = rjax.route(x, h, noise, k=2, method=method)
+    found = intervals(routing, x, h, noise)
+    assert routing.tau[0] > 0.3
+    assert found.tau[0, 0] < 0.05
+    assert 0.9 < found.sigma[0, 0] < routing.sigma[0] < found.sigma[1, 0] < 1
+
+
+def test_cross_validation_prefers_the_kernel_and_ridge_that_generalise():
+    x, noise = np.random.default_rng(0).normal(size=(2, 120, 30)).astype(np.float32)
+    ridges = [rjax.Relative(1e-4), rjax.Relative(0.3)]
+    options = {"kernels": [rjax.Linear(), rjax.RBF()], "ridges": ridges, "k": 1, "folds": 3}
+    loud = np.float32([6] + [1] * 29)
+    h = x * loud + noise
+    found = cross_validate(x * loud, h, h + x[::-1] * 3, **options)
+    assert found.best["ridge"] is ridges[1]
+    squared = cross_validate(
+        x * (loud > 1), x**2 * (loud > 1), np.sin(x**2) * (loud > 1), **options
+    )
+    assert squared.best["kernel"] == rjax.RBF()
+    unrelated = cross_validate(x, noise, x[::-1], **options)
+    assert np.abs(unrelated.scores).max() < 0.2
+
+
+@pytest.mark.parametrize("shifts", [False, True])
+def test_folds_keep_groups_whole_and_test_each_row_once(shifts):
+    units = np.repeat(np.arange(7), [5, 1, 3, 3, 8, 2, 3])
+    tested = []
+    for parts in fold_parts(jax.random.key(1), units, 3, shifts, jax.numpy.ones(25)):
+        fitted, own = (np.asarray(part.rows)[np.asarray(part.weights) > 0] for part in parts)
+        assert len(fitted) + len(own) == 25
+        assert not set(units[fitted]) & set(units[own])
+        tested += own.tolist()
+    assert (tested if shifts else sorted(tested)) == list(range(25))
