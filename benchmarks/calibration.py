@@ -15,7 +15,7 @@ from benchmarks.timing import describe_machine
 from rjax import calculus, models, stats
 from tests import systems
 
-DATA_SETS = 200
+DATA_SETS, FOR_COVERAGE = 200, 1000
 SIGMA, TAU = np.array([0.9, 0.7, 0.45]), np.array([0.8, 0.5])
 R = np.array([[0.6, 0.3], [-0.3, 0.4], [0.2, -0.1]])
 CHAIN = {"sigma": SIGMA, "tau": TAU, "principal_angles": np.arccos(np.linalg.svd(R)[1]), "R": R}
@@ -90,10 +90,10 @@ def intervals() -> None:
             pair,
         ),
     ]
-    print(f"The share of {DATA_SETS} data sets whose 90% interval covers the truth")
+    print(f"The share of {FOR_COVERAGE} data sets whose 90% interval covers the truth")
     for name, draw, options, dependence, truth in cases:
         covered: dict[str, list] = {field: [] for field in truth}
-        for seed in range(DATA_SETS):
+        for seed in range(FOR_COVERAGE):
             x, h, y = draw(seed)
             routing = rjax.route(x, h, y, **options)
             found = stats.intervals(routing, x, h, y, key=jax.random.key(seed), **dependence)
@@ -142,15 +142,15 @@ def bypass() -> None:
         )
 
 
-def ablate_frequencies(seed: int) -> Iterator[tuple[float, float, float]]:
+def ablate_frequencies(seed: int, embedding: int, rate: float, decay: float) -> np.ndarray:
     """For each key frequency, the share of its logit power that each kind of ablation leaves."""
     p = 31
     task = rjax.ModularAddition(p, train_share=0.6, seed=seed)
     run = task.train(
-        lambda rngs: models.MLP(2, p, widths=(128,), symbols=p, embedding=16, rngs=rngs),
+        lambda rngs: models.MLP(2, p, widths=(128,), symbols=p, embedding=embedding, rngs=rngs),
         steps=4000,
-        learning_rate=3e-2,
-        weight_decay=0.5,
+        learning_rate=rate,
+        weight_decay=decay,
         seeds=[seed],
     )
     hidden, logits = task.capture(run.model, ["hidden.0", "logits"]).values()
@@ -158,8 +158,8 @@ def ablate_frequencies(seed: int) -> Iterator[tuple[float, float, float]]:
     frequencies = stats.cosine_fit(logits).key_frequencies()
     kernels = rjax.Delta(), rjax.Linear(), rjax.Linear()
     routing = rjax.route(task.pairs, hidden, logits, k=(8, 2 * len(frequencies)), kernel=kernels)
-    angles = 2 * np.pi * task.sums[:, None] * frequencies / p
-    waves = list(np.stack([np.cos(angles.T), np.sin(angles.T)], 2))
+    angles = 2 * np.pi * frequencies[:, None] * task.sums / p
+    waves = list(np.stack([np.cos(angles), np.sin(angles)], 2))
     purity = calculus.block_mass(routing, task.pairs, logits, waves, waves).decoder
 
     def power(outputs: jax.Array) -> jax.Array:
@@ -169,20 +169,30 @@ def ablate_frequencies(seed: int) -> Iterator[tuple[float, float, float]]:
     def rest(h: jax.Array) -> jax.Array:
         return models.patch(run.model, task.pairs, replace={"hidden.0": h})
 
-    for place in range(len(frequencies)):
-        modes = np.argsort(-purity[:, place])[:2]
-        found = calculus.ablate(routing, hidden, rest, decoder=modes, measure=power)
-        left = found.modes, found.isotropic.mean(0), found.whitened.mean(0)
-        a, b, c = (float(each[place] / found.intact[place]) for each in left)
-        yield a, b, c
+    left = []
+    for place, wave in enumerate(waves):
+        purest = np.argsort(-purity[:, place])[:2]
+        mixed = calculus.feature_profiles(routing, hidden, activations=wave).decoder.T
+        first, second = (
+            calculus.ablate(routing, hidden, rest, decoder=modes, measure=power)
+            for modes in (purest, mixed)
+        )
+        powers = first.modes, second.modes, first.isotropic.mean(0), first.whitened.mean(0)
+        left.append([each[place] / first.intact[place] for each in powers])
+    return np.array(left)
 
 
 def ablation() -> None:
-    print("The logit power left of each key frequency: its two modes, isotropic, whitened")
-    for seed in range(8):
-        left = np.array(list(ablate_frequencies(seed)))
-        ranges = ", ".join(f"{column.min():.3f} to {column.max():.3f}" for column in left.T)
-        print(f"seed {seed}, {len(left)} frequencies: {ranges}", flush=True)
+    kinds = "its two purest modes", "its two mixtures of modes", "isotropic", "whitened"
+    for network in ((32, 1e-2, 1.0), (16, 3e-2, 0.5)):
+        left = np.vstack([ablate_frequencies(seed, *network) for seed in range(8)])
+        print(f"Embedding, rate, decay {network}: the logit power left of {len(left)} frequencies")
+        for kind, shares in zip(kinds, left.T, strict=True):
+            print(
+                f"  {kind}: {shares.min():.3f} to {shares.max():.3f}, median "
+                f"{np.median(shares):.3f}, {np.sum(shares <= 0.1)} at or under 0.1",
+                flush=True,
+            )
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from rjax.calculus.directions import numeric_rows
 from rjax.numerics import linalg
 from rjax.numerics.arguments import as_array, checked_key
-from rjax.numerics.checks import Valid, require, require_all, require_count
+from rjax.numerics.checks import Valid, require, require_all, require_count, require_finite
 from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
@@ -33,8 +33,8 @@ class Ablation:
         intact: With H as it is.
         modes: With the modes taken out, or kept alone.
         isotropic: The same for as many random directions of H, a row for each draw.
-        whitened: The same for random directions of whitened H. They are the harder control, since
-            like the modes they do not depend on H's units, and move all that correlates with them.
+        whitened: The same for random directions of H once whitened with the routing's relative
+            ridge. Like the modes, they favour what varies and take all that correlates with them.
         moved: The share of H's variance that changed, for the modes and on average for each
             control. A control that moved far less says little.
         outputs: The model's output for `modes`.
@@ -69,7 +69,8 @@ def ablate(
         routing: A result of `route`.
         h: Any rows of H.
         model: Maps all those rows, (N, d), to their outputs, (N, ...). It must be traceable.
-        encoder, decoder: The modes wⱼ and w̃ₖ to use, counted from 0.
+        encoder, decoder: The modes wⱼ and w̃ₖ to use, counted from 0. Or a (k, m) matrix of
+            floats, whose columns mix them: nearly tied modes seldom hold one feature each.
         keep: Keep only their part of H, and its mean.
         measure: Maps the outputs to numbers. None is the share of the intact outputs' variance
             that is still reproduced.
@@ -86,7 +87,7 @@ def ablate(
     intact = run(rows)
     valid = require(jnp.isfinite(intact).all(), "model gives NaN or infinity on h")
     measure = _reproduced(intact, shares) if measure is None else measure
-    centred, basis, white = _prepare(rows, modes, shares)
+    centred, basis, white = _prepare(rows, modes, shares, routing.h.relative_ridge)
     used = basis.any(0)  # a control has only as many directions as the modes really span
 
     def change(part: Array) -> tuple[Array, Array]:
@@ -133,9 +134,15 @@ def on_fitted_scale(
 
 
 def _pick(name: str, chosen: Any, scores: Array) -> tuple[Array, Valid]:
-    places, count = as_array(name, chosen).reshape(-1), scores.shape[1]
+    places, count = as_array(name, chosen), scores.shape[1]
+    if places.ndim == 2 and len(places) == count and jnp.issubdtype(places.dtype, jnp.floating):
+        mixing = jnp.asarray(places, scores.dtype)
+        return matmul(scores, mixing), require_finite(name, mixing)
+    places = places.reshape(-1)
     if places.size and not jnp.issubdtype(places.dtype, jnp.integer):
-        raise ValueError(f"{name} must hold the numbers of modes, not {places.dtype}")
+        raise ValueError(
+            f"{name} must hold the numbers of modes, or be floats of shape ({count}, m)"
+        )
     message = f"{name}{{place}} is {{value}}, but the modes are 0 to {count - 1}"
     valid = require_all((places >= 0) & (places < count), places, message)
     return scores[:, places.astype(np.int32)], valid
@@ -150,5 +157,8 @@ def _reproduced(intact: Array, shares: Array) -> Callable[[Array], Array]:
 
 
 @jax.jit
-def _prepare(rows: Array, modes: Array, shares: Array) -> tuple[Array, Array, Array]:
-    return centre(rows, shares), covariate_basis(modes, shares), covariate_basis(rows, shares)
+def _prepare(rows: Array, modes: Array, shares: Array, rho: Array) -> tuple[Array, Array, Array]:
+    centred = centre(rows, shares)
+    covariance = matmul(centred.T * shares, centred)
+    whitener = whitening(covariance, rho * jnp.trace(covariance)).matrix
+    return centred, covariate_basis(modes, shares), matmul(centred, whitener)

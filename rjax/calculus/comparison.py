@@ -13,14 +13,17 @@ from rjax.calculus.attribution import LEAST_OVERLAP, Angles, column_angles
 from rjax.calculus.similarity import Representation, Similarity, represent, score_similarity
 from rjax.calculus.systems import as_system, pool_outputs
 from rjax.numerics import linalg
+from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing.methods import Method
 from rjax.routing.options import options_for
-from rjax.routing.pairs import Factors, factor, floor_of
+from rjax.routing.pairs import Pair, pair_modes
 from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
 from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
+from rjax.solvers.modes import PairDiagnostics
+from rjax.solvers.svd import top_triplets
 from rjax.stats.alignment import alignment, carry
 
 System = tuple[ArrayLike, ArrayLike]
@@ -30,13 +33,14 @@ System = tuple[ArrayLike, ArrayLike]
 class Comparison:
     """Two systems side by side. A first axis of two is the first system, then the second.
 
-    Y is whitened on the outputs of both. If they are distributed alike, τ is that of `route`;
-    if not, the one whose outputs vary more has the larger τ, which can pass 1.
+    `sigma`, `R` and `tau` are what `route` gives for each. Whatever sets one system's outputs
+    against the other's is measured with Y whitened on the outputs of both.
 
     Attributes:
         sigma, tau: Level 1, the spectra.
         input_overlap, output_overlap: Level 2: [i, j] is the cosine between mode i of the first
-            and mode j of the second, u¹ᵀu² and v¹ᵀv².
+            and mode j of the second, u¹ᵀu² and v¹ᵀv². If the outputs are not distributed alike,
+            each system's v are first made orthonormal again, with the least change.
         R: Level 3: each routing, in its own modes.
         aligned_R: The second R, with its modes reordered, signed, and turned within tied blocks
             to match the first's. That match is only as good as level 2.
@@ -77,18 +81,17 @@ class Comparison:
 
 
 class _Solved(NamedTuple):
-    encoder: Factors
-    decoder: Factors
+    """`u`, `v` and the two operators are in the whitened coordinates that all systems share."""
+
+    sigma: Array
+    routing: Array
+    tau: Array
+    u: Array
+    v: Array
+    factored: Array
     end_to_end: Array
-
-    @property
-    def routing(self) -> Array:
-        return matmul(self.encoder.right.T, self.decoder.right)
-
-    @property
-    def factored(self) -> Array:
-        paths = self.encoder.values[:, None] * self.routing * self.decoder.values
-        return carry(paths, self.encoder.left, self.decoder.left)
+    encoder: PairDiagnostics
+    decoder: PairDiagnostics
 
 
 def compare(
@@ -158,13 +161,13 @@ def _compare(
     solved: list[_Solved] = []
     hidden: list[Representation] = []
     for name, features in zip(systems, outputs.features, strict=True):
-        view = options.whiten("h", views[f"h of {name}"], f"h of {name}")
-        hidden.append(represent(view, views[f"h of {name}"]))
-        floors = [floor_of(outer, view.diagnostics) for outer in described[:2]]
-        references = inputs.sign_reference, outputs.sign_reference
-        whitened = z, hidden[-1].whitened, features
-        solved.append(_solve(*whitened, references, floors, outputs.ceiling, ranks))
-        described.append(view.diagnostics)
+        h, y = (
+            options.whiten(role, views[f"{role} of {name}"], f"{role} of {name}") for role in "hy"
+        )
+        hidden.append(represent(h, views[f"h of {name}"]))
+        encoder, decoder = pair_modes(inputs, h, ranks[0]), pair_modes(y, h, ranks[1])
+        solved.append(_place(encoder, decoder, z, features))
+        described += [h.diagnostics, y.diagnostics]
 
     error = jnp.stack([view.approximation_error for view in described]).max()
     resolved = jnp.stack([view.resolved for view in described]).all()
@@ -176,39 +179,43 @@ def _compare(
     ]
 
 
-@jax.jit(static_argnums=6)
-def _solve(
-    x: Array,
-    h: Array,
-    y: Array,
-    references: tuple[Array, Array],
-    floors: list[Array],
-    ceiling: float,
-    ranks: tuple[int, int],
-) -> _Solved:
-    encoder = factor(matmul(x.T, h), matmul(references[0], x), floors[0], ranks[0])
-    decoder = factor(matmul(y.T, h), references[1], floors[1], ranks[1], ceiling)
-    return _Solved(encoder, decoder, matmul(x.T, y))
+@jax.jit
+def _place(encoder: Pair, decoder: Pair, x: Array, y: Array) -> _Solved:
+    sigma, tau = encoder.correlations, decoder.correlations
+    routing = matmul(encoder.inner.T, decoder.outer) * linalg.safe_reciprocal(tau)
+    written, read = matmul(x.T, encoder.inner), matmul(y.T, decoder.inner)  # uσ and vτ
+    u, v = written * linalg.safe_reciprocal(sigma), _nearest_orthonormal(read)
+    operators = carry(routing, written, read), matmul(x.T, y)
+    return _Solved(sigma, routing, tau, u, v, *operators, encoder.diagnostics, decoder.diagnostics)
+
+
+def _nearest_orthonormal(columns: Array) -> Array:
+    """The polar factor of the columns at unit length. Columns of zeros stay so."""
+    count = columns.shape[1]
+    unit = columns * linalg.safe_reciprocal(linalg.safe_sqrt(count * jnp.sum(columns**2, 0)))
+    floor = jnp.asarray(64 * linalg.epsilon(unit.dtype), unit.dtype)
+    left, _, right = top_triplets(unit, floor, min(unit.shape))
+    return nan_unless(jnp.isfinite(columns).all(), matmul(left, right.T))
 
 
 @jax.jit
 def _levels(a: _Solved, b: _Solved, alike: Similarity, error: Array, resolved: Array) -> Comparison:
     sides = (a.encoder, b.encoder), (a.decoder, b.decoder)
-    overlaps = [matmul(first.left.T, second.left) for first, second in sides]
+    overlaps = matmul(a.u.T, b.u), matmul(a.v.T, b.v)
     maps = [
-        alignment(overlap, first.diagnostics.blocks, second.diagnostics.blocks)
+        alignment(overlap, first.blocks, second.blocks)
         for overlap, (first, second) in zip(overlaps, sides, strict=True)
     ]
     aligned = carry(b.routing, *maps)
     # The encoder modes of the two together span this many dimensions.
-    both = linalg.zero_unless_finite(jnp.hstack([a.encoder.left, b.encoder.left]))
+    both = linalg.zero_unless_finite(jnp.hstack([a.u, b.u]))
     room = jnp.sum(jnp.linalg.svd(jax.lax.stop_gradient(both), compute_uv=False) > LEAST_OVERLAP)
     distance = linalg.safe_norm(a.end_to_end - b.end_to_end)
     size = linalg.safe_norm(jnp.stack([a.end_to_end, b.end_to_end]))
-    diagnostics = [modes.diagnostics for side in sides for modes in side]
+    diagnostics = [pair for side in sides for pair in side]
     return Comparison(
-        sigma=jnp.stack([a.encoder.values, b.encoder.values]),
-        tau=jnp.stack([a.decoder.values, b.decoder.values]),
+        sigma=jnp.stack([a.sigma, b.sigma]),
+        tau=jnp.stack([a.tau, b.tau]),
         input_overlap=overlaps[0],
         output_overlap=overlaps[1],
         R=jnp.stack([a.routing, b.routing]),

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics.control import is_traced
-from rjax.numerics.linalg import matmul
 from rjax.routing.diagnostics import ViewDiagnostics
 from rjax.routing.options import Options
 from rjax.routing.problem import checked_weights, concrete_ridge, pose
@@ -17,12 +16,10 @@ from rjax.solvers.ridge import Relative
 
 
 class Outputs(NamedTuple):
-    """Z_Y of each system, in shared coordinates. Each has a norm of at most `ceiling`."""
+    """Z_Y of each system, in shared coordinates."""
 
     features: list[Array]
-    sign_reference: Array
     diagnostics: ViewDiagnostics
-    ceiling: float
 
 
 def as_system(name: str, system: Any, parts: str = "(h, y)") -> tuple[Any, Any]:
@@ -59,6 +56,4 @@ def pool_outputs(options: Options, outputs: Mapping[str, Array | np.ndarray]) ->
     pooled = (jnp if on_device else np).concatenate(list(outputs.values()))
     options = options.but(weights=None if weights is None else jnp.tile(weights, count))
     view = options.using("y", kernel=options.kernels["y"], ridge=ridge).whiten("y", pooled)
-    z, ceiling = view.z, math.sqrt(count)
-    features = jnp.split(z * ceiling, count)
-    return Outputs(features, matmul(view.sign_reference, z), view.diagnostics, ceiling)
+    return Outputs(jnp.split(view.z * math.sqrt(count), count), view.diagnostics)

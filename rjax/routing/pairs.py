@@ -63,11 +63,9 @@ def floor_of(*views: ViewDiagnostics) -> Array:
     return jax.lax.stop_gradient(jnp.sqrt(jnp.maximum(4 * jnp.stack(noises).max(), eps / 16)))
 
 
-def factor(
-    operator: Array, reference: Array, floor: Array, count: int, norm: float = 1.0
-) -> Factors:
-    """The top modes of an operator of at most this `norm`; each `left` agrees with `reference`."""
-    left, values, right = top_triplets(operator / norm, floor / norm, count)
+def factor(operator: Array, reference: Array, floor: Array, count: int) -> Factors:
+    """The top modes of an operator of norm at most 1; each `left` agrees with `reference`."""
+    left, values, right = top_triplets(operator, floor, count)
     sign = jnp.where(matmul(reference, left) < 0, -1, 1).astype(left.dtype)
     finite = jnp.isfinite(operator).all()
     values = nan_unless(finite, pad_modes(values, count + 1))
@@ -75,13 +73,13 @@ def factor(
     diagnostics = diagnose(
         values[:count],
         values[count],
-        floor=floor / norm,
+        floor=floor,
         blur=blur,
         residual=blur,
         converged=finite,
     )
     left, right = nan_unless(finite, [pad_modes(side * sign, count) for side in (left, right)])
-    return Factors(left, values[:count] * norm, right, diagnostics)
+    return Factors(left, values[:count], right, diagnostics)
 
 
 @jax.jit(static_argnums=3)

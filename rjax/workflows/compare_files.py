@@ -145,6 +145,7 @@ def _require_room(
     needed = 3 * sum(header.nbytes for named in headers for header in named.values())
     x_kernel, h_kernel, y_kernel = settings.kernels()
     views = [(headers[0], settings.x, x_kernel, rows), (headers[0], settings.y, y_kernel, 2 * rows)]
+    views += [(headers[0], settings.y, y_kernel, rows)]
     views += [(named, h, h_kernel, rows) for named, h in zip(headers, settings.h, strict=True)]
     for named, name, kernel, count in views:
         shape = ViewShape(

@@ -8,6 +8,7 @@ from scipy.linalg import eigh
 import rjax
 from rjax import calculus
 from tests import reference, systems
+from tests.pictures import assert_drawn
 
 N = 600
 RNG = np.random.default_rng(0)
@@ -29,11 +30,13 @@ def test_compare_matches_pooled_whitening(method, tolerance):
     x, h, y = HALF
     other_h, other_y = x**3, np.float32(y[:, ::-1] + 0.3)
     found = rjax.compare(x, (h, y), (other_h, other_y), k=3, ridge=0.01, method=method)
-    zx, zh, other = (reference.whitened(reference.rbf(v), ridge=0.01) for v in (x, h, other_h))
+    zx, zh = (reference.whitened(reference.rbf(view), ridge=0.01) for view in (x, h))
     pooled = reference.whitened(reference.rbf(np.vstack([y, other_y])), ridge=0.01) * 2**0.5
     first, second = np.split(pooled, 2)
     assert_allclose(found.distance, np.linalg.norm(zx.T @ (first - second)), atol=tolerance)
-    assert_allclose(found.tau[1], np.linalg.svd(other.T @ second)[1][:3], atol=tolerance)
+    alone = reference.route(x, other_h, other_y, k=3, ridge=0.01)
+    assert_allclose(found.tau[1], alone.tau, atol=tolerance)
+    assert_allclose(found.R[1], alone.R, atol=4 * tolerance)
     grams = [centred(reference.rbf(view)) for view in (h, other_h)]
     cka = np.sum(grams[0] * grams[1]) / np.prod([np.linalg.norm(gram) for gram in grams])
     assert_allclose(found.similarity.cka, cka, atol=tolerance)
@@ -115,6 +118,7 @@ def test_the_translation_gap_is_what_the_target_cannot_carry():
     )
     assert_allclose(found.encoder_gap, 0, atol=1e-4)
     assert_allclose(found.translation_gap, [0, 1, 1], atol=1e-4)
+    assert_drawn(found, found.R)
 
 
 @pytest.mark.parametrize("method", [None, rjax.Nystrom(150)], ids=repr)
@@ -145,6 +149,7 @@ def test_a_nonlinear_code_gains_and_a_linear_one_does_not():
     assert abs(found.encoder[0]) < 0.01
     assert found.encoder[1] > max(0.2, 5 * found.encoder_error[1])
     assert (found.nonlinear.routing.sigma >= found.linear.routing.sigma - 1e-5).all()
+    assert_drawn(found, found.nonlinear.encoder)
     plain = calculus.nonlinear_gain(X, X + 0.5 * NOISE, Y, k=3)
     assert (plain.encoder < 2 * plain.encoder_error).all()
 
@@ -158,3 +163,4 @@ def test_a_coarse_mode_outlives_a_fine_one_and_noise_never_lives():
     assert found.encoder.lifetime[0].tolist() == [5, 3, 0]
     assert found.encoder.partners[0, 0].tolist() == [0] * 5
     assert not found.decoder.lifetime.any()
+    assert_drawn(found, found.decoder.held_out)

@@ -17,6 +17,7 @@ from rjax import calculus
 from rjax.calculus import truncation
 from rjax.stats.alignment import alignment
 from tests import systems
+from tests.pictures import assert_drawn
 
 N = 200
 LINEAR = {"kernel": rjax.Linear(), "ridge": 0}
@@ -116,6 +117,12 @@ def test_opposite_outputs_are_told_apart():
     found = compare((H, Y), (H, -Y))
     close([found.distance, found.relative_distance], [2 * np.linalg.norm(PATHS), 2**0.5])
     close(found.aligned_R, -R)
+
+
+def test_louder_outputs_change_the_distance_and_no_level():
+    found = compare((H, Y), (H, 3 * Y))
+    close([found.tau[1], found.output_overlap.diagonal()], [TAU, np.ones(3)])
+    close([found.routing_distance, found.distance], [0, 2 * np.linalg.norm(PATHS) / 5**0.5])
 
 
 def test_modes_in_another_order_and_another_routing():
@@ -221,6 +228,12 @@ def test_ablation_takes_a_modes_share_of_the_output(keep):
     close(found.moved, 5 / 6 if keep else 1 / 6, 1e-4)
 
 
+def test_a_mixture_of_modes_can_be_ablated():
+    mixture = np.array([[0.6], [0.8], [0]])
+    found = calculus.ablate(route(), H, lambda h: h[:, :2] @ mixture[:2], encoder=mixture, draws=2)
+    close(found.modes, 0)
+
+
 def test_a_mode_that_is_present_but_unused_ablates_to_nothing():
     close(calculus.ablate(route(), H, lambda h: h[:, 1:], encoder=0, draws=2).modes, 1)
 
@@ -262,6 +275,7 @@ def test_depth_of_a_shrinking_then_rewired_state():
     close(found.unwhitened.encoder[:2], [SIGMA, SIGMA / 2])
     close(found.unwhitened.kappa[0], 0.5 / np.sqrt(1 + 3.75 * found.unwhitened.slacks))
     assert found.rotation[0] < 2e-3
+    assert_drawn(found, np.degrees(found.rotation))
     operators = []
     for h in (H, rewired):
         polar = [np.linalg.svd(v.T @ np.linalg.svd(h, False)[0]) for v in (X, Y)]
@@ -319,6 +333,27 @@ def test_the_distance_has_a_gradient_and_a_traced_nan_is_no_number():
     assert np.isnan(
         [spoiled.routing_distance, spoiled.factored_distance, spoiled.similarity.cka]
     ).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "shown"),
+    [
+        (lambda: calculus.attribution(route()), "paths"),
+        (lambda: calculus.truncate(route(), X, H, Y, keep=1), "paths"),
+        (lambda: compare((H, Y), (H, -Y)), "aligned_R"),
+        (lambda: calculus.compare_all(X, [(H, Y), (H, -Y)], k=3, **LINEAR), "distance"),
+        (lambda: calculus.compare_algorithms(X, ([H], Y), ([H, H**3], Y), **LINEAR), "costs"),
+        (
+            lambda: calculus.block_mass(route(), X, Y, [X[:, :2], X[:, 2]], [Y[:, 0], Y[:, 1:]]),
+            "shares",
+        ),
+        (lambda: calculus.ablate(route(), H, jnp.sin, encoder=0, draws=2), "modes"),
+        (lambda: calculus.push(route(), H, lambda h: h @ READ), "measured"),
+    ],
+)
+def test_pictures(make, shown):
+    result = make()
+    assert_drawn(result, getattr(result, shown))
 
 
 BROKEN = np.where(np.arange(N)[:, None] == 7, np.float32(np.nan), Y)

@@ -17,7 +17,7 @@ from tests import systems
 X, H, Y = systems.network(240)
 ARRAYS = {"x": X.reshape(24, 10, 3), "h": H.reshape(24, 10, 6), "y": Y.reshape(24, 10, 2)}
 NAMES = ["--x", "x", "--h", "h", "--y", "y"]
-LINEAR = ["--kernel", "linear", "--k", "2"]
+LINEAR = ["--kernel", "linear", "--k", "2", "--resamples", "0"]
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +48,10 @@ def test_the_defaults_are_those_of_validate():
         assert_allclose(layer[name], getattr(expected.routing, name), atol=1e-6)
     for name in ("encoder", "decoder", "p_encoder", "p_decoder"):
         assert_allclose(layer["held_out"][name], getattr(expected, name), atol=1e-6)
+    rows = expected.fitted_rows
+    ends = rjax.stats.intervals(expected.routing, X[rows], H[rows], Y[rows], groups=rows // 10)
+    for name in ("sigma", "R", "tau", "principal_angles"):
+        assert_allclose(layer["intervals"][name], getattr(ends, name), atol=1e-6)
     assert f"{expected.routing.sigma[0]:.3f}" in result.stdout
     assert "Routing and testing h (1 of 1)" in result.stderr
 
@@ -57,6 +61,14 @@ def test_formats_layers_and_flat_rows_agree(tmp_path):
     safetensors.numpy.save_file(ARRAYS | {"[bold]h2": ARRAYS["h"] ** 3}, "a.safetensors")
     result = run(*NAMES, "--h", "[bold]h2", *LINEAR, file="a.safetensors")
     first, second = document(result)["layers"]
+    rows = rjax.validate(
+        X, H, Y, groups=np.arange(240) // 10, k=2, kernel=rjax.Linear()
+    ).fitted_rows
+    depth = rjax.calculus.depth(
+        X[rows], [H[rows], H[rows] ** 3], Y[rows], k=2, kernel=rjax.Linear()
+    )
+    assert_allclose(document(result)["depth"]["rotation"], depth.rotation, atol=1e-4)
+    assert_allclose(document(result)["depth"]["unwhitened"]["kappa"], depth.unwhitened.kappa, 1e-4)
     assert (first["R"], second["name"]) == (expected, "[bold]h2")
     assert "[bold]h2" in result.stdout
 
@@ -68,10 +80,30 @@ def test_formats_layers_and_flat_rows_agree(tmp_path):
     )
 
 
+def test_position_is_regressed_out_however_it_was_saved():
+    position = np.arange(240) % 10
+    np.savez("a.npz", **ARRAYS, saved=position.reshape(24, 10).astype(np.float16))
+    options = {"groups": np.arange(240) // 10, "k": 2, "kernel": rjax.Linear()}
+    expected = rjax.validate(X, H, Y, covariates=position, **options)
+    for name in ("position", "saved"):
+        found = document(run(*NAMES, *LINEAR, "--covariates", name))
+        assert found["settings"]["covariates"] == {name: "10 categories"}
+        assert_allclose(found["layers"][0]["held_out"]["encoder"], expected.encoder, atol=1e-6)
+
+
 def test_text_under_a_delta_kernel_and_untestable_modes():
     np.savez("a.npz", **ARRAYS | {"x": np.arange(240).astype(str).reshape(24, 10)})
     (layer,) = document(
-        run(*NAMES, "--kernel", "delta,linear,linear", "--standardize", "--k", "3,2")
+        run(
+            *NAMES,
+            "--kernel",
+            "delta,linear,linear",
+            "--standardize",
+            "--k",
+            "3,2",
+            "--resamples",
+            "0",
+        )
     )["layers"]
     assert layer["held_out"]["encoder"] == [None] * 3
     assert any("Not testable: encoder modes 1 to 3" in warning for warning in layer["warnings"])
@@ -93,6 +125,9 @@ def assert_refused(result, *phrases):
         ({"h2": ARRAYS["h"] * np.nan}, ["--h", "h2"], ["h2 has NaN"]),
         ({"x": np.full((24, 10), "a")}, [], ["x holds text"]),
         ({"h": np.float32(1)}, [], ["need 4 rows"]),
+        ({"t": np.arange(7)}, ["--covariates", "t"], ["t has shape (7,)", "for each sequence"]),
+        ({"t": np.full(24, np.nan)}, ["--covariates", "t"], ["t has NaN"]),
+        ({}, ["--resamples", "1"], ["--resamples takes"]),
         ({}, ["--k", "0"], ["--k takes"]),
         ({}, ["--kernel", "cubic"], ["--kernel takes", "rbf, linear"]),
         ({}, ["--ridge", "-1"], ["ridge", "not negative"]),

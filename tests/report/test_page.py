@@ -44,13 +44,13 @@ def svg(image):
 def test_it_is_self_contained_and_every_picture_loads(page):
     assert [event for event in page.events if not event.startswith("data:")] == [page.url]
     sizes = page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth)")
-    assert len(sizes) == 8
+    assert len(sizes) == 11
     assert min(sizes) > 300
 
 
 def test_users_text_stays_text(page):
     assert page.title() == "Routing of </title>.npz"
-    assert page.locator("h2").first.inner_text() == f"x → {LAYER} → y"
+    assert page.locator("#layer-1 h2").inner_text() == f"x → {LAYER} → y"
     assert {*MARKUP, "a↵b"} <= set(page.locator(".example b").all_text_contents())
     assert page.locator("script, .example img, h2 i").count() == 0
 
@@ -71,6 +71,13 @@ def test_ties_are_framed_and_explained(page):
     assert "tied-block-0" in tied
     assert "tied-block" not in plain
     assert "Ties in the encoder" in page.locator("#layer-1 .warnings").inner_text()
+
+
+def test_depth_and_intervals_are_shown(page, report):
+    name, *_, turn = page.locator("#depth tbody tr").last.locator("td").all_inner_texts()
+    assert (name, turn) == ("2. plain", f"{np.degrees(report.depth.depth.rotation[0]):.0f}°")
+    low, high = report.layers[1].intervals.sigma[:, 0]
+    assert page.locator("#layer-2 .interval").first.inner_text() == f"{low:.3f} to {high:.3f}"
 
 
 def test_it_fits_a_phone(page):

@@ -7,6 +7,7 @@ import rjax
 from rjax.stats import cross_validate, intervals
 from rjax.stats.splits import fold_parts
 from tests import systems
+from tests.pictures import assert_drawn
 
 LINEAR = {"kernel": rjax.Linear(), "ridge": 0}
 SIGMA, TAU = np.array([0.8, 0.5]), np.array([0.7, 0.4])
@@ -38,6 +39,7 @@ def test_intervals_cover_the_truth_by_group_and_not_without():
     assert np.mean(covered[False]) < 0.7
     needed = found.rows_needed(float(found.sigma[1, 0] - found.sigma[0, 0]) / 4)
     assert_allclose(needed.sigma[0], 4 * 1200, atol=1)
+    assert_drawn(found, (found.R[1] - found.R[0]) / 2)
 
 
 @pytest.mark.parametrize("method", [None, rjax.Nystrom(40)], ids=repr)
@@ -59,6 +61,7 @@ def test_cross_validation_prefers_the_kernel_and_ridge_that_generalise():
     h = x * loud + noise
     found = cross_validate(x * loud, h, h + x[::-1] * 3, **options)
     assert found.best["ridge"] is ridges[1]
+    assert_drawn(found, found.scores)
     squared = cross_validate(
         x * (loud > 1), x**2 * (loud > 1), np.sin(x**2) * (loud > 1), **options
     )
