@@ -21,7 +21,12 @@ def has_bandwidth(kernel: BaseKernel) -> bool:
 
 def widened(kernel: K, factor: ArrayLike) -> K:
     """With every bandwidth multiplied by `factor`."""
-    return _change(kernel, Decaying, lambda part: {"scale": part.scale * factor})
+
+    def widen(part: Any) -> dict[str, Any]:
+        name = "scale" if part.bandwidth is None else "bandwidth"  # once fitted, scale is unused
+        return {name: getattr(part, name) * factor}
+
+    return _change(kernel, Decaying, widen)
 
 
 def on_one_scale(kernels: Sequence[K]) -> list[K]:

@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rjax.kernels.bandwidths import has_bandwidth, widened
-from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
 from rjax.numerics.linalg import matmul
 from rjax.routing.options import Options
@@ -18,7 +17,7 @@ from rjax.solvers.gram_view import GramView
 from rjax.solvers.primal import FeatureRows
 from rjax.solvers.ridge import Relative
 
-_SCALES = (0.25, 0.5, 1.0, 2.0, 4.0)
+_STEPS = (2.5, 1.7, 1.3)  # the bandwidth may move by each factor in turn
 # From what float32 resolves, up to a ridge that amounts to fitting nothing.
 _RIDGES = np.append(np.geomspace(3e-5, 3, 11), 1e3)
 
@@ -37,18 +36,23 @@ class Regression(NamedTuple):
 def regress(options: Options, role: str, rows: Array, targets: Array) -> Regression:
     """The best fit to (N, t) `targets` among multiples of the bandwidth of this role's kernel."""
     kernel = options.kernels[role]
-    scales = _SCALES if has_bandwidth(kernel) else (1.0,)
 
     def whiten(scale: ArrayLike, rho: ArrayLike) -> WhitenedView:
         scale, rho = (jnp.asarray(value, options.dtype) for value in (scale, rho))
-        chosen: BaseKernel = widened(kernel, scale)
+        chosen = widened(kernel, scale)
         return options.using(role, kernel=chosen, ridge=Relative(rho)).whiten(role, rows)
 
-    # At a relative ridge of 1, λ is tr C.
-    views = (whiten(scale, 1.0) for scale in scales)
-    errors = jnp.stack([_errors(v.form, v.weights, v.diagnostics.ridge, targets) for v in views])
-    scale, ridge = jnp.divmod(jnp.argmin(errors), len(_RIDGES))
-    view = whiten(jnp.asarray(scales)[scale], jnp.asarray(_RIDGES)[ridge])
+    def errors_at(scale: ArrayLike) -> Array:
+        view = whiten(scale, 1.0)  # so that λ is tr C
+        return _errors(view.form, view.weights, view.diagnostics.ridge, targets)
+
+    scale, errors = jnp.ones((), options.dtype), errors_at(1.0)
+    for step in _STEPS if has_bandwidth(kernel) else ():
+        scales = jnp.stack([scale, scale / step, scale * step])
+        tried = jnp.stack([errors, *map(errors_at, scales[1:])])
+        best = jnp.argmin(tried.min(1))
+        scale, errors = scales[best], tried[best]
+    view = whiten(scale, jnp.asarray(_RIDGES)[jnp.argmin(errors)])
     return Regression(view, targets, _residuals(view.form, view.weights, targets))
 
 

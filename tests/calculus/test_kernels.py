@@ -131,6 +131,14 @@ def test_bypass_finds_a_skip_and_nothing_in_a_chain(method):
     assert chain.composition_residual > 0.1
 
 
+def test_bypass_narrows_its_bandwidth_for_a_fast_function():
+    x, h, _ = systems.skip(0, N)
+    h = np.float32(np.tanh(h) * [0, 1, 0])
+    found = rjax.bypass(x, h, np.sin(12 * h[:, 1]))
+    assert found.explained > 0.99
+    assert abs(found.share) < 1e-3
+
+
 def test_bypass_of_labels():
     a, b = RNG.integers(3, size=(2, N))
     kernels = rjax.Delta(), rjax.Delta(classes=3), rjax.Delta(classes=3)
