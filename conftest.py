@@ -1,5 +1,6 @@
 """Options and fixtures for the tests and the doctests."""
 
+import gc
 import os
 from importlib.metadata import version
 
@@ -23,6 +24,9 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and slow other workers
     if config.getoption("--quick-compile"):
+        # Tracing makes millions of small objects, and lowering records a traceback for each step.
+        gc.set_threshold(200_000, 20, 100)
+        os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
         flags = "--xla_backend_optimization_level=0"
         if version("jaxlib").startswith("0.10."):
             flags += " --xla_cpu_use_fusion_emitters=false"
