@@ -15,7 +15,7 @@ from benchmarks.timing import describe_machine
 from rjax import calculus, models, stats
 from tests import systems
 
-DATA_SETS, FOR_COVERAGE = 200, 1000
+DATA_SETS, FOR_COVERAGE = 200, 500
 SIGMA, TAU = np.array([0.9, 0.7, 0.45]), np.array([0.8, 0.5])
 R = np.array([[0.6, 0.3], [-0.3, 0.4], [0.2, -0.1]])
 CHAIN = {"sigma": SIGMA, "tau": TAU, "principal_angles": np.arccos(np.linalg.svd(R)[1]), "R": R}
@@ -38,6 +38,13 @@ def dependent_chain(seed: int, length: int) -> Views:
     for step in range(1, length):
         views[:, step] = 0.8 * views[:, step - 1] + 0.6 * views[:, step]
     return tuple(np.split(views.reshape(2000, 10), [3, 8], axis=1))
+
+
+def few_groups(seed: int, groups: np.ndarray) -> Views:
+    """Rows of the same population, correlated at 0.9 within each group."""
+    shared = systems.sampled_chain(SIGMA, R, TAU, int(groups.max()) + 1, (seed, 1))
+    own = systems.sampled_chain(SIGMA, R, TAU, len(groups), seed)
+    return tuple(0.9**0.5 * a[groups] + 0.1**0.5 * b for a, b in zip(shared, own, strict=True))
 
 
 def gaussian_pair(seed: int, rows: int) -> Views:
@@ -63,6 +70,7 @@ def gaussian_strengths() -> np.ndarray:
 def intervals() -> None:
     rbf = {"kernel": rjax.RBF(BANDWIDTH), "ridge": RIDGE, "k": 2}
     pair, groups = {"sigma": gaussian_strengths()}, np.arange(2000) // 20
+    even, uneven = np.arange(300) // 10, np.repeat(np.arange(43), [60] * 3 + [3] * 40)
     cases: list[tuple[str, Callable[[int], Views], dict, dict, dict]] = [
         (
             "linear, 500 rows",
@@ -81,6 +89,14 @@ def intervals() -> None:
         ),
         ("the same, groups ignored", lambda s: dependent_chain(s, 20), LINEAR, {}, CHAIN),
         ("one series", lambda s: dependent_chain(s, 2000), LINEAR, {"shifts": True}, CHAIN),
+        ("30 groups", lambda s: few_groups(s, even), LINEAR, {"groups": even}, CHAIN),
+        (
+            "3 long groups, 40 short",
+            lambda s: few_groups(s, uneven),
+            LINEAR,
+            {"groups": uneven},
+            CHAIN,
+        ),
         ("RBF, exact, 400 rows", lambda s: gaussian_pair(s, 400), rbf, {}, pair),
         (
             "RBF, Nystrom(32), 5,000 rows",
@@ -143,7 +159,10 @@ def bypass() -> None:
 
 
 def ablate_frequencies(seed: int, embedding: int, rate: float, decay: float) -> np.ndarray:
-    """For each key frequency, the share of its logit power that each kind of ablation leaves."""
+    """For each key frequency, the share of its logit power that each kind of ablation leaves.
+
+    The last column is its share of the logits' variance.
+    """
     p = 31
     task = rjax.ModularAddition(p, train_share=0.6, seed=seed)
     run = task.train(
@@ -155,7 +174,8 @@ def ablate_frequencies(seed: int, embedding: int, rate: float, decay: float) -> 
     )
     hidden, logits = task.capture(run.model, ["hidden.0", "logits"]).values()
     logits = logits - logits.mean(1, keepdims=True)
-    frequencies = stats.cosine_fit(logits).key_frequencies()
+    cosines = stats.cosine_fit(logits)
+    frequencies = cosines.key_frequencies()
     kernels = rjax.Delta(), rjax.Linear(), rjax.Linear()
     routing = rjax.route(task.pairs, hidden, logits, k=(8, 2 * len(frequencies)), kernel=kernels)
     angles = 2 * np.pi * frequencies[:, None] * task.sums / p
@@ -179,7 +199,7 @@ def ablate_frequencies(seed: int, embedding: int, rate: float, decay: float) -> 
         )
         powers = first.modes, second.modes, first.isotropic.mean(0), first.whitened.mean(0)
         left.append([each[place] / first.intact[place] for each in powers])
-    return np.array(left)
+    return np.column_stack([left, cosines.shares[frequencies - 1]])
 
 
 def ablation() -> None:
@@ -187,12 +207,13 @@ def ablation() -> None:
     for network in ((32, 1e-2, 1.0), (16, 3e-2, 0.5)):
         left = np.vstack([ablate_frequencies(seed, *network) for seed in range(8)])
         print(f"Embedding, rate, decay {network}: the logit power left of {len(left)} frequencies")
-        for kind, shares in zip(kinds, left.T, strict=True):
+        for kind, shares in zip(kinds, left.T[:-1], strict=True):
             print(
                 f"  {kind}: {shares.min():.3f} to {shares.max():.3f}, median "
                 f"{np.median(shares):.3f}, {np.sum(shares <= 0.1)} at or under 0.1",
                 flush=True,
             )
+        print(f"  shares of the logits where mixtures miss: {left[left[:, 1] > 0.1, -1].round(3)}")
 
 
 def main() -> None:

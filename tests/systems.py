@@ -102,4 +102,4 @@ def sampled_chain(sigma, routing, tau, n, seed):
     """Independent rows from the population whose routing is the one given."""
     k1, k2 = routing.shape
     noise = np.random.default_rng(seed).normal(size=(n, 2 * (k1 + k2)))
-    return tuple(map(np.float32, _chain(sigma, routing, tau, noise)))
+    return tuple(view.astype(np.float32) for view in _chain(sigma, routing, tau, noise))

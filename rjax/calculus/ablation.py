@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.calculus.directions import numeric_rows
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.arguments import as_array, checked_key
 from rjax.numerics.checks import Valid, require, require_all, require_count, require_finite
 from rjax.numerics.control import nan_unless
@@ -19,7 +19,7 @@ from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.whitening import whitening
-from rjax.routing.covariates import covariate_basis
+from rjax.routing.covariates import covariate_basis, regress_out
 from rjax.routing.fitted_rows import any_scores
 from rjax.routing.results import Routing
 from rjax.stats.regression import centre
@@ -71,7 +71,7 @@ def ablate(
         model: Maps all those rows, (N, d), to their outputs, (N, ...). It must be traceable.
         encoder, decoder: The modes wⱼ and w̃ₖ to use, counted from 0. Or a (k, m) matrix of
             floats, whose columns mix them: nearly tied modes seldom hold one feature each.
-        keep: Keep only their part of H, and its mean.
+        keep: Keep only their part of H, and its mean or what the covariates explain.
         measure: Maps the outputs to numbers. None is the share of the intact outputs' variance
             that is still reproduced.
         draws: The number of random controls of each kind.
@@ -86,9 +86,13 @@ def ablate(
     run = on_fitted_scale(model, origin, len(rows))
     intact = run(rows)
     valid = require(jnp.isfinite(intact).all(), "model gives NaN or infinity on h")
-    measure = _reproduced(intact, shares) if measure is None else measure
-    centred, basis, white = _prepare(rows, modes, shares, routing.h.relative_ridge)
-    used = basis.any(0)  # a control has only as many directions as the modes really span
+    if measure is None:
+        valid &= require((intact != intact[0]).any(), "model gives the same output for every row")
+        measure = _reproduced(intact, shares)
+    centred, basis, white = _prepare(
+        rows, modes, routing.provenance.covariates, shares, routing.h.relative_ridge
+    )
+    spanned = basis.any(0).sum()  # a control has only as many directions as the modes really span
 
     def change(part: Array) -> tuple[Array, Array]:
         removed = centred - part if keep else part
@@ -99,11 +103,12 @@ def ablate(
         return matmul(basis, matmul(basis.T * shares, centred))
 
     def random(key: Array) -> Array:
-        return jax.random.normal(key, (rows.shape[1], len(used)), rows.dtype) * used
+        vectors = jax.random.normal(key, (rows.shape[1], modes.shape[1]), rows.dtype)
+        vectors = factorize.orthonormalize(vectors)
+        return vectors * (jnp.arange(vectors.shape[1]) < spanned)
 
     def controls(keys: Array) -> list[tuple[Any, Array]]:
         vectors = random(keys[0])
-        vectors = matmul(vectors, whitening(matmul(vectors.T, vectors)).matrix)
         parts = (
             matmul(matmul(centred, vectors), vectors.T),
             explained_by(covariate_basis(matmul(white, random(keys[1])), shares)),
@@ -157,8 +162,10 @@ def _reproduced(intact: Array, shares: Array) -> Callable[[Array], Array]:
 
 
 @jax.jit
-def _prepare(rows: Array, modes: Array, shares: Array, rho: Array) -> tuple[Array, Array, Array]:
-    centred = centre(rows, shares)
+def _prepare(
+    rows: Array, modes: Array, covariates: Array | None, shares: Array, rho: Array
+) -> tuple[Array, Array, Array]:
+    centred = regress_out(centre(rows, shares), covariates, shares)
     covariance = matmul(centred.T * shares, centred)
     whitener = whitening(covariance, rho * jnp.trace(covariance)).matrix
     return centred, covariate_basis(modes, shares), matmul(centred, whitener)

@@ -1,5 +1,6 @@
 """Does Y bypass H? The share of Y that X explains once H has been used."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -10,8 +11,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from rjax.calculus.composition import composition_residual
-from rjax.kernels.fitted import FittedKernel, without_origin
+from rjax.kernels.dot import Linear
+from rjax.kernels.fitted import FittedKernel
 from rjax.kernels.joint import Joint
+from rjax.kernels.rescaled import Affine, Standardized
 from rjax.numerics import linalg
 from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import evaluate_now, require
@@ -19,6 +22,7 @@ from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
+from rjax.routing.grams import fit_kernel
 from rjax.routing.methods import Fourier, Method, Nystrom
 from rjax.routing.options import Options, options_for
 from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
@@ -26,9 +30,11 @@ from rjax.routing.route import DEFAULT_KERNEL
 from rjax.stats.correlation import standard_error
 from rjax.stats.leave_one_out import regress
 from rjax.stats.regression import centre
-from rjax.stats.splits import Part, fold_parts, independent_units
+from rjax.stats.splits import Part, fold_parts, independent_units, take
 
-_MOST_FEATURES = 4096
+_MOST_FEATURES, _FEWEST_UNITS = 4096, 4
+# A loud column of H would hide the others from the first regression, and fake a bypass.
+_KERNELS = (Standardized(DEFAULT_KERNEL), Standardized(DEFAULT_KERNEL), DEFAULT_KERNEL)
 
 
 @pytree
@@ -59,7 +65,7 @@ def bypass(
     *,
     groups: Any = None,
     shifts: bool = False,
-    kernel: KernelOption = DEFAULT_KERNEL,
+    kernel: KernelOption = _KERNELS,
     ridge: RidgeOption = None,
     method: Method | None = None,
     weights: ArrayLike | None = None,
@@ -68,8 +74,8 @@ def bypass(
     """Regress Y on H, then what is left on X and H. Each half of the rows scores the other.
 
     The regressions choose their own ridges and bandwidths, so `ridge` serves only the composition
-    residual. Y is its columns, or its kernel's features if those are finite, as one-hot labels
-    are. Other options are those of `validate`.
+    residual. Y is its columns, rescaled if its kernel is, or its kernel's features if those are
+    finite, as one-hot labels are. Other options are those of `validate`.
 
     If H determines X, a skip connection looks like a path through H; `calculus.push` can tell.
     """
@@ -85,20 +91,38 @@ def bypass(
             for role, rows in (("x", inputs), ("h", hidden))
         ]
     )
-    joint = Joint(kernels["x"].kernel, kernels["h"].kernel, inputs.shape[1])
+    on_x, on_h = (
+        _regressor(options, role, kernels[role], rows)
+        for role, rows in (("x", inputs), ("h", hidden))
+    )
+    joint = Joint(on_x.kernel, on_h.kernel, inputs.shape[1])
     regressors = options.but(
-        kernels=options.kernels | {"h": without_origin(kernels["h"]), "x": joint},
+        kernels=options.kernels | {"h": on_h, "x": joint},
         method=Nystrom(method.m) if isinstance(method, Fourier) else method,
     )
 
     shares, units = whitened["h"].weights, independent_units(groups, shifts, len(targets))
+    if (count := int(units.max()) + 1) < _FEWEST_UNITS:
+        raise ValueError(f"bypass needs {_FEWEST_UNITS} independent rows or groups, not {count}")
+    dependent = None if groups is None and not shifts else jnp.asarray(units)
     residuals = jnp.zeros((2, *targets.shape), options.dtype)
     flags = [view.diagnostics.resolved for view in whitened.values()]
     for fitted, tested in fold_parts(checked_key(key), units, 2, shifts, shares):
-        left, resolved = _held_out_residuals(regressors, hidden, joined, targets, fitted, tested)
+        left, resolved = _held_out_residuals(
+            regressors, hidden, joined, targets, dependent, fitted, tested
+        )
         residuals = residuals.at[:, tested.rows].add(left * (tested.weights > 0)[:, None])
         flags.append(resolved)
     return _summarize(residuals, targets, shares, units, [v.z for v in whitened.values()], flags)
+
+
+def _regressor(options: Options, role: str, kernel: FittedKernel, rows: Array) -> FittedKernel:
+    """For rows measured from the origin. Z-scoring keeps a linear model, and resolves it better."""
+    if isinstance(options.kernels[role], Linear):
+        return fit_kernel(
+            rows.astype(options.dtype), kernel=Standardized(Linear()), weights=options.weights
+        )
+    return dataclasses.replace(kernel, origin=None)
 
 
 def _targets(kernel: FittedKernel, rows: Array, dtype: np.dtype) -> Array:
@@ -109,7 +133,11 @@ def _targets(kernel: FittedKernel, rows: Array, dtype: np.dtype) -> Array:
         raise ValueError(
             f"y holds labels, so its kernel must be Delta(classes), with at most {_MOST_FEATURES:,}"
         )
-    return rows.astype(dtype)
+    return (
+        kernel.kernel.apply(rows, dtype)
+        if isinstance(kernel.kernel, Affine)
+        else rows.astype(dtype)
+    )
 
 
 def _as_floats(name: str, rows: Array, kernel: FittedKernel, dtype: np.dtype) -> Array:
@@ -121,15 +149,25 @@ def _as_floats(name: str, rows: Array, kernel: FittedKernel, dtype: np.dtype) ->
 
 
 def _held_out_residuals(
-    options: Options, hidden: Array, joined: Array, targets: Array, fitted: Part, tested: Part
+    options: Options,
+    hidden: Array,
+    joined: Array,
+    targets: Array,
+    units: Array | None,
+    fitted: Part,
+    tested: Part,
 ) -> tuple[Array, Array]:
-    options = options.but(weights=fitted.weights)
-    first = regress(options, "h", hidden[fitted.rows], targets[fitted.rows])
-    # In-sample residuals would have lost part of what X explains to overfitting.
-    second = regress(options, "x", joined[fitted.rows], first.residuals)
+    options, units = options.but(weights=fitted.weights), take(units, fitted.rows)
+    first = regress(options, "h", hidden[fitted.rows], targets[fitted.rows], units)
     left = targets[tested.rows] - first(hidden[tested.rows])
-    resolved = first.view.diagnostics.resolved & second.view.diagnostics.resolved
-    return jnp.stack([left, left - second(joined[tested.rows])]), resolved
+    # Any second fit mends some of the first's faults, so one on H alone is the baseline. Both take
+    # residuals of rows left out: in-sample ones have lost part of what X explains to overfitting.
+    again = options.using("x", kernel=options.kernels["h"], ridge=None)
+    baseline = regress(again, "x", hidden[fitted.rows], first.residuals, units)
+    joint = regress(options, "x", joined[fitted.rows], first.residuals, units)
+    residuals = left - baseline(hidden[tested.rows]), left - joint(joined[tested.rows])
+    flags = [fit.view.diagnostics.resolved for fit in (first, baseline, joint)]
+    return jnp.stack(residuals), jnp.stack(flags).all()
 
 
 @jax.jit

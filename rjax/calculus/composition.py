@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
 from rjax.numerics.checks import require_count
+from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
@@ -91,4 +92,5 @@ def _compose(
     through_y = matmul(y, matmul(y.T, z))
     modes = factor(matmul(through_y.T, h), matmul(reference, z), floor, count)
     matrix = matmul(w.T, matmul(through_y, modes.left)) * linalg.safe_reciprocal(modes.values)
-    return matrix, modes.values, composition_residual(x, y, z), composition_residual(h, y, z)
+    residuals = composition_residual(x, y, z), composition_residual(h, y, z)
+    return nan_unless(jnp.isfinite(w).all(), (matrix, modes.values, *residuals))

@@ -12,14 +12,14 @@ from jaxtyping import Float
 from rjax.calculus.attribution import attribution
 from rjax.calculus.directions import numeric_rows
 from rjax.kernels.dot import Linear
-from rjax.kernels.rows import checked_rows
+from rjax.kernels.rows import as_view, checked_rows, find_origin
 from rjax.numerics import linalg
 from rjax.numerics.checks import require_count
 from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
-from rjax.routing.covariates import covariate_basis
+from rjax.routing.covariates import covariate_basis, unexplained
 from rjax.routing.fitted_rows import Centred, any_scores
 from rjax.routing.results import Routing, Scores
 from rjax.stats.blocks import BlockMass, mass_in_blocks
@@ -95,8 +95,12 @@ def feature_profiles(
         features = _columns("activations", activations, len(shares), shares.dtype)
     else:
         rows = numeric_rows(routing, h)
-        features = matmul(rows, _columns("directions", directions, rows.shape[1], rows.dtype))
-    return _profiles(features, scores, routing.sigma, routing.tau, shares)
+        features = matmul(
+            rows, _columns("directions", directions, rows.shape[1], rows.dtype, shift=False)
+        )
+    return _profiles(
+        features, scores, routing.sigma, routing.tau, routing.provenance.covariates, shares
+    )
 
 
 def block_mass(
@@ -114,33 +118,39 @@ def block_mass(
     Only a block's span matters. Modes are projected, not labelled, so ties and mixing do no harm.
     """
     scores, shares = any_scores(routing, weights, x=x, y=y)
-    bases = [_basis(*given, shares) for given in (("inputs", inputs), ("outputs", outputs))]
+    covariates = routing.provenance.covariates
+    bases = [
+        _basis(*given, covariates, shares) for given in (("inputs", inputs), ("outputs", outputs))
+    ]
     return mass_in_blocks(scores, attribution(routing).paths, *bases, shares)
 
 
-def _columns(name: str, data: ArrayLike | None, rows: int, dtype: np.dtype) -> Array:
-    columns, valid = checked_rows(name, data, Linear())
+def _columns(
+    name: str, data: ArrayLike | None, rows: int, dtype: np.dtype, *, shift: bool = True
+) -> Array:
+    """With `shift`, an offset that would swamp a column in `dtype` is taken off first."""
+    origin = find_origin(as_view(name, data), Linear(), dtype) if shift else None
+    columns, valid = checked_rows(name, data, Linear(), origin)
     if len(columns) != rows:
         raise ValueError(f"{name} must have {rows} rows, not {len(columns)}")
     return nan_unless(valid, columns.astype(dtype))
 
 
-def _basis(name: str, blocks: Sequence[ArrayLike], shares: Array) -> Array:
+def _basis(
+    name: str, blocks: Sequence[ArrayLike], covariates: Array | None, shares: Array
+) -> Array:
     if not isinstance(blocks, tuple | list) or not blocks:
         raise ValueError(f"{name} must be a list of one or more blocks, each (N, m) or (N,)")
     parts = [_columns(f"{name}[{i}]", b, len(shares), shares.dtype) for i, b in enumerate(blocks)]
     width = max(part.shape[1] for part in parts)
     padded = jnp.stack([jnp.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in parts])
-    return _orthonormal(padded, shares)
+    return _orthonormal(padded, covariates, shares)
 
 
 @jax.jit
-def _orthonormal(blocks: Array, shares: Array) -> Array:
+def _orthonormal(blocks: Array, covariates: Array | None, shares: Array) -> Array:
     def basis(block: Array) -> Array:
-        # Beside the block's largest column, one of rounding alone, as sin πn is, must count as 0.
-        sizes = jnp.abs(block).max(0)
-        block = block * (sizes > 64 * linalg.epsilon(block.dtype) * sizes.max())
-        return covariate_basis(standardize(block, shares), shares)
+        return covariate_basis(unexplained(standardize(block, shares), covariates, shares), shares)
 
     return lax.map(basis, blocks).swapaxes(0, 1)
 
@@ -159,9 +169,14 @@ def _top_rows(scores: Centred, shares: Array, count: int) -> TopRows:
 
 @jax.jit
 def _profiles(
-    features: Array, scores: Centred, sigma: Array, tau: Array, shares: Array
+    features: Array,
+    scores: Centred,
+    sigma: Array,
+    tau: Array,
+    covariates: Array | None,
+    shares: Array,
 ) -> FeatureProfiles:
-    weighted = standardize(features, shares).T * shares
+    weighted = unexplained(standardize(features, shares), covariates, shares).T * shares
     encoder, decoder = (matmul(weighted, modes) for modes in (scores.w, scores.w_tilde))
     reach = (jnp.sum(part**2, 1) for part in (encoder * sigma, decoder * tau))
     return FeatureProfiles(encoder, decoder, *map(linalg.safe_sqrt, reach))

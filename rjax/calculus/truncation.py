@@ -30,7 +30,7 @@ class Truncation:
     """Norms are of C̃_XH C̃_HY, with every mode counted, and not only those that were computed.
 
     Attributes:
-        encoder, decoder: The modes to keep, chosen together, in rising order.
+        encoder, decoder: The modes to keep, chosen together, in rising order; −1 for bad input.
         error: The Frobenius norm of what they leave out.
         top_error: The same for keeping the strongest modes of each side.
         top_bound: σ_{k₁+1} τ₁ + σ₁ τ_{k₂+1}, which bounds that truncation in the operator norm.
@@ -101,7 +101,9 @@ def _truncate(
         linalg.safe_sqrt(beyond),
         paths,
     )
-    return Truncation(rows, columns, *nan_unless(jnp.isfinite(scores).all(), norms), exhaustive)
+    valid = jnp.isfinite(scores).all()
+    rows, columns = (jnp.where(valid, modes, -1) for modes in (rows, columns))
+    return Truncation(rows, columns, *nan_unless(valid, norms), exhaustive)
 
 
 def best_block(mass: Array, kept: tuple[int, int]) -> tuple[Array, Array, bool]:

@@ -49,7 +49,8 @@ def show(report: Report, out: Path) -> None:
         console.print(_table(layer))
         _warn(console, layer.warnings)
     if report.depth is not None:
-        turns = ", ".join(f"{angle:.0f}" for angle in np.degrees(report.depth.depth.rotation))
+        angles = np.degrees(report.depth.depth.rotation)
+        turns = ", ".join("n/a" if np.isnan(angle) else f"{angle:.0f}" for angle in angles)
         console.print(f"Rotation of R from layer to layer, in degrees: {turns}", soft_wrap=True)
     _name_files(console, report, out)
 

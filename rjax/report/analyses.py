@@ -1,19 +1,19 @@
 """Pictures of what follows from one routing."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.figure import FigureBase
 from matplotlib.patches import Rectangle
 
 from rjax.calculus import Ablation, Attribution, BlockMass, NonlinearGain, Push, Truncation
-from rjax.report.marks import GREY, INK, STRONG, bars, finish, heat_map, whole_ticks
+from rjax.report.marks import GREY, INK, MODE_AXES, STRONG, bars, finish, heat_map, whole_ticks
 from rjax.stats import Intervals, Selection
-
-_MODES = {"xlabel": "decoder mode", "ylabel": "encoder mode"}
 
 
 def draw_attribution(figure: FigureBase, found: Attribution) -> None:
     paths, encoder, decoder = figure.subplots(1, 3)
-    heat_map(paths, found.paths, "σRτ", limit=None, **_MODES)
+    heat_map(paths, found.paths, "σRτ", limit=None, **MODE_AXES)
     bars(encoder, {"": found.encoder}, xlabel="encoder mode", ylabel="share of (σRτ)²")
     bars(decoder, {"": found.decoder}, xlabel="decoder mode", ylabel="share of (σRτ)²")
 
@@ -21,7 +21,7 @@ def draw_attribution(figure: FigureBase, found: Attribution) -> None:
 def draw_truncation(figure: FigureBase, found: Truncation) -> None:
     axes = figure.add_subplot()
     title = f"Error {found.error:.3f}; the top modes leave {found.top_error:.3f}"
-    heat_map(axes, found.paths, "σRτ", limit=None, title=title, **_MODES)
+    heat_map(axes, found.paths, "σRτ", limit=None, title=title, **MODE_AXES)
     for row in found.encoder:
         for column in found.decoder:
             corner = float(column) + 0.5, float(row) + 0.5
@@ -35,7 +35,7 @@ def draw_gain(figure: FigureBase, found: NonlinearGain) -> None:
 
 
 def draw_block_mass(figure: FigureBase, found: BlockMass) -> None:
-    text = {"xlabel": "output block", "ylabel": "input block"}
+    text: dict[str, Any] = {"xlabel": "output block", "ylabel": "input block"}
     heat_map(
         figure.add_subplot(), found.shares, "share of (σRτ)²", limit=None, signed=False, **text
     )
@@ -69,9 +69,9 @@ def draw_intervals(figure: FigureBase, found: Intervals) -> None:
         axes.set(xlim=(0.4, len(low) + 0.6), ylim=(0, None))
         finish(axes, xlabel="mode", ylabel=label, title=f"{found.level:.0%} intervals")
         axes.xaxis.set_major_locator(whole_ticks())
-    heat_map(routing, (found.R[1] - found.R[0]) / 2, "half-width of R", signed=False, **_MODES)
+    heat_map(routing, (found.R[1] - found.R[0]) / 2, "half-width of R", signed=False, **MODE_AXES)
 
 
 def draw_selection(figure: FigureBase, found: Selection) -> None:
-    label, text = "mean held-out correlation", {"xlabel": "ridge", "ylabel": "kernel"}
-    heat_map(figure.add_subplot(), found.scores, label, limit=None, signed=False, **text)
+    axes, label = figure.add_subplot(), "mean held-out correlation"
+    heat_map(axes, found.scores, label, limit=None, signed=False, xlabel="ridge", ylabel="kernel")

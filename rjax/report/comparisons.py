@@ -1,12 +1,12 @@
 """Pictures of two or more systems."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.figure import FigureBase
 
 from rjax.calculus import AlgorithmComparison, Comparison, Translation
-from rjax.report.marks import POSITIVE, bars, heat_map
-
-_MODES = {"xlabel": "decoder mode", "ylabel": "encoder mode"}
+from rjax.report.marks import MODE_AXES, POSITIVE, bars, heat_map
 
 
 def draw_spectra(figure: FigureBase, found: Comparison) -> None:
@@ -24,7 +24,7 @@ def draw_overlaps(figure: FigureBase, found: Comparison) -> None:
 def draw_routings(figure: FigureBase, found: Comparison) -> None:
     sides = ("A", found.R[0]), ("B, aligned to the modes of A", found.aligned_R)
     for axes, (title, values) in zip(figure.subplots(1, 2), sides, strict=True):
-        heat_map(axes, values, "R", title=title, **_MODES)
+        heat_map(axes, values, "R", title=title, **MODE_AXES)
 
 
 def draw_comparison(figure: FigureBase, found: Comparison) -> None:
@@ -45,13 +45,17 @@ def draw_translation(figure: FigureBase, found: Translation) -> None:
     gaps, stitched, native = figure.subplots(1, 3)
     sources = {"X": found.from_input, "H": found.from_hidden, "T(H)": found.from_translated}
     bars(gaps, sources, title="With the target's output", ylabel="held-out correlation")
-    heat_map(stitched, found.R, "R", title="Stitched", **_MODES)
-    heat_map(native, found.native_R, "R", title="The target, to itself", **_MODES)
+    heat_map(stitched, found.R, "R", title="Stitched", **MODE_AXES)
+    heat_map(native, found.native_R, "R", title="The target, to itself", **MODE_AXES)
 
 
 def draw_algorithms(figure: FigureBase, found: AlgorithmComparison) -> None:
     axes = figure.add_subplot()
-    text = {"xlabel": "step of B", "ylabel": "step of A", "title": f"Distance {found.distance:.3f}"}
+    text: dict[str, Any] = {
+        "xlabel": "step of B",
+        "ylabel": "step of A",
+        "title": f"Distance {found.distance:.3f}",
+    }
     heat_map(axes, found.costs, "cost", limit=None, signed=False, written=False, **text)
     rows, columns = np.nonzero(np.asarray(found.path))
     axes.plot(columns + 1, rows + 1, "o-", color=POSITIVE, markersize=4)

@@ -10,7 +10,16 @@ from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
-from rjax.report.marks import GREY, INK, NEGATIVE, POSITIVE, STRONG, heat_map, whole_ticks
+from rjax.report.marks import (
+    GREY,
+    INK,
+    MODE_AXES,
+    NEGATIVE,
+    POSITIVE,
+    STRONG,
+    heat_map,
+    whole_ticks,
+)
 from rjax.routing.results import Summary
 from rjax.stats import Intervals
 from rjax.stats.evaluate import Evaluation
@@ -90,7 +99,7 @@ def draw_matrix(axes: Axes, routing: Summary, ends: Intervals | None = None) -> 
     """
     matrix = np.asarray(routing.R)
     rows, columns = matrix.shape
-    heat_map(axes, matrix, "R", xlabel="decoder mode", ylabel="encoder mode")
+    heat_map(axes, matrix, "R", **MODE_AXES)
     if ends is not None:
         unsure = np.ma.masked_equal((ends.R[0] * ends.R[1] <= 0) & (matrix != 0), False)
         edges = np.arange(columns + 1) + 0.5, np.arange(rows + 1) + 0.5

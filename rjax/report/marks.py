@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 POSITIVE, NEGATIVE, STRONG, GREY, INK = "#b2182b", "#2166ac", "#1b6b5f", "#b8bcc2", "#22262b"
 SERIES = STRONG, "#d08a00", NEGATIVE, GREY
+MODE_AXES: dict[str, Any] = {"xlabel": "decoder mode", "ylabel": "encoder mode"}
 _MOST_WRITTEN = 12
 
 

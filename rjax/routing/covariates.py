@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from rjax.kernels import rows as kernel_rows
 from rjax.kernels.dot import Linear
+from rjax.numerics import linalg
 from rjax.numerics.checks import Valid
 from rjax.numerics.control import is_traced
 from rjax.numerics.linalg import matmul
@@ -53,6 +54,16 @@ def regress_out(scores: Any, columns: Array | None, weights: Array) -> Any:
         return scores
     basis = covariate_basis(columns, weights)
     return jax.tree.map(lambda part: part - matmul(basis, matmul(basis.T * weights, part)), scores)
+
+
+def unexplained(zscores: Array, columns: Array | None, weights: Array) -> Array:
+    """Z-scores of what the covariates leave of these; 0 where that is only rounding."""
+    if columns is None:
+        return zscores
+    left = regress_out(zscores, columns, weights)
+    variances = matmul(weights, left**2)
+    alive = variances > 16 * linalg.epsilon(left.dtype)
+    return left * jnp.where(alive, lax.rsqrt(jnp.where(alive, variances, 1)), 0)
 
 
 def _indicators(name: str, labels: Array | np.ndarray) -> np.ndarray:

@@ -43,8 +43,7 @@ def require_fitted(routing: Routing, h: ArrayLike) -> Valid:
     before = routing.provenance
     if (count := len(as_view("h", h))) != before.rows:
         raise ValueError(f"h must be the {before.rows} fitted rows, not {count} rows")
-    rows, valid = routing.kernels["h"].accept("h", h)
-    same = evaluate_now(_is_fitted, (rows, before.weights, before.fingerprint))
+    same, valid = _is_fitted_h(routing, h)
     return valid & require(same, "h is not the rows that the routing was fitted on, in their order")
 
 
@@ -69,11 +68,18 @@ def fitted_scores(
 def any_scores(
     routing: Routing, weights: ArrayLike | None, **given: ArrayLike
 ) -> tuple[Centred, Array]:
-    """As `fitted_scores`, for any rows. With covariates, only the fitted rows' are known."""
+    """As `fitted_scores`, for any rows.
+
+    The fitted rows keep their weights. With covariates, only those rows will do.
+    """
     views = aligned_views(given)
     rows, dtype = len(next(iter(views.values()))), checked_routing(routing).sigma.dtype
     before = routing.provenance
     weights, valid = checked_weights(weights, rows, dtype)
+    if weights is None and before.weights is not None and rows == before.rows:
+        if "h" not in views:
+            raise ValueError("routing was fitted with weights; pass those of these rows, or ones")
+        weights = jnp.where(_is_fitted_h(routing, views["h"])[0], before.weights, 1)
     if before.covariates is not None:
         if rows != before.rows:
             raise ValueError(
@@ -82,6 +88,12 @@ def any_scores(
         valid &= "h" not in views or require_fitted(routing, views["h"])
     shares = row_shares(weights, rows, dtype)
     return nan_unless(valid, _centred(routing.scores(**views), before.covariates, shares)), shares
+
+
+def _is_fitted_h(routing: Routing, h: ArrayLike) -> tuple[Array, Valid]:
+    rows, valid = routing.kernels["h"].accept("h", h)
+    before = routing.provenance
+    return evaluate_now(_is_fitted, (rows, before.weights, before.fingerprint)), valid
 
 
 @jax.jit

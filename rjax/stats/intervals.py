@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from rjax.kernels.fitted import without_origin
 from rjax.numerics import linalg
@@ -53,13 +53,13 @@ class Intervals(Entries):
     Attributes:
         draws: The refits on halves, with R aligned to the routing's own modes.
         converged: The routing and every refit converged.
-        level, rows: The intended coverage, and the number of rows that were fitted.
+        rows, level: The number of fitted rows of positive weight, and the intended coverage.
     """
 
     draws: Entries
     converged: Bool[Array, ""]
+    rows: Int[Array, ""]
     level: float = static()
-    rows: int = static()
 
     __repr__ = Entries.__repr__
 
@@ -94,13 +94,14 @@ def intervals(
 
     Args:
         routing: The result of `route` on these rows. Its weights and covariates are used again.
+            Each row is one observation, whatever its weight.
         groups, shifts: How rows depend on each other, as for `evaluate`.
         level: The intended coverage of each interval by itself.
         resamples: The number of refits. None is 32, or 12 beyond 4,096 rows. Fewer give wider
             intervals, not less coverage.
         key: Chooses the halves. None is a fixed key.
     """
-    scores, _ = fitted_scores(routing, x, h, y)
+    scores, shares = fitted_scores(routing, x, h, y)
     rows = routing.provenance.rows
     if not isinstance(level, float) or not 0 < level < 1:
         raise ValueError(f"level must be a static share between 0 and 1, not {level!r}")
@@ -126,10 +127,13 @@ def intervals(
 
     # A half differs from the whole as the whole differs from the truth, in bias and in variance.
     ratio = (count // 2) / (count - count // 2)
-    freedom = 1 / (1 / (resamples - 1) + 1 / (count - 1))
+    effective = lengths.sum() ** 2 / np.sum(lengths**2.0)  # a few long groups count as few
+    freedom = 1 / (1 / (resamples - 1) + 1 / max(effective - 1, 1))
     width = float(stdtrit(freedom, (1 + level) / 2)) * math.sqrt(ratio * (1 + ratio / resamples))
     ends = _ends(routing.summary, draws, ratio, width)
-    result = Intervals(**vars(ends), draws=draws, converged=converged, level=level, rows=rows)
+    result = Intervals(
+        **vars(ends), draws=draws, converged=converged, rows=jnp.count_nonzero(shares), level=level
+    )
     announce(converged, ends.R, lambda: routing.problems() or [_HALF_FAILED])
     return result
 

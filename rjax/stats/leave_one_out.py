@@ -1,4 +1,4 @@
-"""Kernel ridge regression, with its bandwidth and ridge chosen by leaving out each row."""
+"""Kernel ridge regression, with its bandwidth and ridge chosen by leaving rows out."""
 
 from typing import NamedTuple
 
@@ -9,42 +9,54 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rjax.kernels.bandwidths import has_bandwidth, widened
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.linalg import matmul
 from rjax.routing.options import Options
 from rjax.routing.whitened import WhitenedView
 from rjax.solvers.gram_view import GramView
 from rjax.solvers.primal import FeatureRows
 from rjax.solvers.ridge import Relative
+from rjax.stats.regression import centre
 
+_FOLDS = 3
 _STEPS = (2.5, 1.7, 1.3)  # the bandwidth may move by each factor in turn
 # From what float32 resolves, up to a ridge that amounts to fitting nothing.
 _RIDGES = np.append(np.geomspace(3e-5, 3, 11), 1e3)
 
 
 class Regression(NamedTuple):
-    """`residuals` are the targets less their prediction by all the other rows."""
+    """`residuals` are the targets less their prediction by rows that do not depend on them."""
 
     view: WhitenedView
     targets: Array
     residuals: Array
 
     def __call__(self, rows: ArrayLike) -> Array:
-        return matmul(self.view.weights, self.targets) + self.view.predict(self.targets, rows)
+        return _predict(self.view, self.targets, rows)
 
 
-def regress(options: Options, role: str, rows: Array, targets: Array) -> Regression:
-    """The best fit to (N, t) `targets` among multiples of the bandwidth of this role's kernel."""
+def regress(
+    options: Options, role: str, rows: Array, targets: Array, units: Array | None
+) -> Regression:
+    """The best fit to (N, t) `targets` among multiples of the bandwidth of this role's kernel.
+
+    Rows are left out one at a time or, if only whole `units` are independent, a third at a time.
+    """
     kernel = options.kernels[role]
 
-    def whiten(scale: ArrayLike, rho: ArrayLike) -> WhitenedView:
+    folds = None if units is None else _folds(units, options.weights)
+
+    def whiten(scale: ArrayLike, rho: ArrayLike, weights: Array = options.weights) -> WhitenedView:
         scale, rho = (jnp.asarray(value, options.dtype) for value in (scale, rho))
-        chosen = widened(kernel, scale)
-        return options.using(role, kernel=chosen, ridge=Relative(rho)).whiten(role, rows)
+        chosen = options.using(role, kernel=widened(kernel, scale), ridge=Relative(rho))
+        return chosen.but(weights=weights).whiten(role, rows)
 
     def errors_at(scale: ArrayLike) -> Array:
         view = whiten(scale, 1.0)  # so that λ is tr C
-        return _errors(view.form, view.weights, view.diagnostics.ridge, targets)
+        ridges = view.diagnostics.ridge * _RIDGES.astype(options.dtype)
+        if folds is None:
+            return _row_errors(view.form, view.weights, ridges, targets)
+        return _fold_errors(view.features, view.weights, ridges, targets, folds)
 
     scale, errors = jnp.ones((), options.dtype), errors_at(1.0)
     for step in _STEPS if has_bandwidth(kernel) else ():
@@ -52,12 +64,58 @@ def regress(options: Options, role: str, rows: Array, targets: Array) -> Regress
         tried = jnp.stack([errors, *map(errors_at, scales[1:])])
         best = jnp.argmin(tried.min(1))
         scale, errors = scales[best], tried[best]
-    view = whiten(scale, jnp.asarray(_RIDGES)[jnp.argmin(errors)])
-    return Regression(view, targets, _residuals(view.form, view.weights, targets))
+    rho = jnp.asarray(_RIDGES)[jnp.argmin(errors)]
+    view = whiten(scale, rho)
+    if folds is None:
+        return Regression(view, targets, _residuals(view.form, view.weights, targets))
+    residuals = targets
+    for fold in range(_FOLDS):
+        others = whiten(scale, rho, options.weights * (folds != fold))
+        residuals -= (folds == fold)[:, None] * _predict(others, targets, rows)
+    return Regression(view, targets, residuals)
+
+
+def _predict(view: WhitenedView, targets: Array, rows: ArrayLike) -> Array:
+    return matmul(view.weights, targets) + view.predict(targets, rows)
 
 
 @jax.jit
-def _errors(form: GramView | FeatureRows, weights: Array, trace: Array, targets: Array) -> Array:
+def _folds(units: Array, weights: Array) -> Array:
+    """Runs of units, of about equal weight."""
+    codes = jnp.unique(units, return_inverse=True, size=len(units))[1]
+    totals = jax.ops.segment_sum(weights / weights.sum(), codes, len(units))
+    middles = jnp.cumsum(totals) - totals / 2
+    return jnp.minimum(middles * _FOLDS, _FOLDS - 1).astype(jnp.int32)[codes]
+
+
+@jax.jit
+def _fold_errors(
+    features: Array, weights: Array, ridges: Array, targets: Array, folds: Array
+) -> Array:
+    """The mean squared residual at each ridge, from one eigendecomposition for each fold."""
+    features = features * linalg.safe_reciprocal(linalg.safe_sqrt(weights))[:, None]
+
+    def errors(fold: Array) -> Array:
+        seen = weights * (folds != fold)
+        rows, columns = centre(features, seen), centre(targets, seen)
+        weighted = rows.T * (seen / seen.sum())
+        variances, vectors = factorize.eigh(matmul(weighted, rows))
+        rows, projected = matmul(rows, vectors), matmul(vectors.T, matmul(weighted, columns))
+
+        def error(ridge: Array) -> Array:
+            gains = linalg.safe_reciprocal(jnp.maximum(variances, 0) + ridge)
+            left = columns - matmul(rows, gains[:, None] * projected)
+            return matmul(weights - seen, jnp.sum(left**2, 1))
+
+        return lax.map(error, ridges)
+
+    return lax.stop_gradient(lax.map(errors, jnp.arange(_FOLDS)).sum(0))
+
+
+@jax.jit
+def _row_errors(
+    form: GramView | FeatureRows, weights: Array, ridges: Array, targets: Array
+) -> Array:
     """The mean squared leave-one-out residual at each ridge, from one eigendecomposition."""
     features, variances = form.principal_features()
     columns = linalg.safe_sqrt(weights)[:, None] * (targets - matmul(weights, targets))
@@ -68,7 +126,7 @@ def _errors(form: GramView | FeatureRows, weights: Array, trace: Array, targets:
         left = columns - matmul(features, gains[:, None] * projected)
         return jnp.sum(_left_out(left, weights + matmul(features**2, gains)) ** 2)
 
-    return lax.stop_gradient(lax.map(error, trace * _RIDGES.astype(weights.dtype)))
+    return lax.stop_gradient(lax.map(error, ridges))
 
 
 @jax.jit

@@ -22,7 +22,7 @@ from rjax.workflows.route_arrays import Progress
 from rjax.workflows.route_file import require_writable, write_report
 from rjax.workflows.settings import Settings
 
-_SAME_INPUT = 1e-4  # of the inputs' range: what recomputing them may change
+_SAME_INPUT = 1e-4  # of the inputs' spread: what recomputing them may change
 
 
 def compare_files(
@@ -119,7 +119,8 @@ def _require_same_inputs(
         first, second = first.astype(np.float64), second.astype(np.float64)
         rounding = max(float(jnp.finfo(dtype).eps) for dtype in floats) * np.abs(first)
         with np.errstate(invalid="ignore"):  # NaN passes here, and is named later
-            same = ~(np.abs(first - second) > rounding + _SAME_INPUT * np.ptp(first, axis=0))
+            low, high = np.quantile(first, [0.1, 0.9], axis=0)
+            same = ~(np.abs(first - second) > rounding + _SAME_INPUT * (high - low))
     else:
         same = first == second
     if not same.all():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rjax.numerics.arguments import as_numbers, compute_dtype
-from rjax.routing.covariates import checked_covariates
+from rjax.routing.covariates import MOST_CATEGORIES, checked_covariates
 
 POSITION = "position"
 
@@ -25,15 +25,20 @@ def assemble_covariates(
     parts, kinds = [], {}
     for name in names:
         table = _by_row(name, arrays.get(name), row_shape)
-        if table.dtype.kind not in "iubUS":
-            table = np.asarray(as_numbers(name, table), np.float64)
-            # Positions saved as floats are still positions.
-            if np.all(np.abs(table) < 2**53) and np.all(table == table.round()):
-                table = table.astype(np.int64)
+        if table.dtype.kind not in "US":
+            table = _numbers_or_categories(np.asarray(as_numbers(name, table), np.float64))
         columns, _ = checked_covariates(table, len(table), compute_dtype(table), name)
         parts.append(np.asarray(columns))
         kinds[name] = "linear" if table.dtype.kind == "f" else f"{parts[-1].shape[1]} categories"
     return Covariates(np.hstack(parts), kinds) if parts else None
+
+
+def _numbers_or_categories(table: np.ndarray) -> np.ndarray:
+    """Whole numbers are categories, however they were saved, while each has rows enough."""
+    columns = table.reshape(len(table), -1).T
+    few = sum(len(np.unique(c)) for c in columns) <= min(MOST_CATEGORIES, len(table) // 4)
+    whole = np.all(np.abs(table) < 2**53) and np.all(table == table.round())
+    return table.astype(np.int64) if few and whole else table
 
 
 def _by_row(name: str, array: np.ndarray | None, row_shape: tuple[int, ...]) -> np.ndarray:

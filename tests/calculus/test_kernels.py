@@ -139,6 +139,23 @@ def test_bypass_narrows_its_bandwidth_for_a_fast_function():
     assert abs(found.share) < 1e-3
 
 
+@pytest.mark.parametrize("worth", [0, 0.5])
+def test_bypass_of_rows_that_nearly_repeat_within_groups(worth):
+    groups = np.arange(N) // 3
+    distinct = systems.skip(worth, N // 3)
+    x, h, y = (view[groups] for view in distinct)
+    found = rjax.bypass(x + 0.02 * NOISE, h + 0.02 * OTHER, y, groups=groups)
+    assert abs(found.share - rjax.bypass(*distinct).share) < 0.01 + found.error
+
+
+def test_bypass_is_blind_to_the_units_of_h_and_follows_those_asked_of_y():
+    h = np.float32(X * [1000, 1, 0])
+    for kernel in ({}, {"kernel": rjax.Linear()}):
+        assert abs(rjax.bypass(X, h, h[:, 1], **kernel).share) < 0.01
+    found = rjax.bypass(X, h, np.float32(X * [100, 1, 1]), kernel=rjax.Standardized(rjax.RBF()))
+    assert abs(found.share - 1 / 3) < 3 * found.error
+
+
 def test_bypass_of_labels():
     a, b = RNG.integers(3, size=(2, N))
     kernels = rjax.Delta(), rjax.Delta(classes=3), rjax.Delta(classes=3)

@@ -209,7 +209,7 @@ def test_feature_profiles():
 
 
 def test_block_mass():
-    skewed = X[:, :2] @ [[1, 1], [0, 5]] + 3
+    skewed = X[:, :2] @ [[1e6, 1], [0, 5]] + [0, 1e9]
     found = calculus.block_mass(route(), X, Y, [skewed, X[:, 2]], [Y[:, 0], Y[:, 1:]])
     expected = np.add.reduceat(np.add.reduceat(PATHS**2, [0, 2]), [0, 1], axis=1)
     close(found.shares, expected / expected.sum())
@@ -244,6 +244,19 @@ def test_a_push_confirms_a_real_path_and_exposes_a_skip():
     copy = np.float32(np.hstack([X, H[:, 3:]]))
     skipped = calculus.push(route(h=copy, y=X), copy, lambda h: X + 0 * h[:, :3])
     close([np.linalg.norm(skipped.predicted), skipped.mismatch], [3**0.5, 1])
+
+
+def test_the_fitted_rows_keep_their_weights_and_covariates():
+    position, junk = np.arange(N) % 10, np.arange(N) >= 180
+    x, h, y = (np.float32(v + position[:, None] + 99 * junk[:, None] * v) for v in (X, H, Y))
+    routing = rjax.route(x, h, y, k=3, weights=~junk, covariates=position, **LINEAR)
+    assert calculus.top_rows(routing, h=h, count=4).highest.w.max() < 180
+    close(calculus.block_mass(routing, x, y, [x], [y], weights=~junk).shares, 1, 1e-3)
+    features = np.column_stack([routing.scores(h=h).w[:, 0], position])
+    close(calculus.feature_profiles(routing, h, activations=features).encoder[:, 0], [1, 0], 1e-3)
+    close(calculus.ablate(routing, h, jnp.sin, encoder=[0, 1, 2], decoder=[0, 1, 2]).moved, 1, 1e-3)
+    with pytest.raises(ValueError, match="fitted with weights"):
+        calculus.block_mass(routing, x, y, [x], [y])
 
 
 def test_perturbation_bounds_hold_and_use_the_gap_above():

@@ -91,6 +91,12 @@ def test_position_is_regressed_out_however_it_was_saved():
         assert_allclose(found["layers"][0]["held_out"]["encoder"], expected.encoder, atol=1e-6)
 
 
+def test_a_length_with_many_values_enters_linearly():
+    np.savez("a.npz", **ARRAYS, length=np.arange(240).reshape(24, 10))
+    found = document(run(*NAMES, *LINEAR, "--covariates", "length"))
+    assert found["settings"]["covariates"] == {"length": "linear"}
+
+
 def test_text_under_a_delta_kernel_and_untestable_modes():
     np.savez("a.npz", **ARRAYS | {"x": np.arange(240).astype(str).reshape(24, 10)})
     (layer,) = document(
