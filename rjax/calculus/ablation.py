@@ -89,9 +89,8 @@ def ablate(
     if measure is None:
         valid &= require((intact != intact[0]).any(), "model gives the same output for every row")
         measure = _reproduced(intact, shares)
-    centred, basis, white = _prepare(
-        rows, modes, routing.provenance.covariates, shares, routing.h.relative_ridge
-    )
+    covariates, rho = routing.provenance.covariates, routing.h.relative_ridge
+    centred, basis, white = _prepare(rows, modes, covariates, shares, rho)
     spanned = basis.any(0).sum()  # a control has only as many directions as the modes really span
 
     def change(part: Array) -> tuple[Array, Array]:

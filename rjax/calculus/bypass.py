@@ -85,16 +85,11 @@ def bypass(
     kernels = {role: view.kernel for role, view in whitened.items()}
     inputs, hidden, outputs = (kernels[role].accept(role, views[role])[0] for role in "xhy")
     targets = _targets(kernels["y"], outputs, options.dtype)
+    given = {"x": inputs, "h": hidden}
     joined = jnp.hstack(
-        [
-            _as_floats(role, rows, kernels[role], options.dtype)
-            for role, rows in (("x", inputs), ("h", hidden))
-        ]
+        [_as_floats(n, rows, kernels[n], options.dtype) for n, rows in given.items()]
     )
-    on_x, on_h = (
-        _regressor(options, role, kernels[role], rows)
-        for role, rows in (("x", inputs), ("h", hidden))
-    )
+    on_x, on_h = (_regressor(options, n, kernels[n], rows) for n, rows in given.items())
     joint = Joint(on_x.kernel, on_h.kernel, inputs.shape[1])
     regressors = options.but(
         kernels=options.kernels | {"h": on_h, "x": joint},
@@ -133,11 +128,9 @@ def _targets(kernel: FittedKernel, rows: Array, dtype: np.dtype) -> Array:
         raise ValueError(
             f"y holds labels, so its kernel must be Delta(classes), with at most {_MOST_FEATURES:,}"
         )
-    return (
-        kernel.kernel.apply(rows, dtype)
-        if isinstance(kernel.kernel, Affine)
-        else rows.astype(dtype)
-    )
+    if isinstance(kernel.kernel, Affine):
+        return kernel.kernel.apply(rows, dtype)
+    return rows.astype(dtype)
 
 
 def _as_floats(name: str, rows: Array, kernel: FittedKernel, dtype: np.dtype) -> Array:

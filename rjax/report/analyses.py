@@ -58,15 +58,15 @@ def draw_push(figure: FigureBase, found: Push) -> None:
 
 def draw_intervals(figure: FigureBase, found: Intervals) -> None:
     (sigma, tau), (angles, routing) = figure.subplots(2, 2)
-    for axes, label, ends in (
-        (sigma, "σ", found.sigma),
-        (tau, "τ", found.tau),
-        (angles, "principal angle, degrees", np.degrees(found.principal_angles)),
+    for axes, label, ends, top in (
+        (sigma, "σ", found.sigma, 1),
+        (tau, "τ", found.tau, 1),
+        (angles, "principal angle, degrees", np.degrees(found.principal_angles), 90),
     ):
         low, high = np.asarray(ends)
         places = np.arange(1, len(low) + 1)
         axes.errorbar(places, (low + high) / 2, (high - low) / 2, ls="", color=STRONG, capsize=5)
-        axes.set(xlim=(0.4, len(low) + 0.6), ylim=(0, None))
+        axes.set(xlim=(0.4, len(low) + 0.6), ylim=(0, 1.03 * top))
         finish(axes, xlabel="mode", ylabel=label, title=f"{found.level:.0%} intervals")
         axes.xaxis.set_major_locator(whole_ticks())
     heat_map(routing, (found.R[1] - found.R[0]) / 2, "half-width of R", signed=False, **MODE_AXES)
