@@ -30,6 +30,10 @@ class Sample:
     def then(self, step: Callable[[Array], Array]) -> Self:
         return dataclasses.replace(self, transform=lambda rows: step(self.transform(rows)))
 
+    def without_gradient(self) -> Self:
+        data, weights = lax.stop_gradient((self.data, self.weights))
+        return dataclasses.replace(self, data=data, weights=weights)
+
     def take(self, index: Array) -> Array:
         return self.transform(self.data[index])
 

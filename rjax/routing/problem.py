@@ -1,7 +1,7 @@
 """Checked arguments, gathered into one pytree for the compiled fit."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from rjax.kernels.fitted import FittedKernel
 from rjax.kernels.sample import Sample
 from rjax.numerics import checks
 from rjax.numerics.arguments import as_numbers, checked_key, compute_dtype
+from rjax.numerics.batches import Batch, fold_batches
 from rjax.numerics.checks import Valid
 from rjax.numerics.control import is_traced
 from rjax.numerics.pytree import pytree, static
@@ -24,6 +25,7 @@ from rjax.routing.methods import Method
 from rjax.routing.plan import Plan, ViewPlan, ViewShape, make_plan
 from rjax.solvers.ridge import Penalty, Relative, Ridge, penalty
 
+T = TypeVar("T")
 KernelOption = BaseKernel | Sequence[BaseKernel]
 RidgeOption = Ridge | Sequence[Ridge | None] | None
 
@@ -78,6 +80,10 @@ class Problem:
 
     def sample(self, view: View) -> Sample:
         return Sample(view.rows, self.shares(), self.dtype)
+
+    def fold(self, summarize: Callable[[Batch], T], merge: Callable[[T, T], T], rows: Any) -> T:
+        """`fold_batches` over arrays aligned with the views, under this problem's weights."""
+        return fold_batches(summarize, merge, rows, self.shares(), self.dtype)
 
     def key(self, view: View) -> Array:
         key = jax.random.wrap_key_data(jnp.asarray(self.seed), impl="threefry2x32")
