@@ -11,7 +11,9 @@ from rjax.kernels.base import BaseKernel
 from rjax.numerics.arguments import as_numbers
 from rjax.numerics.batches import Batch, fold_batches
 from rjax.numerics.checks import Valid, evaluate_now, require, require_finite
+from rjax.numerics.collectives import Axes, take_rows
 from rjax.numerics.control import is_traced
+from rjax.numerics.shards import RowSplit, find_split, gathered, on_shards
 
 # Squares and their sums must stay well inside the dtype's range.
 _WIDEST_SPREAD = {"float32": 1e14, "float64": 1e140}
@@ -22,6 +24,10 @@ def as_view(name: str, data: Any) -> Array | np.ndarray:
     array = as_numbers(name, data)
     if array.ndim not in (1, 2) or 0 in array.shape[1:]:
         raise ValueError(f"{name} must have shape (N, d) or (N,), not {array.shape}")
+    return as_columns(array)
+
+
+def as_columns(array: Array | np.ndarray) -> Array | np.ndarray:
     if array.ndim == 2:
         return array
     return (
@@ -33,7 +39,7 @@ def find_origin(view: Array | np.ndarray, kernel: BaseKernel, dtype: np.dtype) -
     """A point to subtract before rounding to `dtype`, where an offset would swamp the spread."""
     if not (kernel.ignores_offsets and _is_wider(view, dtype)):
         return None
-    low, high = (extreme(np.asarray(view), 0).astype(np.float64) for extreme in (np.min, np.max))
+    low, high = (np.asarray(end, np.float64) for end in _extremes(view))
     with np.errstate(all="ignore"):
         origin = np.where(np.abs(low) > _LARGE_OFFSET * (high - low), low, 0).astype(dtype)
     return _to_device(origin) if origin.any() and np.isfinite(origin).all() else None
@@ -64,7 +70,7 @@ def require_spread(name: str, view: Array | np.ndarray, dtype: np.dtype) -> Vali
     if isinstance(view, np.ndarray) and view.dtype.kind == "f":
         spread = np.subtract(view.max(0), view.min(0), dtype=np.float64).max()
     else:
-        spread = evaluate_now(_spread, view, dtype)
+        spread = evaluate_now(_spread, view, dtype, find_split(view))
     limit = _WIDEST_SPREAD[dtype.name]
     return require(
         evaluate_now(lambda s: (s == 0) | ((s >= 1 / limit) & (s <= limit)), spread),
@@ -73,12 +79,24 @@ def require_spread(name: str, view: Array | np.ndarray, dtype: np.dtype) -> Vali
     )
 
 
-@jax.jit(static_argnums=1)
-def _spread(view: Array, dtype: np.dtype) -> Array:
-    def reach(batch: Batch) -> Array:
-        return jnp.abs(batch.rows.astype(dtype) - view[0].astype(dtype)).max()
+@jax.jit(static_argnums=(1, 2))
+def _spread(view: Array, dtype: np.dtype, split: RowSplit | None) -> Array:
+    def widest(axes: Axes, rows: Array) -> Array:
+        first = take_rows(rows, jnp.zeros(1, jnp.int32), axes).astype(dtype)
 
-    return fold_batches(reach, jnp.maximum, view, None, dtype)
+        def reach(batch: Batch) -> Array:
+            return jnp.abs(batch.rows.astype(dtype) - first).max()
+
+        return fold_batches(reach, jnp.maximum, rows, None, dtype, axes)
+
+    return on_shards(widest, split, view)
+
+
+def _extremes(view: Array | np.ndarray) -> tuple[Any, Any]:
+    """Of each column."""
+    if find_split(view) is None:
+        return np.min(np.asarray(view), 0), np.max(np.asarray(view), 0)
+    return evaluate_now(lambda rows: gathered((rows.min(0), rows.max(0))), view)
 
 
 def _is_wider(view: Array | np.ndarray, dtype: np.dtype) -> bool:
@@ -90,9 +108,22 @@ def _is_wider(view: Array | np.ndarray, dtype: np.dtype) -> bool:
 def _measure_from(view: Array | np.ndarray, origin: Array) -> Array | np.ndarray:
     if is_traced((view, origin)):
         return jnp.asarray(view, origin.dtype) - origin
+    if find_split(view) is not None:
+        return evaluate_now(_subtract, view, np.asarray(origin))
     shifted = np.empty(view.shape, origin.dtype)
     with np.errstate(all="ignore"):
         return np.subtract(view, np.asarray(origin), out=shifted, dtype=np.float64)
+
+
+@jax.jit
+def _subtract(view: Array, origin: Array) -> Array:
+    """In the view's own dtype, which has the digits that the difference needs."""
+    if jnp.issubdtype(view.dtype, jnp.floating):
+        wide = view.dtype if view.dtype.itemsize > origin.dtype.itemsize else origin.dtype
+        return (view.astype(wide) - origin.astype(wide)).astype(origin.dtype)
+    whole = origin.astype(view.dtype)
+    distance = (jnp.maximum(view, whole) - jnp.minimum(view, whole)).astype(origin.dtype)
+    return jnp.where(view < whole, -distance, distance) - (origin - whole.astype(origin.dtype))
 
 
 def _narrow(name: str, view: np.ndarray, kernel: BaseKernel) -> np.ndarray:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from rjax.numerics import linalg
 from rjax.numerics.batches import Batch, fold_batches, sum_batches
+from rjax.numerics.collectives import Axes, heaviest, part_count, take_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,15 +18,19 @@ class Sample:
     """An (N, d) view with weights that sum to 1 (None is uniform), and the dtype to compute in.
 
     `transform` is applied batch by batch, so a rescaled copy of the view is never held.
+    With `axes`, the arrays are one device's part, while `len` and every method cover all rows.
+    `given_weights` are those before division by their sum, whose rounding depends on the split.
     """
 
     data: Array
     weights: Array | None
     dtype: np.dtype
     transform: Callable[[Array], Array] = lambda rows: rows
+    axes: Axes = ()
+    given_weights: Array | None = None
 
     def __len__(self) -> int:
-        return len(self.data)
+        return len(self.data) * part_count(self.axes)
 
     def then(self, step: Callable[[Array], Array]) -> Self:
         return dataclasses.replace(self, transform=lambda rows: step(self.transform(rows)))
@@ -35,11 +40,12 @@ class Sample:
         return dataclasses.replace(self, data=data, weights=weights)
 
     def take(self, index: Array) -> Array:
-        return self.transform(self.data[index])
+        return self.transform(take_rows(self.data, index, self.axes))
 
     def anchor(self) -> Array:
         """One row of positive weight, of shape (1, d)."""
-        index = jnp.zeros((), jnp.int32) if self.weights is None else jnp.argmax(self.weights)
+        weights = self.weights
+        index = jnp.zeros((), jnp.int32) if weights is None else heaviest(weights, self.axes)
         return lax.stop_gradient(self.take(index[None]))
 
     def total(self, summarize: Callable[[Array, Array], Array]) -> Array:
@@ -49,6 +55,7 @@ class Sample:
             self.data,
             self.weights,
             self.dtype,
+            self.axes,
         )
 
     def mean(self, function: Callable[[Array], Array]) -> Array:
@@ -72,7 +79,8 @@ class Sample:
             distance = jnp.abs(self._floats(self.transform(batch.rows)) - means)
             return lax.stop_gradient(jnp.max(jnp.where(batch.weights[:, None] > 0, distance, 0), 0))
 
-        unit = linalg.unit_of(fold_batches(reach, jnp.maximum, self.data, self.weights, self.dtype))
+        farthest = fold_batches(reach, jnp.maximum, self.data, self.weights, self.dtype, self.axes)
+        unit = linalg.unit_of(farthest)
 
         def squares(rows: Array, p: Array) -> Array:
             scaled = jnp.where(p[:, None] > 0, self._floats(rows) - means, 0) / unit

@@ -7,8 +7,10 @@ from jax import Array, lax
 
 from rjax.kernels.sample import Sample
 from rjax.numerics import linalg
+from rjax.numerics.collectives import Axes, max_across, sum_across, sum_before, take_rows
 
 _POOL_ROWS = 8192
+_SUM_BITS = 48  # up to here, a float32 sum errs by far less than the 2³² at which integers wrap
 
 
 def by_radius(sample: Sample, count: int) -> tuple[Array, Array]:
@@ -38,17 +40,17 @@ def at_random(sample: Sample, count: int, key: Array) -> Array:
 
 def _distinct_pool(sample: Sample, offsets: Array) -> tuple[Array, Array, Array]:
     """Up to len(offsets) positions; their weights, equal rows merged; their order by radius."""
-    dtype, size = sample.dtype, len(offsets)
-    given = None if sample.weights is None else lax.stop_gradient(sample.weights)
+    dtype, size, axes = sample.dtype, len(offsets), sample.axes
+    given = _relative_weights(sample)
     if len(sample) <= size:
         index = jnp.arange(len(sample), dtype=jnp.int32)
-        weights = jnp.ones(len(sample), dtype) if given is None else given
+        weights = jnp.ones(len(sample), dtype) if given is None else take_rows(given, index, axes)
     else:
         weights = jnp.ones(size, dtype)
         if given is None:
             index = jnp.minimum(_levels(offsets) * len(sample), len(sample) - 1).astype(jnp.int32)
         else:
-            index = _quantiles(given, _levels(offsets))
+            index = _row_quantiles(given, _levels(offsets), len(sample), axes)
     weights = weights / weights.sum()
 
     rows = lax.stop_gradient(sample.take(index))
@@ -60,6 +62,27 @@ def _distinct_pool(sample: Sample, offsets: Array) -> tuple[Array, Array, Array]
     is_new = jnp.any(ranked != jnp.roll(ranked, 1, 0), 1)
     first = lax.cummax(jnp.where(is_new, jnp.arange(len(rows)), 0))
     return index, jnp.zeros_like(weights).at[order[first]].add(weights[order]), order
+
+
+def _relative_weights(sample: Sample) -> Array | None:
+    """The weights in units of the greatest: the same bits, however the rows are split."""
+    weights = sample.weights if sample.given_weights is None else sample.given_weights
+    if weights is None:
+        return None
+    weights = lax.stop_gradient(weights).astype(sample.dtype)
+    return weights / max_across(weights.max(), sample.axes)
+
+
+def _row_quantiles(weights: Array, levels: Array, rows: int, axes: Axes) -> Array:
+    """`_quantiles` among all `rows`. Whole numbers add up to the same in any order."""
+    ticks = jnp.ceil(weights * 2.0 ** min(30, _SUM_BITS - rows.bit_length()))
+    sums = jnp.cumsum(ticks), jnp.cumsum(ticks.astype(jnp.uint32), dtype=jnp.uint32)
+    rough, wrapped = (part + sum_before(part[-1], axes) for part in sums)
+    # The integers have the low bits exactly, and the floats say how often those have wrapped.
+    low = wrapped.astype(weights.dtype)
+    cumulative = jnp.round((rough - low) / 2.0**32) * 2.0**32 + low
+    below = jnp.searchsorted(cumulative, levels * max_across(cumulative[-1], axes))
+    return sum_across(below.astype(jnp.int32), axes)
 
 
 def _thin(weights: Array, offsets: Array) -> tuple[Array, Array]:

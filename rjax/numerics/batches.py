@@ -1,5 +1,6 @@
 """Passes over rows in batches, so that working memory does not grow with their number."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+from rjax.numerics.collectives import Axes, first_position, merge_across, part_count, sum_across
 
 T = TypeVar("T")
 
@@ -28,20 +31,46 @@ def fold_batches(
     rows: Any,
     weights: Array | None,
     dtype: DTypeLike,
+    axes: Axes = (),
 ) -> T:
     """Merge the summaries of all batches of `rows`, a pytree of aligned arrays.
 
     `weights` sum to 1, and None is uniform. A summary of zeros must be neutral for `merge`.
+    With `axes`, the rows and weights are this device's, and the result covers all devices'.
     """
+    return merge_across(_fold_own(summarize, merge, rows, weights, dtype, axes), merge, axes)
+
+
+def sum_batches(
+    summarize: Callable[[Batch], T],
+    rows: Any,
+    weights: Array | None,
+    dtype: DTypeLike,
+    axes: Axes = (),
+) -> T:
+    add = functools.partial(jax.tree.map, jnp.add)
+    return sum_across(_fold_own(summarize, add, rows, weights, dtype, axes), axes)
+
+
+def _fold_own(
+    summarize: Callable[[Batch], T],
+    merge: Callable[[T, T], T],
+    rows: Any,
+    weights: Array | None,
+    dtype: DTypeLike,
+    axes: Axes,
+) -> T:
     total = len(jax.tree.leaves(rows)[0])
     count, size = _even_batches(total, BATCH_ROWS)
+    first, uniform = first_position(total, axes), 1 / (total * part_count(axes))
 
     def summary(number: Array | int) -> T:
         start = jnp.minimum(number * size, total - size)
         index = start + jnp.arange(size, dtype=start.dtype)
-        share = 1 / total if weights is None else lax.dynamic_slice_in_dim(weights, start, size)
+        share = uniform if weights is None else lax.dynamic_slice_in_dim(weights, start, size)
         batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
-        return summarize(Batch(batch, (index >= number * size).astype(dtype) * share, index))
+        unseen = (index >= number * size).astype(dtype)
+        return summarize(Batch(batch, unseen * share, index + first if axes else index))
 
     if count == 1:
         return summary(0)
@@ -49,12 +78,6 @@ def fold_batches(
     numbers = jnp.arange(count, dtype=jnp.int32)
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(recomputed, numbers[0]))
     return lax.scan(lambda so_far, i: (merge(so_far, recomputed(i)), None), empty, numbers)[0]
-
-
-def sum_batches(
-    summarize: Callable[[Batch], T], rows: Any, weights: Array | None, dtype: DTypeLike
-) -> T:
-    return fold_batches(summarize, lambda a, b: jax.tree.map(jnp.add, a, b), rows, weights, dtype)
 
 
 def map_batches(transform: Callable[[Array], Array], rows: Array, limit: int = BATCH_ROWS) -> Array:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from rjax.numerics.batches import Batch, fold_batches
+from rjax.numerics.collectives import Axes
 from rjax.numerics.control import is_traced
+from rjax.numerics.shards import RowSplit, find_split, on_shards
 
 Valid = Array | bool
 
@@ -68,7 +71,7 @@ def require_entries(
     """Every entry must pass `accept(data, *options)`; the error names the first row that fails."""
     if not len(data):
         return True
-    remaining = evaluate_now(_rows_from_first_bad, data, accept, options)
+    remaining = evaluate_now(_rows_from_first_bad, data, accept, options, find_split(data))
     if is_traced(remaining):
         return remaining == 0
     return require(int(remaining) == 0, f"{name} has {problem} in row {len(data) - int(remaining)}")
@@ -84,14 +87,20 @@ def evaluate_now(function: Callable[..., Any], data: Any, *options: Any) -> Any:
     """Call `function` at once if `data` is concrete, even inside the caller's `jit`."""
     if is_traced(data):
         return function(jax.lax.stop_gradient(data), *options)
-    with jax.ensure_compile_time_eval():
+    # Folding constants reaches into nested programs, where a collective cannot run alone.
+    with jax.core.eval_context() if find_split(data) else jax.ensure_compile_time_eval():
         return function(data, *options)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _rows_from_first_bad(data: Array, accept: Callable[..., Array], options: tuple) -> Array:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _rows_from_first_bad(
+    data: Array, accept: Callable[..., Array], options: tuple, split: RowSplit | None
+) -> Array:
     def count(batch: Batch) -> Array:
         good = accept(batch.rows, *options).all(tuple(range(1, data.ndim)))
         return jnp.max(jnp.where(good, 0, len(data) - batch.positions))
 
-    return fold_batches(count, jnp.maximum, data, None, jnp.float32)
+    def search(axes: Axes, rows: Array) -> Array:
+        return fold_batches(count, jnp.maximum, rows, None, jnp.float32, axes)
+
+    return on_shards(search, split, data)

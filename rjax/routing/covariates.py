@@ -10,9 +10,11 @@ from jax import Array, lax
 from rjax.kernels import rows as kernel_rows
 from rjax.kernels.dot import Linear
 from rjax.numerics import linalg
-from rjax.numerics.checks import Valid
+from rjax.numerics.checks import Valid, evaluate_now
+from rjax.numerics.collectives import Axes, heaviest, sum_across, take_rows
 from rjax.numerics.control import is_traced
 from rjax.numerics.linalg import matmul
+from rjax.numerics.shards import RowSplit, find_split, on_shards
 from rjax.numerics.whitening import whitening
 
 MOST_CATEGORIES = 2048
@@ -35,25 +37,30 @@ def checked_covariates(
     return columns, valid & kernel_rows.require_spread(name, table, dtype)
 
 
-def covariate_basis(columns: Array, weights: Array) -> Array:
+def covariate_basis(columns: Array, weights: Array, axes: Axes = ()) -> Array:
     """Centred columns Q with the same span and Qᵀ p Q = I, but for zeros where some repeat."""
 
     def whiten(columns: Array, _: None) -> tuple[Array, None]:
-        columns = columns - lax.stop_gradient(columns[jnp.argmax(weights)])
-        columns = columns - matmul(weights, columns)
-        return matmul(columns, whitening(matmul(columns.T * weights, columns)).matrix), None
+        columns = columns - lax.stop_gradient(take_rows(columns, heaviest(weights, axes), axes))
+        columns = columns - sum_across(matmul(weights, columns), axes)
+        covariance = sum_across(matmul(columns.T * weights, columns), axes)
+        return matmul(columns, whitening(covariance).matrix), None
 
     # The second pass removes the error of the first, which grows with the condition number.
     return lax.scan(whiten, columns.astype(weights.dtype), length=2)[0]
 
 
-@jax.jit
-def regress_out(scores: Any, columns: Array | None, weights: Array) -> Any:
+@jax.jit(static_argnums=3)
+def regress_out(scores: Any, columns: Array | None, weights: Array, axes: Axes = ()) -> Any:
     """Each (N, k) array of a pytree, less its fit to the covariates."""
     if columns is None:
         return scores
-    basis = covariate_basis(columns, weights)
-    return jax.tree.map(lambda part: part - matmul(basis, matmul(basis.T * weights, part)), scores)
+    basis = covariate_basis(columns, weights, axes)
+
+    def residual(part: Array) -> Array:
+        return part - matmul(basis, sum_across(matmul(basis.T * weights, part), axes))
+
+    return jax.tree.map(residual, scores)
 
 
 def unexplained(zscores: Array, columns: Array | None, weights: Array) -> Array:
@@ -66,18 +73,39 @@ def unexplained(zscores: Array, columns: Array | None, weights: Array) -> Array:
     return left * jnp.where(alive, lax.rsqrt(jnp.where(alive, variances, 1)), 0)
 
 
-def _indicators(name: str, labels: Array | np.ndarray) -> np.ndarray:
+def _indicators(name: str, labels: Array | np.ndarray) -> Array | np.ndarray:
     if is_traced(labels):
         raise ValueError(
             f"{name} holds categories, whose number sets a shape, so it cannot be traced; "
             "close over it, or pass one-hot floats"
         )
-    table = np.asarray(labels).reshape(len(labels), -1)
-    codes = [np.unique(column, return_inverse=True)[1] for column in table.T]
-    count = sum(int(column.max()) + 1 for column in codes)
+    table, split = kernel_rows.as_columns(labels), find_split(labels)
+    if split is None:
+        table = np.asarray(table)
+        values = [np.unique(column) for column in table.T]
+    else:
+        values = [np.unique(column) for column in np.asarray(evaluate_now(_present, table, split))]
+    count = sum(map(len, values))
     if count > (most := min(MOST_CATEGORIES, len(table) // 2)):
         raise ValueError(
-            f"{name} has {count:,} categories, and {len(table):,} rows allow {most:,}; "
-            "bin them, or pass floats for a linear trend"
+            f"{name} has {'at least ' * (split is not None)}{count:,} categories, and "
+            f"{len(table):,} rows allow {most:,}; bin them, or pass floats for a linear trend"
         )
-    return np.hstack([np.eye(column.max() + 1, dtype=np.float32)[column] for column in codes])
+    if split is not None:
+        return evaluate_now(jax.jit(_one_hot, static_argnums=2), table, values, jnp)
+    return _one_hot(table, values, np)
+
+
+def _one_hot(table: Any, values: list[np.ndarray], xp: Any) -> Any:
+    return xp.hstack([table[:, i, None] == own for i, own in enumerate(values)]).astype(np.float32)
+
+
+@jax.jit(static_argnums=1)
+def _present(table: Array, split: RowSplit) -> Array:
+    """For each column, the labels that each device holds, up to one more than are allowed."""
+
+    def distinct(axes: Axes, rows: Array) -> Array:
+        own = jax.vmap(lambda column: jnp.unique(column, size=MOST_CATEGORIES + 1), 1)(rows)
+        return lax.all_gather(own, axes, axis=1, tiled=True) if axes else own
+
+    return on_shards(distinct, split, table)

@@ -6,18 +6,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
 from rjax.numerics.batches import map_batches
 from rjax.numerics.checks import require_count
+from rjax.numerics.collectives import sum_across
 from rjax.routing import engine
 from rjax.routing.covariates import regress_out
+from rjax.routing.devices import across_devices
 from rjax.routing.diagnostics import announce
 from rjax.routing.fitted_rows import checked_routing, require_fitted
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 from rjax.routing.problem import Problem, pose, require_memory, row_shares
+from rjax.routing.readout import Readout
 from rjax.routing.results import Routing
 from rjax.solvers.ridge import Ridge
 
@@ -79,14 +83,12 @@ def _for_decoder(method: Method | None) -> Method | None:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
-    kernels, views, pairs = engine.solve(problem, "h", {"y": count})
-    modes, v, w_tilde = pairs["y"]
-    h, y = problem.views
+    def fit(part: Problem, w: Readout) -> tuple[engine.Solution, Array]:
+        solution = engine.solve(part, "h", {"y": count})
+        return solution, _cross_covariance(part, w, solution.pairs["y"].outer)
 
-    # Rⱼₖ = cov(wⱼ, vₖ) / τₖ on the fitted rows, whichever solver found either.
-    shares = row_shares(problem.weights, problem.plan.rows, problem.dtype)
-    outputs = regress_out(map_batches(v, y.rows), problem.covariates, shares)
-    cross = linalg.matmul(map_batches(routing.readouts["w"], h.rows).T * shares, outputs)
+    (kernels, views, pairs), cross = across_devices(fit, problem, routing.readouts["w"])
+    modes, v, w_tilde = pairs["y"]
     encoder_holds = routing.encoder.converged & jnp.isfinite(routing.sigma).all()
     decoder_holds = engine.is_trustworthy([routing.x, routing.h, views["y"]], [modes])
     before = routing.provenance
@@ -101,5 +103,13 @@ def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
         method=routing.method if exact else before.method or problem.plan.method,
         kernels={**routing.kernels, "y": kernels["y"]},
         readouts={**routing.readouts, "w_tilde": w_tilde, "v": v},
-        provenance=dataclasses.replace(before, y=y.options),
+        provenance=dataclasses.replace(before, y=problem.views[1].options),
     )
+
+
+def _cross_covariance(problem: Problem, w: Readout, v: Readout) -> Array:
+    """cov(wⱼ, vₖ) on the fitted rows, which is Rⱼₖ τₖ whichever solver found either."""
+    (h, y), axes = problem.views, problem.axes
+    shares = row_shares(problem.weights, problem.plan.rows, problem.dtype, axes)
+    outputs = regress_out(map_batches(v, y.rows), problem.covariates, shares, axes)
+    return sum_across(linalg.matmul(map_batches(w, h.rows).T * shares, outputs), axes)

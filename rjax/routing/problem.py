@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -18,11 +17,15 @@ from rjax.numerics import checks
 from rjax.numerics.arguments import as_numbers, checked_key, compute_dtype
 from rjax.numerics.batches import Batch, fold_batches
 from rjax.numerics.checks import Valid
+from rjax.numerics.collectives import Axes
 from rjax.numerics.control import is_traced
+from rjax.numerics.memory import device_bytes
 from rjax.numerics.pytree import pytree, static
+from rjax.numerics.shards import RowSplit, find_split
 from rjax.routing.covariates import checked_covariates, covariate_basis
 from rjax.routing.methods import Method
 from rjax.routing.plan import Plan, ViewPlan, ViewShape, make_plan
+from rjax.routing.weights import checked_weights, counted_rows, normalize, row_shares
 from rjax.solvers.ridge import Penalty, Relative, Ridge, penalty
 
 T = TypeVar("T")
@@ -57,7 +60,11 @@ class View:
 
 @pytree
 class Problem:
-    """The views in order, with raw weights. `valid` is False if a traced value was bad."""
+    """The views in order, with raw weights. `valid` is False if a traced value was bad.
+
+    `split` is how the rows lie on a mesh. Inside `across_devices`, the arrays are one device's
+    part of them and `axes` is set; `plan.rows`, the methods and their samples still cover all.
+    """
 
     views: tuple[View, ...]
     weights: Array | None
@@ -66,31 +73,36 @@ class Problem:
     valid: Valid
     plan: Plan = static()
     dtype: np.dtype = static()
+    split: RowSplit | None = static(default=None)
+    axes: Axes = static(default=())
 
     def shares(self) -> Array | None:
         """The weights, summing to 1."""
-        return normalize(self.weights, self.dtype)
+        return normalize(self.weights, self.dtype, self.axes)
 
     def covariate_basis(self) -> Array | None:
         if self.covariates is None:
             return None
-        return covariate_basis(
-            self.covariates, row_shares(self.weights, self.plan.rows, self.dtype)
-        )
+        shares = row_shares(self.weights, self.plan.rows, self.dtype, self.axes)
+        return covariate_basis(self.covariates, shares, self.axes)
 
     def sample(self, view: View) -> Sample:
-        return Sample(view.rows, self.shares(), self.dtype)
+        return Sample(
+            view.rows, self.shares(), self.dtype, axes=self.axes, given_weights=self.weights
+        )
 
     def fold(self, summarize: Callable[[Batch], T], merge: Callable[[T, T], T], rows: Any) -> T:
         """`fold_batches` over arrays aligned with the views, under this problem's weights."""
-        return fold_batches(summarize, merge, rows, self.shares(), self.dtype)
+        return fold_batches(summarize, merge, rows, self.shares(), self.dtype, self.axes)
 
     def key(self, view: View) -> Array:
         key = jax.random.wrap_key_data(jnp.asarray(self.seed), impl="threefry2x32")
         return jax.random.fold_in(key, view.stream)
 
     def ridge(self, view: View) -> Penalty:
-        return concrete_ridge(view.options.ridge, self.plan.rows, self.weights, self.dtype)
+        return concrete_ridge(
+            view.options.ridge, self.plan.rows, self.weights, self.dtype, self.axes
+        )
 
 
 def pose(
@@ -133,7 +145,8 @@ def pose(
         view_rows, origin, view_valid = checked_view(name, array, kernels[name], dtype)
         valid &= view_valid
         views.append(View(view_rows, origin, options[name], STREAMS.get(name, 0), name, view_plan))
-    return Problem(tuple(views), weights, covariates, seed, valid, plan, dtype)
+    split = find_split(([view.rows for view in views], weights, covariates))
+    return Problem(tuple(views), weights, covariates, seed, valid, plan, dtype, split)
 
 
 def aligned_views(data: Mapping[str, ArrayLike]) -> dict[str, Array | np.ndarray]:
@@ -184,46 +197,18 @@ def checked_ridge(name: str, ridge: Any) -> tuple[Ridge | NoRidge | None, Valid]
 
 
 def concrete_ridge(
-    ridge: Ridge | NoRidge | None, rows: int, weights: Array | None, dtype: np.dtype
+    ridge: Ridge | NoRidge | None,
+    rows: int,
+    weights: Array | None,
+    dtype: np.dtype,
+    axes: Axes = (),
 ) -> Penalty:
     """The ridge that an option stands for. The default is 0.1/√N, relative."""
     if ridge is None and weights is None:
         ridge = Relative(0.1 * rows**-0.5)
     elif ridge is None and weights is not None:
-        present = jnp.count_nonzero(weights).astype(weights.dtype)
-        ridge = Relative(0.1 * jax.lax.rsqrt(jnp.maximum(weights.sum(), present)))
+        ridge = Relative(0.1 * jax.lax.rsqrt(counted_rows(weights, axes)))
     return penalty(0.0 if ridge is None or isinstance(ridge, NoRidge) else ridge, dtype)
-
-
-def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Array | None, Valid]:
-    if weights is None:
-        return None, True
-    weights = as_numbers("weights", weights)
-    if weights.shape != (rows,):
-        raise ValueError(f"weights must have shape ({rows},), not {weights.shape}")
-    if is_traced(weights):
-        weights = jnp.asarray(weights, dtype)
-    else:
-        weights = checks.evaluate_now(jnp.asarray, weights, dtype)
-    valid = checks.require_finite("weights", weights)
-    valid &= checks.require_entries("weights", weights, "a negative value", jnp.greater_equal, 0)
-    return weights, valid & checks.require(
-        checks.evaluate_now(jnp.any, weights), "weights are all zero"
-    )
-
-
-def normalize(weights: Array | None, dtype: np.dtype) -> Array | None:
-    if weights is None:
-        return None
-    weights = weights.astype(dtype) / jax.lax.stop_gradient(weights.max()).astype(dtype)
-    return weights / weights.sum()
-
-
-@jax.jit(static_argnums=(1, 2))
-def row_shares(weights: Array | None, rows: int, dtype: np.dtype) -> Array:
-    """The weights summing to 1, written out even if they are equal."""
-    shares = normalize(weights, dtype)
-    return jnp.full(rows, 1 / rows, dtype) if shares is None else shares
 
 
 def seed_from(key: Any) -> Array | np.ndarray:
@@ -238,8 +223,7 @@ def require_memory(problem: Problem, *, held: int = 0) -> None:
     """Refuse a concrete job that cannot fit beside `held` numbers, before the system kills it."""
     if is_traced(problem):
         return
-    device = next(iter(problem.views[0].rows.devices()))
-    limit = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+    limit = device_bytes(max((v.rows.sharding.addressable_devices for v in problem.views), key=len))
     needed = problem.plan.working_bytes(problem.dtype) + held * problem.dtype.itemsize
     if needed > limit:
         raise MemoryError(

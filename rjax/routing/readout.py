@@ -14,6 +14,7 @@ from rjax.numerics.checks import Valid
 from rjax.numerics.control import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
+from rjax.numerics.shards import RowSplit, find_split, on_shards
 from rjax.solvers.modes import Modes
 
 
@@ -44,9 +45,10 @@ def score(
     if readouts[0].offsets.ndim != 1:
         raise ValueError("this result is a batch of results; vmap over it to take scores")
     rows, valid = kernel.accept(name, data)
-    return [_score_rows(readout, rows, valid) for readout in readouts]
+    return [_score_rows(readout, rows, valid, find_split(rows)) for readout in readouts]
 
 
-@jax.jit
-def _score_rows(readout: Readout, rows: Array, valid: Valid) -> Array:
-    return nan_unless(valid & jnp.isfinite(readout.offsets).all(), map_batches(readout, rows))
+@jax.jit(static_argnums=3)
+def _score_rows(readout: Readout, rows: Array, valid: Valid, split: RowSplit | None) -> Array:
+    scores = on_shards(lambda _, own, f: map_batches(f, own), split, rows, readout, gives_rows=True)
+    return nan_unless(valid & jnp.isfinite(readout.offsets).all(), scores)

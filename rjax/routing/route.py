@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from rjax.kernels.radial import RBF
 from rjax.numerics.checks import require_count
 from rjax.routing import engine
+from rjax.routing.devices import across_devices
 from rjax.routing.diagnostics import announce
 from rjax.routing.fingerprint import fingerprint
 from rjax.routing.methods import Method
@@ -129,7 +130,11 @@ def checked_ranks(k: int | tuple[int, int], name: str = "k") -> tuple[int, int]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> Routing:
-    kernels, views, pairs = engine.solve(problem, "h", {"x": ranks[0], "y": ranks[1]})
+    def fit(part: Problem) -> tuple[engine.Solution, Array]:
+        solution = engine.solve(part, "h", {"x": ranks[0], "y": ranks[1]})
+        return solution, fingerprint(part.sample(part.views[1]))
+
+    (kernels, views, pairs), fitted_h = across_devices(fit, problem)
     encoder, decoder = pairs["x"], pairs["y"]
     _, h, y = problem.views
     return Routing(
@@ -154,7 +159,7 @@ def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> R
             method,
             problem.weights,
             problem.seed,
-            fingerprint(problem.sample(h)),
+            fitted_h,
             problem.plan.rows,
             problem.covariates,
         ),
@@ -163,7 +168,9 @@ def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> R
 
 @functools.partial(jax.jit, static_argnums=1)
 def _cca(problem: Problem, count: int) -> CCA:
-    kernels, views, pairs = engine.solve(problem, "b", {"a": count})
+    kernels, views, pairs = across_devices(
+        lambda part: engine.solve(part, "b", {"a": count}), problem
+    )
     modes, outer, inner = pairs["a"]
     return CCA(
         correlations=modes.correlations,
