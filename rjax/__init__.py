@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rjax import calculus, mechanics, processes, stats
+from rjax import calculus, mechanics, processes, stats, stream
 from rjax.calculus import bypass, compare
 from rjax.io.store import load, save
 from rjax.kernels.custom import Kernel
@@ -23,6 +23,7 @@ from rjax.routing.whitened import WhitenedView, cross_covariance, whiten
 from rjax.solvers.ridge import Relative
 from rjax.stats.evaluate import Evaluation, evaluate
 from rjax.stats.validate import Validation, validate
+from rjax.workflows.route_stream import route_stream
 
 if TYPE_CHECKING:
     from rjax import models
@@ -74,8 +75,10 @@ __all__ = [
     "route",
     "route_grams",
     "route_model",
+    "route_stream",
     "save",
     "stats",
+    "stream",
     "train_on_process",
     "validate",
     "whiten",

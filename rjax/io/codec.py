@@ -12,20 +12,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rjax.io.checkpoint import Checkpoint, Digest
 from rjax.kernels.base import Sum
 from rjax.kernels.custom import Kernel
 from rjax.kernels.dot import Linear, Polynomial
-from rjax.kernels.feature_maps import Explicit, Sections
+from rjax.kernels.feature_maps import Explicit, Landmarks, Sections
 from rjax.kernels.fitted import FittedKernel
 from rjax.kernels.labels import Delta, Hamming
 from rjax.kernels.radial import RBF, Matern, Sinusoids
 from rjax.kernels.rescaled import Affine, Standardized, Whitened
-from rjax.routing.diagnostics import ViewDiagnostics
+from rjax.routing.diagnostics import Drift, ViewDiagnostics
+from rjax.routing.featurizer import Featurizer
 from rjax.routing.methods import Exact, Fourier, Nystrom
 from rjax.routing.problem import NoRidge, ViewOptions
 from rjax.routing.readout import Readout
 from rjax.routing.results import CCA, Provenance, Routing, Summary
+from rjax.routing.signs import SignReference
+from rjax.routing.streaming.drift import Baseline
+from rjax.routing.streaming.state import Choices, Frame, State, Tally
+from rjax.routing.streaming.totals import Count, Totals
 from rjax.solvers.modes import PairDiagnostics
+from rjax.solvers.moments import Moments
 from rjax.solvers.ridge import Relative
 from rjax.stats.evaluate import Evaluation
 from rjax.stats.validate import Validation
@@ -38,6 +45,8 @@ _CLASSES: dict[str, type] = {
         *(Exact, Nystrom, Fourier, Relative, NoRidge),
         *(Linear, Polynomial, RBF, Matern, Sinusoids, Delta, Hamming),
         *(Sum, Affine, Standardized, Whitened, FittedKernel),
+        *(State, Choices, Frame, Tally, Baseline, Drift, Count, Totals, Checkpoint, Digest),
+        *(Featurizer, Landmarks, SignReference, Moments),
     )
 }
 _PROBE_ROWS = 6

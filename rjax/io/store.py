@@ -11,21 +11,23 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from rjax.io.atomic import write_files
+from rjax.io.checkpoint import Checkpoint
 from rjax.io.codec import Decoder, Encoder, own_kernels
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.custom import Kernel
 from rjax.numerics.control import is_traced
 from rjax.routing.results import CCA, Routing, Summary
+from rjax.routing.streaming.state import State
 from rjax.stats.evaluate import Evaluation
 from rjax.stats.validate import Validation
 
 FORMAT = 1
 
-Result = Routing | Summary | CCA | Validation | Evaluation
+Result = Routing | Summary | CCA | Validation | Evaluation | State | Checkpoint
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
-    """Write a result of `route`, `cca`, `validate` or `evaluate`, or a summary, atomically.
+    """Write a routing, a `cca`, held-out evidence, a summary or a stream's state, atomically.
 
     To score new rows, the file holds the fitted rows or landmarks of any kernel that needs them.
     """
@@ -33,7 +35,7 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
         raise ValueError(f"result must be a concrete result of rjax, not {type(result).__name__}")
     if not Path(path).parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
-    fitted = getattr(getattr(result, "routing", result), "kernels", {})
+    fitted = _fitted_kernels(result)
     in_order = [fitted[name] for name in ("x", "h", "y", "a", "b") if name in fitted]
     functions = [kernel.fn for kernel in _distinct(in_order)]
     encoder = Encoder(functions)
@@ -69,6 +71,12 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
         return Decoder(arrays, kernels).decode(json.loads(metadata["tree"]))
     except (SafetensorError, json.JSONDecodeError, KeyError) as error:
         raise ValueError(f"{path} is truncated, damaged or not safetensors ({error})") from error
+
+
+def _fitted_kernels(result: Any) -> dict[str, BaseKernel]:
+    for holder in ("routing", "state", "frame"):
+        result = getattr(result, holder, result)
+    return getattr(result, "kernels", {})
 
 
 def _require_readable(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

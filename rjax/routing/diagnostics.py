@@ -19,6 +19,28 @@ class ConvergenceWarning(RuntimeWarning):
 
 
 @pytree
+class Drift:
+    """How one view of a stream compares with the sample that its features were chosen from.
+
+    Attributes:
+        variance_ratio: The stream's variance in feature space, over the sample's.
+        sample_error: The `approximation_error` that the landmarks would have on more rows like
+            the sample's. NaN if there are no landmarks, or too few other rows to tell.
+        poor_landmarks: They fit the stream much worse than that.
+        poor_scale: A bandwidth or a scaling came from the sample, and the variances are far apart.
+    """
+
+    variance_ratio: Float[Array, ""]
+    sample_error: Float[Array, ""]
+    poor_landmarks: Bool[Array, ""]
+    poor_scale: Bool[Array, ""]
+
+    @property
+    def poor(self) -> Bool[Array, ""]:
+        return self.poor_landmarks | self.poor_scale
+
+
+@pytree
 class ViewDiagnostics:
     """How one view was represented and regularised.
 
@@ -31,6 +53,7 @@ class ViewDiagnostics:
             for an exact view, and as a rule exceeds the error in σ and τ.
         rank: The directions kept by the primal solver; at ridge 0, the view's numerical rank.
         form: "gram" for the dual solver; "features", "nystrom" or "fourier" for the primal.
+        drift: For a stream, how it compares with its sample.
     """
 
     effective_dimension: Float[Array, ""]
@@ -40,6 +63,7 @@ class ViewDiagnostics:
     approximation_error: Float[Array, ""]
     rank: Int[Array, ""] | None
     form: str = static()
+    drift: Drift | None = None
 
 
 def find_problems(
@@ -68,7 +92,25 @@ def find_problems(
                 f"for the {name}, {cause} (residual {float(pair.residual):.1e}); "
                 f"raise the ridge, lower k, or {_USE_FLOAT64}"
             )
-    return problems
+    return problems + _describe_drift(views)
+
+
+def _describe_drift(views: Mapping[str, ViewDiagnostics]) -> list[str]:
+    causes = []
+    for name, view in views.items():
+        if view.drift is not None and view.drift.poor_landmarks:
+            error, before = float(view.approximation_error), float(view.drift.sample_error)
+            causes.append(
+                f"the landmarks miss {error:.1%} of the variance of {name}"
+                + (f", against {before:.1%} in the sample" if np.isfinite(before) else "")
+            )
+        elif view.drift is not None and view.drift.poor_scale:
+            causes.append(
+                f"the kernel on {name} finds {float(view.drift.variance_ratio):.2g} times the "
+                "variance that its bandwidth or scaling was chosen for"
+            )
+    remedy = "draw the sample from all of the stream, with rjax.stream.sample"
+    return [f"the stream is unlike its sample ({'; '.join(causes)}); {remedy}"] if causes else []
 
 
 def announce(converged: Array, values: Array, problems: Callable[[], list[str]]) -> None:

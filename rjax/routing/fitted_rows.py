@@ -15,7 +15,7 @@ from rjax.numerics.linalg import matmul
 from rjax.routing.covariates import regress_out
 from rjax.routing.fingerprint import fingerprint, matches
 from rjax.routing.problem import aligned_views, checked_weights, normalize, row_shares
-from rjax.routing.results import Routing, Scores
+from rjax.routing.results import Provenance, Routing, Scores
 
 _STRENGTH_TOLERANCE = 0.01
 
@@ -38,9 +38,20 @@ def checked_routing(routing: Any, name: str = "routing") -> Routing:
     return routing
 
 
+def fitted_provenance(routing: Any) -> Provenance:
+    """That of a routing whose rows can be known again, which a stream's cannot."""
+    before = checked_routing(routing).provenance
+    if before.streamed is not None:
+        raise ValueError(
+            "this needs the rows that the routing was fitted on, and a stream does not keep them; "
+            "use route on rows that fit in memory, such as those of stream.sample"
+        )
+    return before
+
+
 def require_fitted(routing: Routing, h: ArrayLike) -> Valid:
     """`h` must be the rows that the routing was fitted on, in their order."""
-    before = routing.provenance
+    before = fitted_provenance(routing)
     if (count := len(as_view("h", h))) != before.rows:
         raise ValueError(f"h must be the {before.rows} fitted rows, not {count} rows")
     same, valid = _is_fitted_h(routing, h)
@@ -81,7 +92,7 @@ def any_scores(
             raise ValueError("routing was fitted with weights; pass those of these rows, or ones")
         weights = jnp.where(_is_fitted_h(routing, views["h"])[0], before.weights, 1)
     if before.covariates is not None:
-        if rows != before.rows:
+        if rows != fitted_provenance(routing).rows:
             raise ValueError(
                 f"routing has covariates, so it needs its {before.rows} fitted rows, not {rows}"
             )

@@ -16,6 +16,7 @@ from rjax.routing.diagnostics import ViewDiagnostics, find_problems
 from rjax.routing.methods import Method
 from rjax.routing.problem import ViewOptions
 from rjax.routing.readout import Readout, score
+from rjax.routing.streaming.totals import Count
 from rjax.solvers.modes import PairDiagnostics
 
 
@@ -91,7 +92,10 @@ class Scores:
 
 @pytree
 class Provenance:
-    """What it takes to fit the same rows again in the same way."""
+    """What it takes to fit the same rows again in the same way.
+
+    A stream keeps nothing of its rows: `streamed` counts them, and `rows` is 0.
+    """
 
     h: ViewOptions
     y: ViewOptions
@@ -101,6 +105,7 @@ class Provenance:
     fingerprint: Array
     rows: int = static()
     covariates: Array | None = None
+    streamed: Count | None = None
 
 
 @pytree

@@ -14,7 +14,7 @@ from rjax.numerics.checks import require_scalar
 from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.pytree import pytree
-from rjax.routing.fitted_rows import checked_routing
+from rjax.routing.fitted_rows import checked_routing, fitted_provenance
 from rjax.routing.problem import row_shares
 from rjax.routing.results import Routing
 
@@ -43,9 +43,10 @@ def perturbation_bounds(routing: Routing, *, error: ArrayLike | None = None) -> 
     `error` is ε. None estimates it for each pair as (√d₁ + √d₂) / √N, from the effective
     dimensions. That is the usual size of sampling error for independent rows, and no guarantee.
     """
-    before = checked_routing(routing).provenance
+    checked_routing(routing)
     valid = error is None or require_scalar("error", error, zero_ok=True)
     if error is None:
+        before = fitted_provenance(routing)
         shares = row_shares(before.weights, before.rows, routing.R.dtype)
         roots = [linalg.safe_sqrt(v.effective_dimension) for v in (routing.x, routing.y, routing.h)]
         errors = (jnp.stack(roots[:2]) + roots[2]) * jnp.linalg.norm(shares)

@@ -86,7 +86,30 @@ def evaluate(
     if not isinstance(routing, Routing):
         raise ValueError(f"routing must be the result of route, not {type(routing).__name__}")
     views = aligned_views({"x": x, "h": h, "y": y})
-    rows = len(views["x"])
+    return evaluate_scores(
+        routing,
+        routing.scores(**views),
+        groups=groups,
+        shifts=shifts,
+        weights=weights,
+        covariates=covariates,
+        permutations=permutations,
+        key=key,
+    )
+
+
+def evaluate_scores(
+    routing: Routing,
+    scores: Scores,
+    *,
+    groups: Any,
+    shifts: bool,
+    weights: ArrayLike | None,
+    covariates: Any,
+    permutations: int,
+    key: Array | None,
+) -> Evaluation:
+    rows = len(jax.tree.leaves(scores)[0])
     permutations = require_count("permutations", permutations)
     weights, valid = checked_weights(weights, rows, routing.sigma.dtype)
     codes, count, groups_valid = (None, 0, True) if groups is None else group_codes(groups, rows)
@@ -94,7 +117,7 @@ def evaluate(
         raise ValueError("routing was fitted with covariates; pass those of the new rows")
     covariates, covariates_valid = checked_covariates(covariates, rows, routing.sigma.dtype)
     return _evaluate(
-        routing.scores(**views),
+        scores,
         (routing.sigma, routing.tau),
         codes,
         weights,
@@ -115,7 +138,7 @@ def evaluate_pair(
     assert scores.a is not None
     codes, count, _ = (None, 0, True) if groups is None else group_codes(groups, len(scores.a))
     no_decoder = scores.a[:, :0]
-    evidence = _evaluate(
+    found = _evaluate(
         Scores(scores.a, scores.b, no_decoder, no_decoder),
         (pair.correlations, pair.correlations[:0]),
         codes,
@@ -127,7 +150,7 @@ def evaluate_pair(
         shifts=groups is None,
         permutations=PERMUTATIONS,
     )
-    return evidence.encoder, evidence.p_encoder
+    return found.encoder, found.p_encoder
 
 
 @functools.partial(jax.jit, static_argnames=("count", "shifts", "permutations"))
@@ -165,8 +188,18 @@ def _evaluate(
     # Residuals fill fewer dimensions than their permutations, and so correlate more by chance.
     room = linalg.safe_sqrt(1 - basis.any(0).sum(dtype=dtype) / (share > 0).sum(dtype=dtype))
     p_values = _p_values(*lax.stop_gradient((outer, inner)), room, null, key, permutations)
+    return evidence(correlations, p_values, outer_varies & inner_varies, strengths, valid)
 
-    testable, absent = outer_varies & inner_varies & valid, fitted == 0
+
+def evidence(
+    correlations: Array,
+    p_values: Array,
+    varies: Array,
+    strengths: tuple[Array, Array],
+    valid: Valid,
+) -> Evaluation:
+    """The result, from the figures of the encoder's modes followed by the decoder's."""
+    testable, absent, count = varies & valid, jnp.concatenate(strengths) == 0, len(strengths[0])
 
     def report(part: slice) -> tuple[Array, Array, Array]:
         tested, empty = testable[part], absent[part]
@@ -174,19 +207,23 @@ def _evaluate(
         correlation = jnp.where(tested, correlations[part], jnp.where(empty, 0, jnp.nan))
         return correlation, jnp.where(tested, running, jnp.where(empty, 1, jnp.nan)), tested
 
-    encoder, decoder = report(slice(u.shape[1])), report(slice(u.shape[1], None))
+    encoder, decoder = report(slice(count)), report(slice(count, None))
     result = Evaluation(encoder[0], decoder[0], encoder[1], decoder[1], encoder[2], decoder[2])
     return nan_unless(valid & jnp.isfinite(correlations).all(), result)
 
 
+def is_testable(deviations: Array, strengths: Array) -> Array:
+    """Which scores vary beyond rounding. On the fitted rows, each deviation was at least σ."""
+    return deviations > math.sqrt(linalg.epsilon(deviations.dtype)) * strengths
+
+
 def _standardize(scores: Array, share: Array, basis: Array, fitted: Array) -> tuple[Array, Array]:
-    """Z-scores, and which columns vary. On the fitted rows, each deviation was at least σ."""
+    """Z-scores, and which columns vary."""
     scores = scores - lax.stop_gradient(scores[jnp.argmax(share)])
     centred = scores - matmul(share, scores)
     centred = centred - matmul(basis, matmul(basis.T * share, centred))
     deviation = linalg.safe_sqrt(matmul(share, centred**2))
-    varies = deviation > math.sqrt(linalg.epsilon(scores.dtype)) * fitted
-    return centred * linalg.safe_reciprocal(deviation), varies
+    return centred * linalg.safe_reciprocal(deviation), is_testable(deviation, fitted)
 
 
 def _p_values(

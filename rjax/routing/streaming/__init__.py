@@ -1,0 +1,1 @@
+"""A routing from rows that arrive batch by batch."""

@@ -1,0 +1,184 @@
+"""Batches as users give them, cut and padded into the few shapes that are compiled."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from rjax.kernels.rows import as_view
+from rjax.numerics.arguments import as_numbers, namespace
+from rjax.numerics.control import is_traced
+
+# Aligned arrays: "x", "h" and "y", and any of "weights", "covariates" and "groups".
+Rows = dict[str, Any]
+
+VIEWS = ("x", "h", "y")
+CHUNK_ROWS = 4096
+_FEWEST_ROWS = 128
+_FIELDS = (*VIEWS, "weights", "covariates", "groups")
+
+
+def as_rows(batch: Any) -> Rows:
+    """Check the shapes of one batch, and bring it to the host unless it is `ready`."""
+    given = _by_name(batch)
+    groups = given.pop("groups", None)
+    rows: Rows = {name: as_numbers(name, value) for name, value in given.items()}
+    if not is_ready(rows):
+        rows = on_host(rows)
+    rows = {name: a if name == "weights" else as_view(name, a) for name, a in rows.items()}
+    if groups is not None:
+        rows["groups"] = groups if is_traced(groups) else np.asarray(groups)
+    for name, array in rows.items():
+        if name in ("weights", "groups") and array.shape != (length(rows),):
+            raise ValueError(f"{name} must have shape ({length(rows)},), not {array.shape}")
+        if len(array) != length(rows):
+            raise ValueError(f"{name} has {len(array)} rows, but x has {length(rows)}")
+    if "covariates" in rows and rows["covariates"].dtype.kind in "iub":
+        raise ValueError(
+            "the covariates of a stream must be floats, since its categories are not known in "
+            "advance; pass categories one-hot"
+        )
+    return rows
+
+
+def length(rows: Rows) -> int:
+    return len(rows["x"])
+
+
+def is_ready(rows: Rows) -> bool:
+    """Whether a batch is best left as it is: traced, sharded, or whole chunks on a device."""
+    h = rows["h"]
+    if is_traced(rows):
+        return True
+    if not isinstance(h, Array) or not h.ndim:
+        return False
+    return len(h.devices()) > 1 or len(h) % CHUNK_ROWS == 0
+
+
+def on_host(rows: Rows) -> Rows:
+    return rows if is_traced(rows) else {name: np.asarray(array) for name, array in rows.items()}
+
+
+def select(rows: Rows, index: slice | np.ndarray) -> Rows:
+    return {name: array[index] for name, array in rows.items()}
+
+
+def join(parts: Sequence[Rows]) -> Rows:
+    """One batch from several, of which those without weights weigh 1 a row."""
+    if len(parts) == 1:
+        return parts[0]
+    if any("weights" in part for part in parts):
+        parts = [{"weights": np.ones(length(part), np.float32)} | part for part in parts]
+    return {name: namespace(parts).concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def padded(rows: Rows, size: int | None = None) -> Iterator[tuple[int, int, Rows]]:
+    """Each piece's first row, its number of real rows, and the piece. Padding repeats a row."""
+    total = length(rows)
+    if is_ready(rows):
+        yield from [(0, total, rows)] if total else []
+        return
+    size = size or min(CHUNK_ROWS, max(_FEWEST_ROWS, 1 << (total - 1).bit_length()))
+    for start in range(0, total, size):
+        index = np.minimum(np.arange(start, start + size), total - 1)
+        yield start, min(size, total - start), select(rows, index)
+
+
+@contextlib.contextmanager
+def counting_from(start: int) -> Iterator[None]:
+    """Make an error about a row of a piece name the row of the whole."""
+    try:
+        yield
+    except ValueError as error:
+        message = re.sub(r"(?<=in row )\d+", lambda row: str(start + int(row[0])), str(error))
+        error.args = (message,)
+        raise
+
+
+class Reader:
+    """Takes any number of rows at a time from a stream, whose first row is number `position`."""
+
+    def __init__(self, batches: Iterable[Any], position: int = 0) -> None:
+        if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+            raise ValueError(
+                f"batches must be an iterable of (x, h, y), not {type(batches).__name__}"
+            )
+        self.position = position
+        self._batches = _checked(batches)
+        self._waiting: list[Rows] = []
+
+    def take(self, count: int) -> Rows | None:
+        """`count` rows, fewer at the end of the stream, and then None."""
+        parts, missing = [], count
+        while missing and self._has_more():
+            rows = on_host(self._waiting.pop())
+            if length(rows) > missing:
+                self._waiting.append(select(rows, slice(missing, None)))
+            # Copied, since the source may write its next batch into the same memory.
+            parts.append({name: array[:missing].copy() for name, array in rows.items()})
+            missing -= length(parts[-1])
+        self.position += count - missing
+        return join(parts) if parts else None
+
+    def peek(self, count: int) -> Rows | None:
+        rows = self.take(count)
+        if rows is not None:
+            self._waiting.append(rows)
+            self.position -= length(rows)
+        return rows
+
+    def chunks(self) -> Iterator[tuple[int, Rows]]:
+        """The rest of the stream, with the number of each chunk's first row."""
+        while self._has_more():
+            start = self.position
+            if is_ready(self._waiting[-1]):
+                self.position += length(self._waiting[-1])
+                yield start, self._waiting.pop()
+            else:
+                yield start, self.take(CHUNK_ROWS) or {}
+
+    def _has_more(self) -> bool:
+        if not self._waiting:
+            self._waiting.extend(itertools.islice(self._batches, 1))
+        return bool(self._waiting)
+
+
+def _checked(batches: Iterable[Any]) -> Iterator[Rows]:
+    """The batches that have rows, which must all be laid out like the first."""
+    first = None
+    for number, batch in enumerate(batches):
+        try:
+            rows = as_rows(batch)
+        except ValueError as error:
+            raise ValueError(f"batch {number}: {error}") from error
+        if not length(rows):
+            continue
+        layout = {name: a.shape[1:] for name, a in rows.items() if name != "weights"}
+        first = first or layout
+        for name in first.keys() ^ layout.keys():
+            raise ValueError(f"batch {number}: {name} must be in every batch or in none")
+        for name in (name for name in first if layout[name] != first[name]):
+            raise ValueError(
+                f"batch {number}: {name} has {layout[name][0]} columns, "
+                f"but earlier batches have {first[name][0]}"
+            )
+        yield rows
+
+
+def _by_name(batch: Any) -> dict[str, Any]:
+    if isinstance(batch, tuple | list) and len(batch) in (3, 4):
+        batch = dict(zip(_FIELDS, batch, strict=False))
+    if not isinstance(batch, Mapping):
+        found = f"{len(batch)} items" if isinstance(batch, tuple | list) else type(batch).__name__
+        raise ValueError(f"a batch is (x, h, y), (x, h, y, weights) or a dict, not {found}")
+    given = {name: batch[name] for name in _FIELDS if batch.get(name) is not None}
+    if not set(VIEWS) <= given.keys() or not batch.keys() <= set(_FIELDS):
+        raise ValueError(
+            "a batch has x, h and y, and may have weights, covariates and groups; "
+            f"this one has {', '.join(str(name) for name in batch if batch[name] is not None)}"
+        )
+    return given
