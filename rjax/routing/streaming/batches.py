@@ -16,7 +16,7 @@ from rjax.numerics.control import is_traced
 # Aligned arrays: "x", "h" and "y", and any of "weights", "covariates" and "groups".
 Rows = dict[str, Any]
 
-VIEWS = ("x", "h", "y")
+VIEWS: tuple[str, ...] = ("x", "h", "y")
 CHUNK_ROWS = 4096
 _FEWEST_ROWS = 128
 _FIELDS = (*VIEWS, "weights", "covariates", "groups")
