@@ -27,6 +27,7 @@ from rjax.workflows.route_stream import route_stream
 
 if TYPE_CHECKING:
     from rjax import models
+    from rjax.workflows.model_batches import model_batches
     from rjax.workflows.modular_addition import ModularAddition
     from rjax.workflows.next_token import train_on_process
     from rjax.workflows.probe_model import probe_model
@@ -66,6 +67,7 @@ __all__ = [
     "gram",
     "load",
     "mechanics",
+    "model_batches",
     "model_views",
     "models",
     "observe",
@@ -88,6 +90,7 @@ __all__ = [
 # Flax takes a second to load, so these wait until they are used.
 _WORKFLOWS = {
     "ModularAddition": "modular_addition",
+    "model_batches": "model_batches",
     "model_views": "route_model",
     "probe_model": "probe_model",
     "route_model": "route_model",

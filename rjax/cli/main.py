@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from rjax.cli import terminal
+from rjax.cli.compile_cache import keep_compiled_programs
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 from rjax.routing.plan import DEFAULT_LANDMARKS
 from rjax.solvers.ridge import Relative
@@ -43,7 +44,7 @@ Landmarks = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses everything that is random.")]
 Memory = Annotated[
-    float | None, Option(min=0, metavar="GB", help="Refuse a larger job; what is free by default.")
+    float | None, Option(min=0, metavar="GB", help="What to stay under; what is free by default.")
 ]
 
 
@@ -77,6 +78,9 @@ def route(
     landmarks: Landmarks = None,
     seed: Seed = 0,
     memory: Memory = None,
+    stream: Annotated[
+        bool, Option("--stream", help="Read the file in blocks, even if it fits in memory.")
+    ] = False,
 ) -> None:
     """Route a file of activations, test the modes on held-out rows, and write a report.
 
@@ -101,7 +105,8 @@ def route(
             covariates=tuple(dict.fromkeys(covariates or ())),
             resamples=resamples,
         )
-        report = route_file(file, settings, out, progress=progress, memory=memory and memory * 1e9)
+        limit = memory and memory * 1e9
+        report = route_file(file, settings, out, progress=progress, memory=limit, stream=stream)
     terminal.show(report, out)
 
 
@@ -166,6 +171,7 @@ def demo(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show σ
+    keep_compiled_programs()
     app(prog_name="rjax")
 
 

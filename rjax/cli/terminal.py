@@ -52,6 +52,8 @@ def show(report: Report, out: Path) -> None:
         angles = np.degrees(report.depth.depth.rotation)
         turns = ", ".join("n/a" if np.isnan(angle) else f"{angle:.0f}" for angle in angles)
         console.print(f"Rotation of R from layer to layer, in degrees: {turns}", soft_wrap=True)
+    if report.streaming_note is not None:
+        console.print(report.streaming_note, soft_wrap=True)
     _name_files(console, report, out)
 
 

@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
+import json
 import math
+import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -16,6 +18,8 @@ from safetensors import SafetensorError, safe_open
 
 _PICKLE_SUFFIXES = {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".joblib"}
 _DAMAGE = (zipfile.BadZipFile, zlib.error, SafetensorError, EOFError, ValueError, RuntimeError)
+
+RawArray = tuple[IO[bytes], np.dtype]
 
 
 class Header(NamedTuple):
@@ -47,6 +51,28 @@ class ArraySource(abc.ABC):
         with self._reading(f"{name} in {self.path}"):
             return self._read(name)
 
+    def blocks(self, name: str, rows: int, size: int) -> Iterator[np.ndarray]:
+        """The array as `rows` rows, `size` at a time.
+
+        They are read and not mapped, since mapped pages count as resident until the map is closed.
+        """
+        width = math.prod(self.header(name).shape) // rows
+        with self._at_data(name) as (stream, dtype):
+            for start in range(0, rows, size):
+                count = min(size, rows - start)
+                with self._reading(f"{name} in {self.path}"):
+                    data = stream.read(count * width * dtype.itemsize)
+                    block = np.frombuffer(data, dtype, count * width).reshape(count, width)
+                yield block
+
+    def versions(self, names: Iterable[str | None]) -> list[tuple[str, int, int]]:
+        """The path, size and time of change of the files that hold these arrays."""
+        files = [self._file(name).resolve() for name in names if name and name in self.names]
+        return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+    def _file(self, name: str) -> Path:
+        return self.path
+
     @contextlib.contextmanager
     def _reading(self, what: str) -> Iterator[None]:
         try:
@@ -65,6 +91,9 @@ class ArraySource(abc.ABC):
     @abc.abstractmethod
     def _read(self, name: str) -> np.ndarray: ...
 
+    @abc.abstractmethod
+    def _at_data(self, name: str) -> contextlib.AbstractContextManager[RawArray]: ...
+
 
 class _NpyStreams(ArraySource):
     @abc.abstractmethod
@@ -72,10 +101,7 @@ class _NpyStreams(ArraySource):
 
     def _header(self, name: str) -> Header:
         with self._reading(f"{name} in {self.path}"), self._open(name) as stream:
-            short = npy.read_magic(stream) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(
-                stream
-            )
+            shape, _, dtype = _read_npy_header(stream)
         if dtype.hasobject:
             raise ValueError(
                 f"{name} holds pickled Python objects, which rjax never loads; "
@@ -91,6 +117,17 @@ class _NpyStreams(ArraySource):
     def _read(self, name: str) -> np.ndarray:
         with self._open(name) as stream:
             return npy.read_array(stream, allow_pickle=False)
+
+    @contextlib.contextmanager
+    def _at_data(self, name: str) -> Iterator[RawArray]:
+        with self._open(name) as stream:
+            shape, by_columns, dtype = _read_npy_header(stream)
+            if by_columns and sum(size > 1 for size in shape) > 1:
+                raise ValueError(
+                    f"{name} is saved column by column, so its rows cannot be streamed; "
+                    "save numpy.ascontiguousarray of it"
+                )
+            yield stream, dtype
 
 
 class _Npz(_NpyStreams):
@@ -109,7 +146,10 @@ class _Folder(_NpyStreams):
         return [file.stem for file in self.path.glob("[!.]*.npy")]
 
     def _open(self, name: str) -> IO[bytes]:
-        return (self.path / f"{name}.npy").open("rb")
+        return self._file(name).open("rb")
+
+    def _file(self, name: str) -> Path:
+        return self.path / f"{name}.npy"
 
 
 class _Safetensors(ArraySource):
@@ -129,6 +169,19 @@ class _Safetensors(ArraySource):
     def _read(self, name: str) -> np.ndarray:
         with safe_open(self.path, "numpy") as file:
             return file.get_tensor(name)
+
+    @contextlib.contextmanager
+    def _at_data(self, name: str) -> Iterator[RawArray]:
+        with self.path.open("rb") as stream:
+            entry = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))[name]
+            stream.seek(entry["data_offsets"][0], os.SEEK_CUR)
+            kind, size = entry["dtype"], self._header(name).itemsize
+            yield stream, np.dtype("bfloat16" if kind == "BF16" else f"<{kind[0].lower()}{size}")
+
+
+def _read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    short = npy.read_magic(stream) == (1, 0)
+    return (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(stream)
 
 
 def open_arrays(path: Path) -> ArraySource:

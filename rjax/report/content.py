@@ -9,6 +9,7 @@ from rjax.stats import CosineFit, Intervals, Polygons, Probes
 from rjax.stats.validate import Validation
 
 TOP_ROWS = 50
+_LEFT_OUT = {"intervals": "the intervals", "depth": "the spectra by depth"}
 
 
 class Example(NamedTuple):
@@ -30,12 +31,20 @@ class Extremes(NamedTuple):
 
 
 class Layer(NamedTuple):
+    """`counts` are the fitted and held-out rows of a stream, whose `validation` lists none."""
+
     name: str
     validation: Validation
     warnings: list[str]
     encoder_rows: list[Extremes]
     decoder_rows: list[Extremes]
     intervals: Intervals | None = None
+    counts: tuple[int, int] | None = None
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """The numbers of fitted and of held-out rows."""
+        return self.counts or (len(self.validation.fitted_rows), len(self.validation.held_out_rows))
 
 
 class DepthView(NamedTuple):
@@ -87,6 +96,19 @@ class Report(NamedTuple):
     layers: list[Layer]
     findings: Grokking | BeliefGeometry | None = None
     depth: DepthView | None = None
+
+    @property
+    def streaming_note(self) -> str | None:
+        """That the file was streamed, and what that changes."""
+        if not (streamed := self.settings.get("streamed")):
+            return None
+        left_out = " and ".join(_LEFT_OUT[part] for part in streamed["left_out"])
+        return (
+            "The file was streamed. "
+            + (f"That leaves out {left_out}, which need the rows in memory. " if left_out else "")
+            + "The held-out correlations use every held-out row, and the p-values at most "
+            f"{streamed['tested_rows']:,} of them. The top rows are held-out rows."
+        )
 
 
 class ComparisonReport(NamedTuple):

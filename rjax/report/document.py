@@ -50,7 +50,7 @@ def _layer(layer: Layer) -> dict[str, Any]:
         "intervals": layer.intervals and _fields(layer.intervals, *_INTERVALS),
         **_fields(routing, "converged", "coverage", "principal_angles"),
         "method": repr(routing.method),
-        "rows": {"fitted": len(evidence.fitted_rows), "held_out": len(evidence.held_out_rows)},
+        "rows": {"fitted": layer.rows[0], "held_out": layer.rows[1]},
         "pairs": {
             name: _fields(getattr(routing, name), "gaps", "blocks", "splits_tie", "floor")
             for name in ("encoder", "decoder")

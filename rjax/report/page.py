@@ -49,6 +49,7 @@ def to_html(report: Report | ComparisonReport) -> str:
     return environment.get_template(template).render(
         settings=report.settings,
         findings=report.findings,
+        streaming_note=report.streaming_note,
         warnings=[warning for layer in report.layers for warning in layer.warnings],
         layers=[_present(layer) for layer in shown],
         level=SIGNIFICANCE,
@@ -131,7 +132,7 @@ def _present(layer: Layer) -> dict[str, Any]:
         "sure_entries": ends and int(np.sum(ends.R[0] * ends.R[1] > 0)),
         "warnings": layer.warnings,
         "routing": routing,
-        "rows": (len(evidence.fitted_rows), len(evidence.held_out_rows)),
+        "rows": layer.rows,
         "angles": np.degrees(routing.principal_angles)[:live],
         "flow": _image(lambda axes: figures.draw_flow(axes, routing, encoder, decoder), height),
         "matrix": _image(lambda axes: figures.draw_matrix(axes, routing, ends), height),

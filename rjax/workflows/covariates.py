@@ -33,25 +33,38 @@ def assemble_covariates(
     return Covariates(np.hstack(parts), kinds) if parts else None
 
 
+def are_categories(values: Sequence[np.ndarray], rows: int) -> bool:
+    """Whole numbers are categories, however they were saved, while each has rows enough.
+
+    `values` are the distinct ones of each column.
+    """
+    few = sum(map(len, values)) <= min(MOST_CATEGORIES, rows // 4)
+    return few and all(np.all((np.abs(v) < 2**53) & (v == v.round())) for v in values)
+
+
+def require_covariate_shape(
+    name: str, shape: tuple[int, ...] | None, row_shape: tuple[int, ...]
+) -> None:
+    """`shape` is None for the position, where the file has no array of that name."""
+    if shape is None and len(row_shape) < 2:
+        raise ValueError(f"there is no array {name!r}, and H has no axis of positions")
+    if shape is not None and shape[: len(row_shape)] != row_shape and shape != row_shape[:1]:
+        raise ValueError(
+            f"the rows do not match: {name} has shape {shape}, and needs to start with "
+            f"{row_shape}, or to have one value for each sequence"
+        )
+
+
 def _numbers_or_categories(table: np.ndarray) -> np.ndarray:
-    """Whole numbers are categories, however they were saved, while each has rows enough."""
-    columns = table.reshape(len(table), -1).T
-    few = sum(len(np.unique(c)) for c in columns) <= min(MOST_CATEGORIES, len(table) // 4)
-    whole = np.all(np.abs(table) < 2**53) and np.all(table == table.round())
-    return table.astype(np.int64) if few and whole else table
+    values = [np.unique(column) for column in table.reshape(len(table), -1).T]
+    return table.astype(np.int64) if are_categories(values, len(table)) else table
 
 
 def _by_row(name: str, array: np.ndarray | None, row_shape: tuple[int, ...]) -> np.ndarray:
+    require_covariate_shape(name, None if array is None else array.shape, row_shape)
     rows = math.prod(row_shape)
     if array is None:
-        if len(row_shape) < 2:
-            raise ValueError(f"there is no array {name!r}, and H has no axis of positions")
         return np.arange(rows) % row_shape[-1]
     if array.shape[: len(row_shape)] == row_shape:
         return array.reshape(rows, -1)
-    if array.shape == row_shape[:1]:
-        return np.repeat(array, rows // len(array))
-    raise ValueError(
-        f"the rows do not match: {name} has shape {array.shape}, and needs to start with "
-        f"{row_shape}, or to have one value for each sequence"
-    )
+    return np.repeat(array, rows // len(array))

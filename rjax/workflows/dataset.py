@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rjax.kernels.base import BaseKernel
 from rjax.kernels.rows import as_view
 from rjax.numerics.arguments import compute_dtype
 from rjax.routing.problem import checked_view
@@ -62,11 +63,8 @@ def assemble(arrays: Mapping[str, np.ndarray], settings: Settings) -> Dataset:
         (settings.y, y_kernel),
     ]:
         array = arrays[name].reshape(rows, math.prod(shapes[name][len(row_shape) :]))
+        require_numbers_or_labels(name, array, kernel)
         if array.dtype.kind in "US":
-            if not kernel.compares_labels:
-                raise ValueError(
-                    f"{name} holds text, which only --kernel delta or hamming can compare"
-                )
             array = np.unique(array, return_inverse=True)[1].reshape(array.shape)
         views[name] = np.asarray(as_view(name, array))
         checked_view(name, views[name], kernel, compute_dtype(views[name]))
@@ -80,6 +78,11 @@ def assemble(arrays: Mapping[str, np.ndarray], settings: Settings) -> Dataset:
     pieces = labels is not None and bool(np.strings.startswith(labels, " ").any())
     covariates = assemble_covariates(arrays, settings.covariates, row_shape)
     return Dataset(views, row_shape, labels, pieces, groups, covariates)
+
+
+def require_numbers_or_labels(name: str, array: np.ndarray, kernel: BaseKernel) -> None:
+    if array.dtype.kind in "US" and not kernel.compares_labels:
+        raise ValueError(f"{name} holds text, which only --kernel delta or hamming can compare")
 
 
 def as_text(labels: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from rjax.stats.splits import independent_units, take
 from rjax.stats.validate import Validation, validate
 from rjax.workflows import advice
 from rjax.workflows.dataset import Dataset, assemble
-from rjax.workflows.examples import extremes
+from rjax.workflows.examples import Labelling, extremes
 from rjax.workflows.settings import Settings
 
 Progress = Callable[[str], None]
@@ -51,7 +51,9 @@ def route_arrays(
             layer = describe_layer(name, validation, data, about(name, h_kernel) + shared)
             layers.append(_with_intervals(layer, data, settings, shifts, progress))
         depth = _depth(layers, data, settings, progress) if len(layers) > 1 else None
-    return Report(_describe(settings, data, source, shifts), layers, depth=depth)
+    kinds = data.covariates.kinds if data.covariates else {}
+    job = describe_job(settings, source, kinds, data.group_count, shifts)
+    return Report(job, layers, depth=depth)
 
 
 def describe_layer(name: str, validation: Validation, data: Dataset, notes: list[str]) -> Layer:
@@ -61,7 +63,14 @@ def describe_layer(name: str, validation: Validation, data: Dataset, notes: list
         routing.scores(h=view), data.covariates and data.covariates.columns, shares
     )
     notes = list(dict.fromkeys([*advice.about_result(validation), *notes]))
-    return Layer(name, validation, notes, extremes(scores.w, data), extremes(scores.w_tilde, data))
+    labels = None if data.labels is None else data.labels.take
+    rows = (
+        Labelling(data.row_shape, labels, data.labels_are_pieces),
+        np.arange(len(view)),
+        len(view),
+    )
+    encoder, decoder = extremes(scores.w, *rows), extremes(scores.w_tilde, *rows)
+    return Layer(name, validation, notes, encoder, decoder)
 
 
 def _validate(name: str, data: Dataset, settings: Settings, shifts: bool) -> Validation:
@@ -106,17 +115,20 @@ def _depth(layers: list[Layer], data: Dataset, settings: Settings, progress: Pro
     return DepthView(across_layers(routings, x, hs, y, subset=subset), len(subset))
 
 
-def _describe(settings: Settings, data: Dataset, source: str, shifts: bool) -> dict[str, Any]:
-    permuted = "rows" if data.groups is None else "whole groups"
+def describe_job(
+    settings: Settings, source: str, covariates: dict[str, str], groups: int, shifts: bool
+) -> dict[str, Any]:
+    permuted = "whole groups" if groups else "rows"
     return {
         "source": source,
         "x": settings.x,
         "h": list(settings.h),
         "y": settings.y,
         "labels": settings.labels,
-        "covariates": data.covariates.kinds if data.covariates else {},
+        "covariates": covariates,
         **settings.describe_fit(),
-        "groups": data.group_count,
+        "groups": groups,
         "null": "circular shifts" if shifts else f"permutations of {permuted}",
         "permutations": PERMUTATIONS,
+        "streamed": None,
     }

@@ -55,3 +55,24 @@ def test_damage_is_named(tmp_path):
         archive.writestr("archive/data.pkl", b"")
     with pytest.raises(ValueError, match="holds no arrays"):
         open_arrays(tmp_path / "renamed.npz")
+
+
+def test_blocks_are_the_rows_in_every_container(tmp_path):
+    table = np.arange(60).reshape(2, 5, 6)
+    arrays = {kind: table.astype(kind) for kind in ("float16", "int64", "uint8", "bool")}
+    np.savez(tmp_path / "plain.npz", **arrays)
+    np.savez_compressed(tmp_path / "packed.npz", **arrays)
+    np.save(tmp_path / "swapped.npy", table.astype(">f8"))
+    safetensors.numpy.save_file(
+        arrays | {"half": table.astype(jnp.bfloat16)}, tmp_path / "a.safetensors"
+    )
+    for file in ("plain.npz", "packed.npz", "a.safetensors", ""):
+        source = open_arrays(tmp_path / file)
+        for name in source.names:
+            blocks, whole = list(source.blocks(name, 10, 4)), source.read(name).reshape(10, 6)
+            assert [(len(b), b.dtype) for b in blocks] == [(n, whole.dtype) for n in (4, 4, 2)]
+            assert_array_equal(np.vstack(blocks), whole)
+
+    (tmp_path / "swapped.npy").write_bytes((tmp_path / "swapped.npy").read_bytes()[:-48])
+    with pytest.raises(ValueError, match=r"cannot read swapped in .*truncated"):
+        list(open_arrays(tmp_path).blocks("swapped", 10, 4))

@@ -13,6 +13,7 @@ from rjax.kernels.dot import Linear
 from rjax.kernels.fitted import FittedKernel
 from rjax.kernels.rows import find_origin
 from rjax.routing import engine
+from rjax.routing.devices import across_devices
 from rjax.routing.feature_fit import view_facts
 from rjax.routing.featurizer import fit_featurizer
 from rjax.routing.methods import Method
@@ -129,6 +130,10 @@ def _pose(sample: Rows, choices: Choices) -> Problem:
 
 @jax.jit
 def _fit_frame(problem: Problem) -> Frame:
+    return across_devices(_frame, problem)
+
+
+def _frame(problem: Problem) -> Frame:
     problem = engine.guarded(problem)
     kernels = engine.fit_kernels(problem)
     featurizer = fit_featurizer(problem, kernels, _CROSSES)

@@ -13,7 +13,9 @@ from rjax.numerics import checks
 from rjax.numerics.arguments import namespace
 from rjax.numerics.batches import Batch, fold_batches
 from rjax.numerics.checks import Valid
+from rjax.numerics.collectives import Axes, sum_across
 from rjax.numerics.control import is_traced, nan_gradient_unless
+from rjax.numerics.shards import RowSplit, find_split, on_shards
 from rjax.routing.streaming.batches import VIEWS, Rows, as_rows, counting_from, length, padded
 from rjax.routing.streaming.state import Frame, State, Tally
 from rjax.routing.streaming.totals import Count, Totals, in_units, no_totals, with_covariates
@@ -74,9 +76,9 @@ def add_rows(frame: Frame, tally: Tally, rows: Rows, size: int | None = None) ->
                 if kernel is not None:
                     accepted[name], view_valid = kernel.accept(name, piece[name])
                     valid &= view_valid
-            weights, weights_valid = piece_weights(piece, count, frame.dtype)
+            accepted["weights"], weights_valid = piece_weights(piece, count, frame.dtype)
         wait_for(tally.valid)
-        tally = _add(frame, tally, accepted, weights, count, valid & weights_valid)
+        tally = _add(frame, tally, accepted, count, valid & weights_valid, find_split(accepted))
     return tally
 
 
@@ -107,14 +109,23 @@ def empty_tally(frame: Frame, valid: Valid) -> Tally:
     return Tally(no_totals(like), Count.of(0), Count.of(0), varies, jnp.asarray(valid))
 
 
-@jax.jit
-def _add(frame: Frame, tally: Tally, rows: Rows, weights: Array, count: int, valid: Valid) -> Tally:
+@jax.jit(static_argnums=5)
+def _add(
+    frame: Frame, tally: Tally, rows: Rows, count: int, valid: Valid, split: RowSplit | None
+) -> Tally:
+    totals, present, varies = on_shards(_sum_up, split, rows, frame, valid)
+    return tally.joined(Tally(totals, Count.of(count), present, varies, jnp.asarray(valid)))
+
+
+def _sum_up(
+    axes: Axes, rows: Rows, frame: Frame, valid: Valid
+) -> tuple[Totals, Count, dict[str, Array]]:
     rows = {
         name: nan_gradient_unless(valid, a) if jnp.issubdtype(a.dtype, jnp.floating) else a
         for name, a in rows.items()
     }
-    present = Count.of(jnp.count_nonzero(weights))
-    weights, unit = in_units(weights)
+    present = sum_across(jnp.count_nonzero(rows["weights"]), axes)
+    weights, unit = in_units(rows.pop("weights"), axes)
 
     def summarize(batch: Batch) -> tuple[Moments, dict[str, Array]]:
         return _summarize(frame, batch.rows, batch.weights)
@@ -122,10 +133,9 @@ def _add(frame: Frame, tally: Tally, rows: Rows, weights: Array, count: int, val
     def combine(first: Any, second: Any) -> tuple[Moments, dict[str, Array]]:
         return moments.merge(first[0], second[0]), jax.tree.map(jnp.maximum, first[1], second[1])
 
-    sums, differs = fold_batches(summarize, combine, rows, weights, frame.dtype)
+    sums, differs = fold_batches(summarize, combine, rows, weights, frame.dtype, axes)
     varies = {name: weight > 0 for name, weight in differs.items()}
-    totals = Totals(sums, jax.tree.map(jnp.zeros_like, sums), unit)
-    return tally.joined(Tally(totals, Count.of(count), present, varies, jnp.asarray(valid)))
+    return Totals(sums, jax.tree.map(jnp.zeros_like, sums), unit), Count.of(present), varies
 
 
 def _summarize(frame: Frame, rows: Rows, weights: Array) -> tuple[Moments, dict[str, Array]]:

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from rjax.numerics import linalg
+from rjax.numerics.collectives import Axes, max_across
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.whitening import whitening
@@ -74,9 +75,9 @@ def no_totals(like: Moments) -> Totals:
     return jax.tree.map(jnp.asarray, Totals(zeros, zeros, zeros.weight))
 
 
-def in_units(weights: Array) -> tuple[Array, Array]:
+def in_units(weights: Array, axes: Axes = ()) -> tuple[Array, Array]:
     """The weights in a unit near the largest of them, and that unit, which is 0 if they all are."""
-    largest = weights.max()
+    largest = max_across(weights.max(), axes)
     unit = linalg.unit_of(largest)
     return weights / unit, jnp.where(largest > 0, unit, 0)
 
