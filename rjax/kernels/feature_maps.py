@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rjax.kernels import subsample
+from rjax.kernels import landmarks, subsample
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.distances import squared_norms
 from rjax.kernels.sample import Sample
@@ -75,7 +75,7 @@ class Landmarks:
 
     def features(self, rows: Array, dtype: np.dtype) -> Features:
         centred, levels = self.sections.with_levels(rows, dtype)
-        values = matmul(centred, self.whitener)
+        values = linalg.times_upper(centred, self.whitener)
         norms = self.sections.kernel.diagonal(rows, dtype) - 2 * levels - self.sections.means.mean()
         return Features(values, norms - squared_norms(values))
 
@@ -88,17 +88,17 @@ FeatureMap = Explicit | Landmarks
 
 def nystrom(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Landmarks:
     """Features on `count` landmarks. With as many as there are rows, they are exact."""
-    anchors = sample.data
-    if count < len(sample):
-        anchors = sample.take(subsample.at_random(sample, count, key))
-    elif sample.weights is not None:
-        anchors = jnp.where(sample.weights[:, None] > 0, anchors, sample.anchor())
-    gram = kernel.gram(anchors, anchors, sample.dtype, reduced=True)
+    anchors = landmarks.choose(kernel, sample, count, key)
+    return on_landmarks(kernel, anchors, kernel.gram(anchors, anchors, sample.dtype, reduced=True))
+
+
+def on_landmarks(kernel: BaseKernel, anchors: Array, gram: Array) -> Landmarks:
+    """`gram` is the reduced Gram matrix of the anchors."""
     means = gram.mean(0)
     centred = gram - means - means[:, None] + means.mean()
 
     size = linalg.nonzero(jnp.maximum(jnp.diag(centred).mean(), jnp.abs(jnp.diag(gram)).mean()))
-    jitter = len(anchors) * linalg.epsilon(sample.dtype)
+    jitter = len(anchors) * linalg.epsilon(gram.dtype)
     # Centring leaves the constant vector null; adding a multiple of 11ᵀ changes nothing else.
     unit = linalg.unit_of(size)
     padded = centred / unit + 1 / len(anchors)

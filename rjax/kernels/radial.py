@@ -48,7 +48,7 @@ class Decaying(BaseKernel):
         return dataclasses.replace(self, bandwidth=scaled, scale=1.0)  # pyright: ignore[reportArgumentType]
 
 
-class _Radial(Decaying):
+class Radial(Decaying):
     @property
     def ignores_offsets(self) -> bool:
         return True
@@ -91,7 +91,7 @@ class _Radial(Decaying):
 
 
 @pytree
-class RBF(_Radial):
+class RBF(Radial):
     """k(a, b) = exp(−‖a − b‖² / 2s²), with s = `bandwidth` · `scale`.
 
     A `bandwidth` of None is the median of the non-zero distances between rows.
@@ -105,7 +105,7 @@ class RBF(_Radial):
 
 
 @pytree
-class Matern(_Radial):
+class Matern(Radial):
     """The Matérn kernel of smoothness `nu` (0.5, 1.5, ..., 4.5), with the bandwidth of `RBF`.
 
     With r = √(2ν) ‖a − b‖ / s, the first three are e⁻ʳ, (1 + r) e⁻ʳ and (1 + r + r²/3) e⁻ʳ.

@@ -16,7 +16,7 @@ from jax.custom_batching import sequential_vmap
 
 from rjax.numerics.linalg import add_diagonal, matmul, symmetrize, zero_unless_finite
 
-_DIRECT_INVERSE_SIZE = 1024
+_DIRECT_INVERSE_SIZE = 512
 
 
 def _unbatched(routine: Callable[..., Any], *matrices: Array, **options: Any) -> Any:
@@ -73,12 +73,22 @@ def divide_right(matrix: Array, positive: Array) -> Array:
 
 def invert_lower(factor: Array) -> Array:
     """The inverse of a lower triangle, by halves: a plain solve spends most work on zeros."""
-    size = len(factor)
-    if size <= _DIRECT_INVERSE_SIZE:
-        return solve_lower(factor, jnp.eye(size, dtype=factor.dtype))
-    half = size // 2
-    top, bottom = factor[:half, :half], factor[half:, half:]
-    corner = -solve_lower(bottom, solve_lower(top, factor[half:, :half].T, transposed=True).T)
-    return jnp.block(
-        [[invert_lower(top), jnp.zeros_like(corner.T)], [corner, invert_lower(bottom)]]
-    )
+    if len(factor) <= _DIRECT_INVERSE_SIZE:
+        return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
+    top, corner, bottom = _inverse_blocks(factor)
+    return jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])
+
+
+def inverse_diagonal(factor: Array) -> Array:
+    """The diagonal of (L Lᵀ)⁻¹."""
+    if len(factor) <= _DIRECT_INVERSE_SIZE:
+        return jnp.sum(invert_lower(factor) ** 2, 0)
+    # On a CPU, XLA fuses `sum` with a chain of products, and then repeats them for every tile.
+    top, corner, bottom = (matmul(jnp.ones_like(b[:, 0]), b**2) for b in _inverse_blocks(factor))
+    return jnp.concatenate([top + corner, bottom])
+
+
+def _inverse_blocks(factor: Array) -> tuple[Array, Array, Array]:
+    half = len(factor) // 2
+    top, bottom = invert_lower(factor[:half, :half]), invert_lower(factor[half:, half:])
+    return top, -matmul(bottom, matmul(factor[half:, :half], top)), bottom

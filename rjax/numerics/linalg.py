@@ -7,6 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+_NARROWEST_TILE, _MOST_TILES = 256, 4
+
 
 def epsilon(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
@@ -31,6 +33,17 @@ def careful_matmul(a: Array, b: Array) -> Array:
 
     top_a, top_b = leading(a), leading(b)
     return matmul(top_a, top_b) + (matmul(top_a, b - top_b) + matmul(a - top_a, b))
+
+
+def tiles(size: int) -> list[tuple[int, int]]:
+    """The bounds of a few equal stretches, by which a product skips a mirrored or empty half."""
+    count = min(max(size // _NARROWEST_TILE, 1), _MOST_TILES)
+    return [(size * i // count, size * (i + 1) // count) for i in range(count)]
+
+
+def times_upper(rows: Array, upper: Array) -> Array:
+    """`rows @ upper`, for an upper triangle."""
+    return jnp.hstack([matmul(rows[:, :b], upper[:b, a:b]) for a, b in tiles(len(upper))])
 
 
 def column_dots(a: Array, b: Array) -> Array:

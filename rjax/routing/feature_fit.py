@@ -27,10 +27,6 @@ class Whitened(NamedTuple):
     view: FeatureView
     diagnostics: ViewDiagnostics
 
-    @property
-    def noise(self) -> Array:
-        return jnp.where(self.diagnostics.form == "nystrom", self.view.noise, 0)
-
     def readout(self, coefficients: Array) -> Readout:
         return Readout(*self.features.expand(coefficients), matmul(self.means, coefficients))
 
@@ -58,7 +54,8 @@ def solve_pair(
     whitened: Mapping[str, Whitened], sums: Moments, outer: str, inner: str, count: int
 ) -> SolvedPair:
     first, second = whitened[outer], whitened[inner]
-    noise = jnp.maximum(first.noise, second.noise)
+    noises = [w.view.noise for w in (first, second) if w.diagnostics.form == "nystrom"]
+    noise = jnp.stack(noises).max() if noises else None
     modes = primal_modes(first.view, second.view, sums.covariance(outer, inner), count, noise)
     agreement = matmul(sums.covariance(f"{outer} reference", outer)[0], modes.outer_coefficients)
     modes = modes.flipped(agreement < 0)

@@ -5,12 +5,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rjax.kernels import landmarks
 from rjax.kernels.base import BaseKernel
 from rjax.numerics.batches import BATCH_ROWS
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 
 QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
-DEFAULT_LANDMARKS = 1024
+DEFAULT_LANDMARKS = landmarks.MOST_BY_DEFAULT
 
 Form = Literal["gram", "features", "nystrom", "fourier"]
 
@@ -51,11 +52,14 @@ class Plan(NamedTuple):
 def make_plan(rows: int, views: Sequence[ViewShape], method: Method | None) -> Plan:
     if not isinstance(method, Method | None):
         raise ValueError(f"method must be Exact(), Nystrom(m), Fourier(m) or None, not {method!r}")
-    sizes = sizes_of(method, len(views))
+    if isinstance(method, Nystrom | Fourier):
+        sizes = sizes_of(method, len(views))
+    else:
+        sizes = [landmarks.default_count(view.kernel, view.width) for view in views]
     plans = [_plan_view(rows, v, method, size) for v, size in zip(views, sizes, strict=True)]
 
     if any(plan.form in ("nystrom", "fourier") for plan in plans):
-        ran = method or Nystrom(DEFAULT_LANDMARKS)
+        ran = method or _as_nystrom(plans)
     else:
         ran = Exact()
         if any(plan.form == "gram" for plan in plans) and not any(v.unregularized for v in views):
@@ -64,13 +68,19 @@ def make_plan(rows: int, views: Sequence[ViewShape], method: Method | None) -> P
     return Plan(rows, tuple(every_row if plan.form == "gram" else plan for plan in plans), ran)
 
 
-def sizes_of(method: Method | None, views: int) -> Sequence[int]:
-    if not isinstance(method, Nystrom | Fourier):
-        return [DEFAULT_LANDMARKS] * views
+def sizes_of(method: Nystrom | Fourier, views: int) -> Sequence[int]:
     sizes = [method.m] * views if isinstance(method.m, int) else method.m
     if len(sizes) != views:
         raise ValueError(f"method must have one m, or one for each of {views} views, not {method}")
     return sizes
+
+
+def _as_nystrom(plans: Sequence[ViewPlan]) -> Nystrom:
+    """The option that asks for what the default chose."""
+    most = max(plan.size for plan in plans)
+    if all(plan.size == most for plan in plans if plan.form == "nystrom"):
+        return Nystrom(most)
+    return Nystrom([max(2, plan.size) for plan in plans])
 
 
 def _plan_view(rows: int, view: ViewShape, method: Method | None, size: int) -> ViewPlan:

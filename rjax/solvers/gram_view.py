@@ -51,7 +51,7 @@ class GramView:
         return columns - self.resolve(columns)
 
     def leverages(self) -> Array:
-        return jnp.maximum(1 - jnp.sum(factorize.invert_lower(self.factor) ** 2, 0), 0)
+        return jnp.maximum(1 - factorize.inverse_diagonal(self.factor), 0)
 
     def effective_dimension(self) -> Array:
         """tr P."""

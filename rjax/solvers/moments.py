@@ -1,15 +1,15 @@
 """Weighted means and covariances of several blocks of features, accumulated batch by batch."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rjax.numerics import linalg
-from rjax.numerics.linalg import matmul
+from rjax.numerics.linalg import matmul, tiles
 from rjax.numerics.pytree import pytree
 
-_SYMMETRIC_BLOCK = 256
 _EXPLAINED = 256  # in units of ε: a smaller share of a variance is what subtracting leaves
 
 
@@ -25,23 +25,40 @@ class Moments:
         return self.products[first, second] / self.weight
 
 
+class Centred(NamedTuple):
+    """A block's mean, and √p times its centred columns, whole and in tiles."""
+
+    mean: Array
+    columns: Array
+    tiles: list[Array]
+
+
+def centre(block: Array, weights: Array) -> Centred:
+    # Measured from one of its own rows, a constant feature is exactly 0. A product picks that row,
+    # because XLA fuses an index into the subtraction, which then runs ten times more slowly.
+    heaviest = (jnp.arange(len(weights)) == jnp.argmax(weights)).astype(block.dtype)
+    origin = lax.stop_gradient(matmul(heaviest, block))
+    moved = block - origin
+    shift = matmul(weights * linalg.safe_reciprocal(weights.sum()), moved)
+    columns = linalg.safe_sqrt(weights)[:, None] * (moved - shift)
+    return Centred(origin + shift, columns, [columns[:, a:b] for a, b in tiles(len(shift))])
+
+
+def product(first: Centred, second: Centred) -> Array:
+    if first is not second:
+        return matmul(first.columns.T, second.columns)
+    # XLA has no symmetric product, so each tile off the diagonal is computed once and mirrored.
+    count = range(len(first.tiles))
+    upper = {(i, j): matmul(first.tiles[i].T, first.tiles[j]) for i in count for j in count[i:]}
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in count] for i in count])
+
+
 def batch_moments(
     blocks: Mapping[str, Array], weights: Array, pairs: Sequence[tuple[str, str]]
 ) -> Moments:
-    weight = weights.sum()
-    share = weights * linalg.safe_reciprocal(weight)
-    root, anchor = linalg.safe_sqrt(weights)[:, None], jnp.argmax(weights)
-    means, centred = {}, {}
-    for name, block in blocks.items():
-        # Measured from one of its own rows, a constant feature is exactly 0.
-        origin = lax.stop_gradient(block[anchor])
-        shift = matmul(share, block - origin)
-        means[name], centred[name] = origin + shift, root * (block - origin - shift)
-    products = {
-        (a, b): _own_product(centred[a]) if a == b else matmul(centred[a].T, centred[b])
-        for a, b in pairs
-    }
-    return Moments(weight, means, products)
+    centred = {name: centre(block, weights) for name, block in blocks.items()}
+    products = {(a, b): product(centred[a], centred[b]) for a, b in pairs}
+    return Moments(weights.sum(), {name: block.mean for name, block in centred.items()}, products)
 
 
 def merge(first: Moments, second: Moments) -> Moments:
@@ -50,8 +67,8 @@ def merge(first: Moments, second: Moments) -> Moments:
     share = second.weight * linalg.safe_reciprocal(weight)
     step = {name: second.means[name] - mean for name, mean in first.means.items()}
     products = {
-        (a, b): product + second.products[a, b] + jnp.outer(first.weight * share * step[a], step[b])
-        for (a, b), product in first.products.items()
+        (a, b): total + second.products[a, b] + jnp.outer(first.weight * share * step[a], step[b])
+        for (a, b), total in first.products.items()
     }
     means = {name: mean + share * step[name] for name, mean in first.means.items()}
     return Moments(weight, means, products)
@@ -60,21 +77,12 @@ def merge(first: Moments, second: Moments) -> Moments:
 def given(moments: Moments, block: str) -> Moments:
     """The moments of what is left after regressing on `block`, whose covariance is I."""
     products = dict(moments.products)
-    for (a, b), product in moments.products.items():
+    for (a, b), total in moments.products.items():
         if block in (a, b):
             continue
-        left = product - matmul(moments.covariance(block, a).T, moments.products[block, b])
+        left = total - matmul(moments.covariance(block, a).T, moments.products[block, b])
         if a == b:
-            alive = jnp.diag(left) > _EXPLAINED * linalg.epsilon(left.dtype) * jnp.diag(product)
+            alive = jnp.diag(left) > _EXPLAINED * linalg.epsilon(left.dtype) * jnp.diag(total)
             left = left * (alive[:, None] & alive)
         products[a, b] = left
     return Moments(moments.weight, moments.means, products)
-
-
-def _own_product(block: Array) -> Array:
-    """BᵀB by halves, computing the off-diagonal block once: XLA has no symmetric product."""
-    if block.shape[1] <= _SYMMETRIC_BLOCK:
-        return matmul(block.T, block)
-    left, right = jnp.split(block, [block.shape[1] // 2], axis=1)
-    corner = matmul(left.T, right)
-    return jnp.block([[_own_product(left), corner], [corner.T, _own_product(right)]])

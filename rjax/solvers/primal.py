@@ -97,7 +97,7 @@ def feature_view(
 
 
 def primal_modes(
-    outer: FeatureView, inner: FeatureView, cross: Array, count: int, noise: Array | float = 0.0
+    outer: FeatureView, inner: FeatureView, cross: Array, count: int, noise: Array | None = None
 ) -> Modes:
     """The top `count` modes, from the cross-covariance of the outer and the inner features.
 
@@ -107,9 +107,11 @@ def primal_modes(
     with_inner, with_outer = matmul(cross, inner.whitener), matmul(cross.T, outer.whitener)
     whitened = matmul(outer.whitener.T, with_inner)
     outer_gain, inner_gain = (v.amplification(v.whitener).sum() for v in (outer, inner))
-    floor = jnp.maximum(4 * eps * (1 + jnp.sqrt(outer_gain * inner_gain)), (4 * noise) ** 0.5)
+    floor = 4 * eps * (1 + jnp.sqrt(outer_gain * inner_gain))
+    if noise is not None:
+        floor = jnp.maximum(floor, 2 * jnp.sqrt(noise))
 
-    left, values, right = top_triplets(whitened, floor, count)
+    left, values, right = top_triplets(whitened, floor, count, noise is not None)
     left, right, values = (
         pad_modes(left, count),
         pad_modes(right, count),

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.control import first_order_only
 from rjax.numerics.linalg import matmul
 
@@ -21,18 +21,21 @@ class Triplets(NamedTuple):
     right: Array
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def top_triplets(matrix: Array, floor: Array, count: int) -> Triplets:
-    """The top triplets of a matrix of norm at most 1. Those at or below `floor` are zeros."""
-    return _cut(_decompose(matrix, floor), count)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def top_triplets(matrix: Array, floor: Array, count: int, squared: bool = False) -> Triplets:
+    """The top triplets of a matrix of norm at most 1. Those at or below `floor` are zeros.
+
+    `squared` takes them from M Mᵀ, which is several times quicker, and needs a floor above √ε.
+    """
+    return _cut(_decompose(matrix, floor, squared), count)
 
 
 @top_triplets.defjvp
 def _top_triplets_jvp(
-    count: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+    count: int, squared: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Triplets, Triplets]:
     matrix, floor = first_order_only(primals)
-    full = _decompose(matrix, floor)
+    full = _decompose(matrix, floor, squared)
     left, values, right = top = _cut(full, count)
     values = values[:count]
     onto_left, onto_right = matmul(tangents[0], right), matmul(tangents[0].T, left)
@@ -52,9 +55,23 @@ def _top_triplets_jvp(
     return top, Triplets(d_left, d_values, d_right)
 
 
-def _decompose(matrix: Array, floor: Array) -> Triplets:
-    left, values, right = jnp.linalg.svd(linalg.zero_unless_finite(matrix), full_matrices=False)
-    return Triplets(*(jnp.where(values > floor, part, 0) for part in (left, values, right.T)))
+def _decompose(matrix: Array, floor: Array, squared: bool) -> Triplets:
+    matrix = linalg.zero_unless_finite(matrix)
+    if squared:
+        left, values, right = _through_square(matrix)
+    else:
+        left, values, rows = jnp.linalg.svd(matrix, full_matrices=False)
+        right = rows.T
+    return Triplets(*(jnp.where(values > floor, part, 0) for part in (left, values, right)))
+
+
+def _through_square(matrix: Array) -> Triplets:
+    if matrix.shape[0] > matrix.shape[1]:
+        return Triplets(*reversed(_through_square(matrix.T)))
+    left = factorize.eigh(-matmul(matrix, matrix.T))[1]
+    scaled = matmul(matrix.T, left)
+    norms = jnp.sqrt(linalg.column_dots(scaled, scaled))
+    return Triplets(left, lax.cummin(norms), scaled * linalg.safe_reciprocal(norms))
 
 
 def _cut(full: Triplets, count: int) -> Triplets:

@@ -16,7 +16,13 @@ RBF, LINEAR = rjax.RBF(), rjax.Linear()
     ("rows", "options", "forms", "method"),
     [
         (4096, {}, ["gram"] * 3, rjax.Exact()),
-        (4097, {}, ["nystrom"] * 3, rjax.Nystrom(1024)),
+        (4097, {}, ["nystrom"] * 3, rjax.Nystrom(192)),
+        (
+            4097,
+            {"kernel": (RBF, rjax.Delta(), RBF)},
+            ["nystrom"] * 3,
+            rjax.Nystrom((192, 1024, 192)),
+        ),
         (9000, {"kernel": LINEAR}, ["features"] * 3, rjax.Exact()),
         (5, {"kernel": LINEAR}, ["gram"] * 3, rjax.Exact()),
         (99, {"kernel": (LINEAR, RBF, RBF)}, ["gram"] * 3, rjax.Exact()),
@@ -24,7 +30,7 @@ RBF, LINEAR = rjax.RBF(), rjax.Linear()
             9000,
             {"kernel": (LINEAR, RBF, LINEAR)},
             ["features", "nystrom", "features"],
-            rjax.Nystrom(1024),
+            rjax.Nystrom(192),
         ),
         (
             99,
