@@ -19,6 +19,8 @@ from rjax.routing.methods import Exact, Fourier, Nystrom
 from rjax.routing.observe import observe
 from rjax.routing.results import CCA, Routing, Summary
 from rjax.routing.route import cca, route
+from rjax.routing.sweeping.result import Sweep
+from rjax.routing.sweeping.sweep import sweep
 from rjax.routing.whitened import WhitenedView, cross_covariance, whiten
 from rjax.solvers.ridge import Relative
 from rjax.stats.evaluate import Evaluation, evaluate
@@ -53,6 +55,7 @@ __all__ = [
     "Routing",
     "Standardized",
     "Summary",
+    "Sweep",
     "Validation",
     "Whitened",
     "WhitenedView",
@@ -81,6 +84,7 @@ __all__ = [
     "save",
     "stats",
     "stream",
+    "sweep",
     "train_on_process",
     "validate",
     "whiten",

@@ -6,27 +6,54 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from rjax.kernels.base import BaseKernel
+from rjax.kernels.base import BaseKernel, Sum
 from rjax.kernels.dot import Polynomial
-from rjax.kernels.radial import Decaying
+from rjax.kernels.labels import Hamming
+from rjax.kernels.radial import Decaying, Radial, Sinusoids
+from rjax.kernels.rescaled import Affine
 
 K = TypeVar("K", bound=BaseKernel)
+T = TypeVar("T")
 
 
 def has_bandwidth(kernel: BaseKernel) -> bool:
     return bool(_parts(kernel, Decaying))
 
 
-def widened(kernel: K, factor: ArrayLike) -> K:
-    """With every bandwidth multiplied by `factor`."""
+def widened(kernel: T, factor: ArrayLike) -> T:
+    """A kernel, or what holds one, with every bandwidth multiplied by `factor`."""
 
     def widen(part: Any) -> dict[str, Any]:
         name = "scale" if part.bandwidth is None else "bandwidth"  # once fitted, scale is unused
         return {name: getattr(part, name) * factor}
 
-    return _change(kernel, Decaying, widen)
+    return _change(kernel, Decaying | Sinusoids, widen)
+
+
+def gram_by_scale(
+    kernel: BaseKernel, a: Array, b: Array, dtype: np.dtype, narrowest: Array
+) -> Callable[[Array], Array]:
+    """From a scale to the reduced Gram matrix of the widened kernel, with distances taken once."""
+    if isinstance(kernel, Affine):
+        a, b = kernel.apply(a, dtype), kernel.apply(b, dtype)
+        return gram_by_scale(kernel.kernel, a, b, dtype, narrowest)
+    if isinstance(kernel, Sum):
+        terms = [gram_by_scale(k, a, b, dtype, narrowest) for k in (kernel.first, kernel.second)]
+        return lambda scale: terms[0](scale) + terms[1](scale)
+    if isinstance(kernel, Radial):
+        # The narrowest bandwidth decides how carefully the distances must be taken.
+        narrowest = jnp.where(narrowest > 0, lax.stop_gradient(narrowest), 1)
+        squared = widened(kernel, narrowest).squared_bandwidths(a, b, dtype)
+        return lambda scale: kernel.profile(squared * (narrowest / scale) ** 2, reduced=True)
+    if isinstance(kernel, Hamming):
+        exponent = kernel.exponent(a, b, dtype)
+        return lambda scale: jnp.expm1(exponent / scale)
+    gram = kernel.gram(a, b, dtype, reduced=True)
+    return lambda scale: gram
 
 
 def on_one_scale(kernels: Sequence[K]) -> list[K]:
@@ -48,7 +75,7 @@ def _parts(kernel: BaseKernel, kind: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _change(kernel: K, kind: type, changes: Callable[..., dict[str, Any]]) -> K:
+def _change(kernel: T, kind: Any, changes: Callable[..., dict[str, Any]]) -> T:
     return jax.tree.map(
         lambda node: dataclasses.replace(node, **changes(node)) if isinstance(node, kind) else node,
         kernel,

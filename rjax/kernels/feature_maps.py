@@ -36,6 +36,10 @@ class Explicit:
     def features(self, rows: Array, dtype: np.dtype) -> Features:
         return Features(self(rows, dtype), jnp.zeros(len(rows), dtype))
 
+    @property
+    def basis(self) -> "Basis":
+        return self
+
     def expand(self, coefficients: Array) -> tuple["Basis", Array]:
         """A basis and coefficients on it, for functions with `coefficients` on the features."""
         return self, coefficients
@@ -51,11 +55,14 @@ class Sections:
     means: Array
 
     def __call__(self, rows: Array, dtype: np.dtype) -> Array:
-        return self.with_levels(rows, dtype)[0]
+        return self.centre(self.gram(rows, dtype))[0]
 
-    def with_levels(self, rows: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    def gram(self, rows: Array, dtype: np.dtype) -> Array:
+        return self.kernel.gram(rows, self.anchors, dtype, reduced=True)
+
+    def centre(self, gram: Array) -> tuple[Array, Array]:
         """The centred values, and the mean that centring took from each row."""
-        values = self.kernel.gram(rows, self.anchors, dtype, reduced=True) - self.means
+        values = gram - self.means
         levels = matmul(values, self.weights)
         return values - levels[:, None], levels
 
@@ -73,8 +80,15 @@ class Landmarks:
     sections: Sections
     whitener: Array
 
+    @property
+    def basis(self) -> Basis:
+        return self.sections
+
     def features(self, rows: Array, dtype: np.dtype) -> Features:
-        centred, levels = self.sections.with_levels(rows, dtype)
+        return self.from_gram(rows, self.sections.gram(rows, dtype))
+
+    def from_gram(self, rows: Array, gram: Array) -> Features:
+        (centred, levels), dtype = self.sections.centre(gram), gram.dtype
         values = linalg.times_upper(centred, self.whitener)
         norms = self.sections.kernel.diagonal(rows, dtype) - 2 * levels - self.sections.means.mean()
         return Features(values, norms - squared_norms(values))

@@ -74,8 +74,11 @@ class Hamming(Decaying):
         return self.frozen_at(bandwidth, sample.dtype)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
-        exponent = -mismatches(a, b).astype(dtype) / jnp.asarray(self.bandwidth, dtype)
+        exponent = self.exponent(a, b, dtype)
         return jnp.expm1(exponent) if reduced else jnp.exp(exponent)
+
+    def exponent(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        return -mismatches(a, b).astype(dtype) / jnp.asarray(self.bandwidth, dtype)
 
 
 def _is_class(labels: Array, classes: int) -> Array:

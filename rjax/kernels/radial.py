@@ -75,10 +75,13 @@ class Radial(Decaying):
         return Affine(self.frozen_at(bandwidth, sample.dtype), centring.centre)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
+        return self.profile(self.squared_bandwidths(a, b, dtype), reduced=reduced)
+
+    def squared_bandwidths(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """The squared distances between rows, in bandwidths."""
         bandwidth = jnp.asarray(self.bandwidth, dtype)
         unit = linalg.unit_of(bandwidth)
-        squared = distances.squared_distances(a / unit, b / unit, self.far)
-        return self.profile(squared * (bandwidth / unit) ** -2, reduced=reduced)
+        return distances.squared_distances(a / unit, b / unit, self.far) * (bandwidth / unit) ** -2
 
     def fourier_count(self, width: int, size: int) -> int:
         return size + size % 2

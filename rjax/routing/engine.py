@@ -31,7 +31,7 @@ def solve(problem: Problem, inner: str, ranks: Mapping[str, int]) -> Solution:
     kernels = fit_kernels(problem)
     solver = gram_fit.solve if problem.plan.is_dual else feature_fit.solve
     views, pairs = solver(problem, kernels, inner, ranks)
-    pairs = {name: _spoil(pair, problem.valid) for name, pair in pairs.items()}
+    pairs = {name: spoil(pair, problem.valid) for name, pair in pairs.items()}
     return Solution(*nan_unless(problem.valid, (kernels, views)), pairs)
 
 
@@ -46,7 +46,7 @@ def guarded(problem: Problem) -> Problem:
     return dataclasses.replace(problem, views=views)
 
 
-def _spoil(pair: SolvedPair, valid: Valid) -> SolvedPair:
+def spoil(pair: SolvedPair, valid: Valid) -> SolvedPair:
     """Unless the input was valid and the solver succeeded, mark the modes and their scores."""
     modes = pair.modes
     valid = valid & jnp.isfinite(modes.correlations).all()
@@ -61,13 +61,14 @@ def _spoil(pair: SolvedPair, valid: Valid) -> SolvedPair:
 
 
 def fit_kernels(problem: Problem) -> dict[str, FittedKernel]:
-    def fit(view: View) -> FittedKernel:
-        kernel, sample = view.options.kernel, problem.sample(view)
-        unregularized = isinstance(view.options.ridge, NoRidge)
-        fitted = kernel.fit_span(sample) if unregularized else kernel.fit(sample)
-        return FittedKernel(fitted, view.origin, view.rows.shape[1], problem.dtype.name)
+    return {view.name: fit_kernel(problem, view) for view in problem.views}
 
-    return {view.name: fit(view) for view in problem.views}
+
+def fit_kernel(problem: Problem, view: View) -> FittedKernel:
+    kernel, sample = view.options.kernel, problem.sample(view)
+    unregularized = isinstance(view.options.ridge, NoRidge)
+    fitted = kernel.fit_span(sample) if unregularized else kernel.fit(sample)
+    return FittedKernel(fitted, view.origin, view.rows.shape[1], problem.dtype.name)
 
 
 def is_trustworthy(views: Iterable[ViewDiagnostics], pairs: Iterable[Modes]) -> Array:

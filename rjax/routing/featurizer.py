@@ -57,13 +57,13 @@ def fit_featurizer(
     """`crosses` are the pairs to solve, each (outer, inner)."""
     views = {view.name: view for view in problem.views}
     return Featurizer(
-        {name: _feature_map(problem, view, kernels[name]) for name, view in views.items()},
+        {name: feature_map(problem, view, kernels[name]) for name, view in views.items()},
         {name: reference_function(problem.sample(views[name])) for name, _ in crosses},
         tuple(crosses),
     )
 
 
-def _feature_map(problem: Problem, view: View, kernel: FittedKernel) -> FeatureMap:
+def feature_map(problem: Problem, view: View, kernel: FittedKernel) -> FeatureMap:
     if view.plan.form == "features":
         return Explicit(kernel.kernel)
     build = feature_maps.nystrom if view.plan.form == "nystrom" else feature_maps.fourier

@@ -74,11 +74,16 @@ def unwhitened(
 
 @functools.partial(jax.jit, static_argnums=3)  # so that two sides of one rank are traced once
 def solve_side(outer: Unwhitened, reference: Array, inner: GramView, count: int) -> Side:
-    """Solve an outer view, and sign its modes to have a positive covariance with `reference`."""
     view = gram_view(*outer)
-    modes = dual_modes(view, inner, count)
-    centred = linalg.safe_sqrt(view.weights) * (reference - matmul(view.weights, reference))
-    return Side(modes.flipped(matmul(centred, modes.covectors) < 0), describe(view), view.means)
+    return Side(signed_modes(view, reference, inner, count), describe(view), view.means)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def signed_modes(outer: GramView, reference: Array, inner: GramView, count: int) -> Modes:
+    """The modes of an outer view, each with a positive covariance with `reference`."""
+    modes = dual_modes(outer, inner, count)
+    centred = linalg.safe_sqrt(outer.weights) * (reference - matmul(outer.weights, reference))
+    return modes.flipped(matmul(centred, modes.covectors) < 0)
 
 
 def describe(view: GramView) -> ViewDiagnostics:

@@ -44,7 +44,7 @@ def centre(block: Array, weights: Array) -> Centred:
     return Centred(origin + shift, columns, [columns[:, a:b] for a, b in tiles(len(shift))])
 
 
-def product(first: Centred, second: Centred) -> Array:
+def _product(first: Centred, second: Centred) -> Array:
     if first is not second:
         return matmul(first.columns.T, second.columns)
     # XLA has no symmetric product, so each tile off the diagonal is computed once and mirrored.
@@ -56,8 +56,13 @@ def product(first: Centred, second: Centred) -> Array:
 def batch_moments(
     blocks: Mapping[str, Array], weights: Array, pairs: Sequence[tuple[str, str]]
 ) -> Moments:
-    centred = {name: centre(block, weights) for name, block in blocks.items()}
-    products = {(a, b): product(centred[a], centred[b]) for a, b in pairs}
+    return gather({name: centre(block, weights) for name, block in blocks.items()}, weights, pairs)
+
+
+def gather(
+    centred: Mapping[str, Centred], weights: Array, pairs: Sequence[tuple[str, str]]
+) -> Moments:
+    products = {(a, b): _product(centred[a], centred[b]) for a, b in pairs}
     return Moments(weights.sum(), {name: block.mean for name, block in centred.items()}, products)
 
 

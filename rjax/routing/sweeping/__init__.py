@@ -1,0 +1,1 @@
+"""`sweep`: a grid of routings that share their work."""
