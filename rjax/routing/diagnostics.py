@@ -109,7 +109,7 @@ def _describe_drift(views: Mapping[str, ViewDiagnostics]) -> list[str]:
                 f"the kernel on {name} finds {float(view.drift.variance_ratio):.2g} times the "
                 "variance that its bandwidth or scaling was chosen for"
             )
-    remedy = "draw the sample from all of the stream, with rjax.stream.sample"
+    remedy = "draw a large sample from all of the stream, with rjax.stream.sample"
     return [f"the stream is unlike its sample ({'; '.join(causes)}); {remedy}"] if causes else []
 
 

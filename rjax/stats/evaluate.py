@@ -170,6 +170,8 @@ def _evaluate(
     u, w, w_tilde, v = jax.tree.leaves(scores)
     fitted, dtype = jnp.concatenate(strengths), u.dtype
     share = row_shares(weights, len(u), dtype)
+    if weights is None:  # XLA takes seconds to fold a search of a long constant
+        share = lax.optimization_barrier(share)
     basis = u[:, :0] if covariates is None else covariate_basis(covariates, share)
     outer, outer_varies = _standardize(jnp.hstack([u, v]), share, basis, fitted)
     inner, inner_varies = _standardize(jnp.hstack([w, w_tilde]), share, basis, fitted)

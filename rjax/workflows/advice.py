@@ -62,10 +62,11 @@ def about_few_groups(count: int) -> str:
 def about_result(validation: Validation) -> Iterator[str]:
     routing = validation.routing
     if not routing.converged:
-        yield (
-            f"No convergence, so do not trust these numbers: {'; '.join(routing.problems())}. "
-            "Set the ridge with --relative-ridge; JAX_ENABLE_X64=1 turns on float64."
-        )
+        remedy = "Set the ridge with --relative-ridge; JAX_ENABLE_X64=1 turns on float64."
+        if any(view.drift and view.drift.poor for view in (routing.x, routing.h, routing.y)):
+            remedy = "This sample did come from all of it, but missed rare rows: raise --landmarks."
+        problems = "; ".join(routing.problems())
+        yield f"No convergence, so do not trust these numbers: {problems}. {remedy}"
     if (error := float(routing.approximation_error)) > _COARSE:
         yield (
             f"The approximation is coarse: {routing.method} gets {error:.1%} of one view's "

@@ -14,12 +14,21 @@ from jax import Array
 from rjax.io.checkpoint import Checkpoint, Digest
 from rjax.io.store import load, save
 from rjax.numerics.checks import require_concrete, require_scalar
+from rjax.numerics.control import is_traced
 from rjax.routing.diagnostics import announce
 from rjax.routing.methods import Method
 from rjax.routing.problem import KernelOption, RidgeOption
 from rjax.routing.results import Routing
 from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
-from rjax.routing.streaming.batches import CHUNK_ROWS, VIEWS, Reader, Rows, as_rows, counting_from
+from rjax.routing.streaming.batches import (
+    CHUNK_ROWS,
+    VIEWS,
+    Reader,
+    Rows,
+    as_rows,
+    counting_from,
+    length,
+)
 from rjax.routing.streaming.finish import solve_state
 from rjax.routing.streaming.reservoir import sample_size
 from rjax.routing.streaming.start import choose, start
@@ -93,6 +102,11 @@ def _start(reader: Reader, sample: Rows | None, choices: Choices) -> State:
     head = reader.peek(sample_size(choices.method))
     if head is None:
         raise ValueError("batches has no rows; a generator can be read only once")
+    if "weights" in head and not is_traced(head) and np.count_nonzero(head["weights"]) < 2:
+        raise ValueError(
+            f"the first {length(head):,} rows have too little weight to choose features from; "
+            "pass sample=, as drawn by rjax.stream.sample"
+        )
     return start(head, choices)
 
 

@@ -248,6 +248,8 @@ def test_what_a_stream_cannot_do_is_refused(routing):
         rjax.route_stream([SHORT], method=rjax.Exact())
     with pytest.raises(ValueError, match="read only once"):
         rjax.route_stream(iter([]))
+    with pytest.raises(ValueError, match="first 8,192 rows have too little weight"):
+        rjax.route_stream([(*LONG, np.arange(13_000) > 9000)])
     for analysis in (
         lambda: rjax.observe(routing, *SHORT[1:]),
         lambda: rjax.stats.intervals(routing, *SHORT),
