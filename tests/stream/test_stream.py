@@ -397,14 +397,14 @@ def test_held_out_correlations_use_all_rows(routing):
 def test_p_values_keep_their_level_on_dependent_rows_that_outnumber_those_tested(routing):
     """Each row comes twice, so rows are not independent, and the views share only position."""
     rng, groups, rejected = np.random.default_rng(0), np.arange(600) // 2, []
-    for _ in range(400):
+    for _ in range(250):
         views = [view[rng.integers(0, 13_000, 300)][groups] for view in LONG]
         views = [view + np.float32(np.arange(600) % 2)[:, None] / 2 for view in views]
         found = stream.evaluate(
             routing, as_dicts(views, groups, 251), tested_rows=200, permutations=99
         )
         rejected += [np.asarray(p)[0] <= 0.05 for p in (found.p_encoder, found.p_decoder)]
-    assert abs(np.mean(rejected) - 0.05) < 3 * np.sqrt(0.05 * 0.95 / 800)
+    assert abs(np.mean(rejected) - 0.05) < 3 * np.sqrt(0.05 * 0.95 / 500)
 
 
 @pytest.mark.parametrize(

@@ -56,13 +56,6 @@ def init(
 
     The sample is not added: pass it to `update` if it is part of the stream. The options are those
     of `route`, but `method=None` is exact only for finite features, and `covariates` are floats.
-
-    Example:
-        >>> import numpy as np, rjax
-        >>> x = np.random.default_rng(0).normal(size=(200, 2))
-        >>> state = rjax.stream.init(x, x, x[:, 0], kernel=rjax.Linear())
-        >>> rjax.stream.update(state, x[:70], x[:70], x[:70, 0])
-        State(rows=70, method=Exact())
     """
     sample = as_rows({"x": x, "h": h, "y": y, "weights": weights, "covariates": covariates})
     return start(sample, choose(kernel, ridge, method, key))
