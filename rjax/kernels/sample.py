@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from rjax.numerics import linalg
-from rjax.numerics.batches import Batch, fold_batches, sum_batches
-from rjax.numerics.collectives import Axes, heaviest, part_count, take_rows
+from rjax.numerics.batches import Batch, any_batch, fold_batches, light_batch_rows, sum_batches
+from rjax.numerics.collectives import Axes, heaviest, max_across, part_count, take_rows
+from rjax.numerics.linalg import matmul
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,24 +49,31 @@ class Sample:
         index = jnp.zeros((), jnp.int32) if weights is None else heaviest(weights, self.axes)
         return lax.stop_gradient(self.take(index[None]))
 
-    def total(self, summarize: Callable[[Array, Array], Array]) -> Array:
-        """The sum of `summarize(rows, weights)` over batches."""
+    def total(self, summarize: Callable[[Array, Array], Array], *, light: bool = False) -> Array:
+        """The sum of `summarize(rows, weights)` over batches. `light` if it does little work."""
         return sum_batches(
             lambda batch: summarize(self.transform(batch.rows), batch.weights),
             self.data,
             self.weights,
             self.dtype,
             self.axes,
+            light_batch_rows(self.data) if light else None,
         )
 
     def mean(self, function: Callable[[Array], Array]) -> Array:
         """The weighted mean of a function that maps float rows (n, d) to (n, m)."""
-        return self.total(lambda rows, p: jnp.sum(p[:, None] * function(self._floats(rows)), 0))
+        return self.total(lambda rows, p: matmul(p, function(self._floats(rows))), light=True)
 
     def varies(self) -> Array:
         """False if all rows of positive weight are equal."""
         anchor = self.anchor()
-        return self.total(lambda rows, p: jnp.sum(jnp.where(rows != anchor, p[:, None], 0))) > 0
+
+        def differs(rows: Array, weights: Array | None) -> Array:
+            unequal = lax.stop_gradient(self.transform(rows)) != anchor
+            return jnp.any(unequal if weights is None else unequal & (weights[:, None] > 0))
+
+        own = any_batch(differs, self.data, self.weights)
+        return max_across(own.astype(jnp.int32), self.axes) > 0
 
     def column_means(self) -> Array:
         # Measured from a row, the mean of a constant column is exact and an offset costs no digits.
@@ -75,18 +83,27 @@ class Sample:
     def column_deviations(self, means: Array) -> Array:
         """Standard deviations, in units where squaring neither overflows nor underflows."""
 
-        def reach(batch: Batch) -> Array:
-            distance = jnp.abs(self._floats(self.transform(batch.rows)) - means)
-            return lax.stop_gradient(jnp.max(jnp.where(batch.weights[:, None] > 0, distance, 0), 0))
+        def squares(batch: Batch) -> tuple[Array, Array]:
+            centred = self._floats(self.transform(batch.rows)) - means
+            centred = jnp.where(batch.weights[:, None] > 0, centred, 0)
+            reach = lax.stop_gradient(jnp.abs(centred).max(0))
+            return reach, matmul(batch.weights, (centred / linalg.unit_of(reach)) ** 2)
 
-        farthest = fold_batches(reach, jnp.maximum, self.data, self.weights, self.dtype, self.axes)
-        unit = linalg.unit_of(farthest)
-
-        def squares(rows: Array, p: Array) -> Array:
-            scaled = jnp.where(p[:, None] > 0, self._floats(rows) - means, 0) / unit
-            return jnp.sum(p[:, None] * scaled**2, 0)
-
-        return unit * linalg.safe_sqrt(self.total(squares))
+        size = light_batch_rows(self.data)
+        reach, total = fold_batches(
+            squares, _merge_squares, self.data, self.weights, self.dtype, self.axes, size
+        )
+        return linalg.unit_of(reach) * linalg.safe_sqrt(total)
 
     def _floats(self, rows: Array) -> Array:
         return rows.astype(self.dtype)
+
+
+def _merge_squares(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Each part is a greatest distance, and a sum of squares in the unit of that distance."""
+    reach = jnp.maximum(parts[0][0], parts[1][0])
+    first, second = (
+        total * jnp.minimum(linalg.unit_of(own) / linalg.unit_of(reach), 1) ** 2
+        for own, total in parts
+    )
+    return reach, first + second

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 BATCH_ROWS = 4096
 _PAIRWISE_ELEMENTS = 2**22
+_CACHED_ELEMENTS = 2**17
 
 
 class Batch(NamedTuple):
@@ -32,13 +33,14 @@ def fold_batches(
     weights: Array | None,
     dtype: DTypeLike,
     axes: Axes = (),
+    limit: int | None = None,
 ) -> T:
     """Merge the summaries of all batches of `rows`, a pytree of aligned arrays.
 
     `weights` sum to 1, and None is uniform. A summary of zeros must be neutral for `merge`.
     With `axes`, the rows and weights are this device's, and the result covers all devices'.
     """
-    return merge_across(_fold_own(summarize, merge, rows, weights, dtype, axes), merge, axes)
+    return merge_across(_fold_own(summarize, merge, rows, weights, dtype, axes, limit), merge, axes)
 
 
 def sum_batches(
@@ -47,9 +49,32 @@ def sum_batches(
     weights: Array | None,
     dtype: DTypeLike,
     axes: Axes = (),
+    limit: int | None = None,
 ) -> T:
     add = functools.partial(jax.tree.map, jnp.add)
-    return sum_across(_fold_own(summarize, add, rows, weights, dtype, axes), axes)
+    return sum_across(_fold_own(summarize, add, rows, weights, dtype, axes, limit), axes)
+
+
+def light_batch_rows(rows: Array) -> int:
+    """The `limit` for a pass that does little with each number: on a CPU, what stays in cache."""
+    if len(rows) <= BATCH_ROWS or jax.default_backend() != "cpu":
+        return BATCH_ROWS
+    return min(BATCH_ROWS, max(128, _CACHED_ELEMENTS // rows.shape[1]))
+
+
+def any_batch(test: Callable[[Array, Array | None], Array], rows: Array, weights: Any) -> Array:
+    """Whether `test(rows, weights)` holds for some batch. It stops at the first that passes."""
+    count, size = _even_batches(len(rows), light_batch_rows(rows))
+    given = lax.stop_gradient((rows, weights))
+    if count == 1:
+        return test(*given)
+
+    def look(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, state[0] * size, size), given)
+        return state[0] + 1, test(*batch)
+
+    start = jnp.zeros((), jnp.int32), jnp.zeros((), bool)
+    return lax.while_loop(lambda state: (state[0] < count) & ~state[1], look, start)[1]
 
 
 def _fold_own(
@@ -59,9 +84,10 @@ def _fold_own(
     weights: Array | None,
     dtype: DTypeLike,
     axes: Axes,
+    limit: int | None,
 ) -> T:
     total = len(jax.tree.leaves(rows)[0])
-    count, size = _even_batches(total, BATCH_ROWS)
+    count, size = _even_batches(total, limit or BATCH_ROWS)
     first, uniform = first_position(total, axes), 1 / (total * part_count(axes))
 
     def summary(number: Array | int) -> T:

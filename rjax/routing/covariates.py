@@ -31,10 +31,10 @@ def checked_covariates(
         raise ValueError(f"{name} must have shape ({rows},) or ({rows}, c), not {table.shape}")
     if table.dtype.kind in "iubUS":
         table = _indicators(name, table)
-    table = kernel_rows.as_view(name, table)
-    origin = kernel_rows.find_origin(table, Linear(), dtype)
-    columns, valid = kernel_rows.checked_rows(name, table, Linear(), origin)
-    return columns, valid & kernel_rows.require_spread(name, table, dtype)
+    columns, _, valid = kernel_rows.rows_to_fit(
+        name, kernel_rows.as_view(name, table), Linear(), dtype
+    )
+    return columns, valid
 
 
 def covariate_basis(columns: Array, weights: Array, axes: Axes = ()) -> Array:

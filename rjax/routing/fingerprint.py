@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from rjax.kernels.sample import Sample
 from rjax.numerics import linalg
-from rjax.numerics.batches import Batch, sum_batches
+from rjax.numerics.batches import Batch, light_batch_rows, sum_batches
 from rjax.numerics.collectives import Axes
 from rjax.numerics.scramble import scrambled
 from rjax.numerics.shards import find_split, on_shards
@@ -40,7 +40,12 @@ def _fingerprint(sample: Sample) -> Array:
         return jnp.sum(mixed * noise, 0), jnp.sum(mixed**2)
 
     projections, squares = sum_batches(
-        project, sample.data, sample.weights, sample.dtype, sample.axes
+        project,
+        sample.data,
+        sample.weights,
+        sample.dtype,
+        sample.axes,
+        light_batch_rows(sample.data),
     )
     level = linalg.matmul(means, columns[:, 0])
     size = jnp.sqrt(squares / _PROJECTIONS)

@@ -164,14 +164,10 @@ def checked_view(
     name: str, array: Array | np.ndarray, kernel: BaseKernel, dtype: np.dtype
 ) -> tuple[Array, Array | None, Valid]:
     """Rows to fit on, the origin that they are measured from, and whether they are valid."""
-    if isinstance(kernel, FittedKernel):
-        origin = kernel.origin
-    else:
-        origin = kernel_rows.find_origin(array, kernel, dtype)
-    rows, valid = kernel_rows.checked_rows(name, array, kernel, origin)
-    if not kernel.compares_labels:
-        valid &= kernel_rows.require_spread(name, array, dtype)
-    return rows, origin, valid
+    if not isinstance(kernel, FittedKernel):
+        return kernel_rows.rows_to_fit(name, array, kernel, dtype)
+    frozen = kernel.origin
+    return kernel_rows.rows_to_fit(name, array, kernel, dtype, origin=frozen, choose_origin=False)
 
 
 def one_each(option: str, value: Any, names: Mapping[str, Any]) -> dict[str, Any]:
