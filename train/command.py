@@ -7,10 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import typer
+from jax.sharding import Mesh
 
 from rjax import models
 from rjax.cli.terminal import working
+
+_DEVICE_SWITCHES = {
+    "data_parallel": "Split each batch over all devices.",
+    "distributed": "The same, as one of the processes of a cluster job.",
+}
 
 
 def settings_of(config: Any, *free: str) -> dict[str, Any]:
@@ -31,7 +38,7 @@ def command(
     """An option for each field of a config. The first preset is the default; others are flags."""
     (_, default), *others = presets.items()
 
-    def main(out: Path, **given: Any) -> None:
+    def main(out: Path, data_parallel: bool, distributed: bool, **given: Any) -> None:
         with working() as progress:
             chosen = [preset for name, preset in others if given.pop(name)]
             if len(chosen) > 1:
@@ -41,8 +48,11 @@ def command(
                 chosen[0] if chosen else default,
                 **{name: value for name, value in changes.items() if value not in (None, ())},
             )
-            result = run(config, out, progress=lambda log: progress(str(log)))
-        typer.echo(f"{result}\nCheckpoints are in {out}")
+            mesh = _every_device(join=distributed) if data_parallel or distributed else None
+            speaks = jax.process_index() == 0
+            result = run(config, out, progress=lambda log: speaks and progress(str(log)), mesh=mesh)
+        if speaks:
+            typer.echo(f"{result}\nCheckpoints are in {out}")
 
     def parameter(name: str, kind: Any, value: Any, *flags: str, **about: Any) -> inspect.Parameter:
         annotation = Annotated[kind, typer.Option(*flags, **about)]
@@ -51,8 +61,10 @@ def command(
         )
 
     parameters = [parameter("out", Path, ..., help="For checkpoints. A run there is resumed.")]
+    switches = {name: "A preset." for name, _ in others} | _DEVICE_SWITCHES
     parameters += [
-        parameter(name, bool, False, f"--{name}", help="A preset.") for name, _ in others
+        parameter(name, bool, False, f"--{name.replace('_', '-')}", help=text)
+        for name, text in switches.items()
     ]
     for name, kind in typing.get_type_hints(type(default)).items():
         repeated = typing.get_origin(kind) is tuple
@@ -65,3 +77,9 @@ def command(
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command(help=description)(main)
     return app
+
+
+def _every_device(*, join: bool) -> Mesh:
+    if join and not jax.distributed.is_initialized():
+        jax.distributed.initialize()
+    return Mesh(jax.devices(), ("rows",))

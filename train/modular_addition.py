@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flax import nnx
+from jax.sharding import Mesh
 
 import rjax
 from rjax import models
@@ -49,7 +50,9 @@ SMALL = Config(p=31, train_share=0.6, width=64, mlp_width=128, learning_rate=3e-
 QUICK = Config(p=7, train_share=0.8, width=16, mlp_width=32, learning_rate=1e-2, steps=200)
 
 
-def run(config: Config, out: Path | str, *, progress: Callable | None = None) -> models.Run:
+def run(
+    config: Config, out: Path | str, *, progress: Callable | None = None, mesh: Mesh | None = None
+) -> models.Run:
     """A finished run goes on if it is given more `steps`."""
     return config.task().train(
         config.build,
@@ -62,6 +65,7 @@ def run(config: Config, out: Path | str, *, progress: Callable | None = None) ->
         directory=out,
         settings=settings_of(config, "steps"),
         progress=progress,
+        mesh=mesh,
     )
 
 

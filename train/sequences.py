@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import jax
 from flax import nnx
+from jax.sharding import Mesh
 
 import rjax
 from rjax import models
@@ -79,7 +80,13 @@ class SequenceConfig:
         return {name: source.read(name) for name in dict.fromkeys([*required, *source.names])}
 
 
-def run(config: SequenceConfig, out: Path | str, *, progress: Callable | None = None) -> models.Run:
+def run(
+    config: SequenceConfig,
+    out: Path | str,
+    *,
+    progress: Callable | None = None,
+    mesh: Mesh | None = None,
+) -> models.Run:
     process = config.distribution()
     return rjax.train_on_process(
         config.builder(process.symbols),
@@ -94,6 +101,7 @@ def run(config: SequenceConfig, out: Path | str, *, progress: Callable | None = 
         directory=out,
         settings=settings_of(config) | {"symbols": process.symbols},
         progress=progress,
+        mesh=mesh,
     )
 
 

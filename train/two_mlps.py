@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 
 from rjax import models
 from train.command import command, settings_of, stored_config
@@ -50,7 +51,7 @@ def squared_error(model: models.MLP, batch: tuple[Array, Array]) -> Array:
 
 
 def run(
-    config: Config, out: Path | str, *, progress: Callable | None = None
+    config: Config, out: Path | str, *, progress: Callable | None = None, mesh: Mesh | None = None
 ) -> dict[str, models.Run]:
     return {
         network: models.train(
@@ -65,6 +66,7 @@ def run(
             directory=Path(out) / network,
             settings=settings_of(config),
             progress=progress,
+            mesh=mesh,
         )
         for network in NETWORKS
     }

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 FORMAT = 1
@@ -30,6 +31,7 @@ class OnDisk:
     """`step_N/arrays` has the state, and `step_N/record` the log so far and the settings.
 
     Orbax renames a step into place when it is whole, so a kill leaves the earlier ones intact.
+    In a cluster every process calls `save`, and the first one writes.
     """
 
     def __init__(self, directory: str | os.PathLike) -> None:
@@ -64,8 +66,12 @@ class OnDisk:
 
     def _read(self, step: int, **parts: Any) -> Any:
         ocp = _orbax()
+        # One process of a cluster may read by itself, without waiting for the others.
+        own = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
         try:
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+            handler = ocp.CompositeCheckpointHandler()
+            with ocp.Checkpointer(handler, multiprocessing_options=alone) as reader:
                 return reader.restore(self._path(step), ocp.args.Composite(**parts))
         except Exception as error:  # Orbax raises plain `Exception` for a damaged array
             raise ValueError(

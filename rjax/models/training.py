@@ -1,5 +1,6 @@
 """One training loop for every model."""
 
+import contextlib
 import functools
 import json
 import math
@@ -12,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.sharding import Mesh
 
+from rjax.models import replicas
 from rjax.models import state as states
 from rjax.models.checkpoints import InMemory, OnDisk
 from rjax.models.run import Log, Run
@@ -40,6 +43,7 @@ def train(
     directory: str | os.PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: Callable[[Log], Any] | None = None,
+    mesh: Mesh | None = None,
 ) -> Run:
     """Train one model for each seed, all at once, with the data drawn on the device.
 
@@ -56,6 +60,8 @@ def train(
         settings: JSON values to store. A run is not resumed with others, so put here whatever
             defines the data, the loss and the optimiser.
         progress: Called with each `Log`; `print` will do.
+        mesh: Devices to split the first axis of each batch over, to the result of one device. If
+            they belong to several processes, each makes the same call, with a shared `directory`.
 
     Raises:
         FloatingPointError: If the loss or a parameter stops being finite. Checkpoints stay.
@@ -67,21 +73,25 @@ def train(
     ):
         raise ValueError(f"checkpoint_every must be a multiple of log_every, {log_every}")
     record = _new_record(seeds, settings, optimum)
-    graph, state = states.initial(build, record["seeds"])
-    state = state._replace(optimizer=jax.jit(jax.vmap(optimizer.init))(state.params))
+    mesh = replicas.checked_mesh(mesh, on_disk=directory is not None)
+    store = InMemory() if directory is None else OnDisk(directory)
+    is_new, done = not store.steps(), max(store.steps(), default=0)
+    if mesh is not None and directory is not None:
+        replicas.require_same_step(done, mesh, directory)
 
-    store, done = InMemory() if directory is None else OnDisk(directory), 0
-    if isinstance(store, OnDisk) and store.steps():
-        record, done = _resumed_record(store, record, steps), store.steps()[-1]
-        state = states.from_arrays(store.arrays(done), state)
-    is_new = not store.steps()
+    with contextlib.nullcontext() if mesh is None else jax.set_mesh(None):
+        graph, state = states.initial(build, record["seeds"])
+        state = state._replace(optimizer=jax.jit(jax.vmap(optimizer.init))(state.params))
+        if isinstance(store, OnDisk) and not is_new:
+            record = _resumed_record(store, record, steps)
+            state = states.from_arrays(store.arrays(done), state)
 
-    advance = _compile(graph, sample, loss, optimizer, evaluate)
+    advance = _compile(graph, sample, loss, optimizer, evaluate, mesh)
     while done < steps:
         count = min(steps, (done // log_every + 1) * log_every) - done
         before = state
         state, metrics, finite = advance(state, np.array(record["seeds"], np.uint32), done, count)
-        if not np.all(finite):
+        if not (finite := np.asarray(finite)).all():
             raise FloatingPointError(
                 f"seed {record['seeds'][np.argmin(finite)]} stopped being finite between steps "
                 f"{done} and {done + count}; check the data, or lower the learning rate"
@@ -140,8 +150,11 @@ def _compile(
     loss: Loss,
     optimizer: optax.GradientTransformation,
     evaluate: Callable[[Any], Metrics] | None,
+    mesh: Mesh | None,
 ) -> Callable[..., tuple[State, Metrics, Array]]:
     """A function that takes `count` steps for every seed."""
+    if mesh is not None:
+        sample = replicas.split_batches(sample, mesh)
 
     def objective(params: Any, other: Any, batch: Any) -> tuple[Array, tuple[Any, Metrics]]:
         model = states.merge(graph, State(params, other))
@@ -167,7 +180,6 @@ def _compile(
         numbers_to_check = (metrics["loss"], *jax.tree.leaves(state.params))
         return state, metrics, jnp.array([jnp.isfinite(a).all() for a in numbers_to_check]).all()
 
-    @functools.partial(jax.jit, static_argnums=3)
     def advance(state: State, seeds: Array, first: Array, count: int) -> Any:
         numbers = first + jnp.arange(count)
         if len(seeds) > 1:
@@ -176,4 +188,6 @@ def _compile(
         alone = one_seed(jax.tree.map(lambda leaf: leaf[0], state), seeds[0], numbers)
         return jax.tree.map(lambda leaf: leaf[None], alone)
 
-    return advance
+    if mesh is None:
+        return jax.jit(advance, static_argnums=3)
+    return replicas.replicated(advance, mesh, static_argnums=3)
