@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.kernels.base import BaseKernel
-from rjax.kernels.sample import Sample
+from rjax.kernels.sample import Ranking, Sample, centred_rows
 from rjax.numerics import linalg
 from rjax.numerics.checks import Valid
 from rjax.numerics.linalg import matmul
@@ -58,8 +58,8 @@ class Affine(Wrapper):
         factor = self.factor.astype(dtype)
         return rows * factor if factor.ndim == 1 else matmul(rows, factor)
 
-    def fit_inner(self, sample: Sample) -> "Affine":
-        inner = self.kernel.fit(sample.then(lambda rows: self.apply(rows, sample.dtype)))
+    def fit_inner(self, sample: Sample, ranking: Ranking | None = None) -> "Affine":
+        inner = self.kernel.fit(sample.then(lambda rows: self.apply(rows, sample.dtype), ranking))
         return dataclasses.replace(self, kernel=inner)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
@@ -90,11 +90,16 @@ class Rescaling(Wrapper):
     def factor(self, centred: Sample, scaling: Array) -> Array:
         """The map to apply after centring, given the one that z-scores each column."""
 
+    def ranking(self, fitted: Affine) -> Ranking | None:
+        """The stand-in for the fitted map by which a subsample orders its rows; see `Sample`."""
+        return lambda rows, weights: fitted.apply(rows, weights.dtype)
+
     def fit(self, sample: Sample) -> Affine:
         centre = sample.column_means()
         scaling = linalg.safe_reciprocal(sample.column_deviations(centre))
         centred = sample.then(lambda rows: rows.astype(sample.dtype) - centre)
-        return Affine(self.kernel, centre, self.factor(centred, scaling)).fit_inner(sample)
+        fitted = Affine(self.kernel, centre, self.factor(centred, scaling))
+        return fitted.fit_inner(sample, self.ranking(fitted))
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must be fitted first")
@@ -107,6 +112,9 @@ class Standardized(Rescaling):
     def factor(self, centred: Sample, scaling: Array) -> Array:
         return scaling
 
+    def ranking(self, fitted: Affine) -> Ranking:
+        return _own_zscores
+
 
 @pytree
 class Normalized(Rescaling):
@@ -115,6 +123,9 @@ class Normalized(Rescaling):
     def factor(self, centred: Sample, scaling: Array) -> Array:
         total = jnp.sum(linalg.safe_reciprocal(scaling) ** 2)
         return jnp.ones_like(scaling) * linalg.safe_reciprocal(linalg.safe_sqrt(total))
+
+    def ranking(self, fitted: Affine) -> None:
+        return None
 
 
 @pytree
@@ -127,6 +138,14 @@ class Whitened(Rescaling):
     def factor(self, centred: Sample, scaling: Array) -> Array:
         # The second pass removes the error of the first, which grows with the condition number.
         return _whiten_further(centred, _whiten_further(centred, jnp.diag(scaling)))
+
+
+def _own_zscores(rows: Array, weights: Array) -> Array:
+    live = weights[:, None] > 0
+    rows = rows.astype(weights.dtype)
+    centred = jnp.where(live, centred_rows(rows - rows[jnp.argmax(weights)], weights), 0)
+    centred = centred / linalg.unit_of(jnp.abs(centred).max(0))
+    return centred * linalg.safe_reciprocal(jnp.sqrt(matmul(weights, centred**2)))
 
 
 def _whiten_further(centred: Sample, factor: Array) -> Array:

@@ -13,6 +13,8 @@ from rjax.numerics.batches import Batch, any_batch, fold_batches, light_batch_ro
 from rjax.numerics.collectives import Axes, heaviest, max_across, part_count, take_rows
 from rjax.numerics.linalg import matmul
 
+Ranking = Callable[[Array, Array], Array]
+
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
@@ -20,7 +22,10 @@ class Sample:
 
     `transform` is applied batch by batch, so a rescaled copy of the view is never held.
     With `axes`, the arrays are one device's part, while `len` and every method cover all rows.
-    `given_weights` are those before division by their sum, whose rounding depends on the split.
+
+    A sum over all rows rounds differently for each split, and its last bit could change which
+    rows a subsample chooses. So those go by `given_weights`, which are not divided by their sum,
+    and by `ranking(rows, weights)`, which stands in for `transform` and sees only their own rows.
     """
 
     data: Array
@@ -29,12 +34,17 @@ class Sample:
     transform: Callable[[Array], Array] = lambda rows: rows
     axes: Axes = ()
     given_weights: Array | None = None
+    ranking: Ranking = lambda rows, _: rows
 
     def __len__(self) -> int:
         return len(self.data) * part_count(self.axes)
 
-    def then(self, step: Callable[[Array], Array]) -> Self:
-        return dataclasses.replace(self, transform=lambda rows: step(self.transform(rows)))
+    def then(self, step: Callable[[Array], Array], ranking: Ranking | None = None) -> Self:
+        """A `step` that keeps the proportions of distances, as a shift does, needs no `ranking`."""
+        moved = dataclasses.replace(self, transform=lambda rows: step(self.transform(rows)))
+        if ranking is None:
+            return moved
+        return dataclasses.replace(moved, ranking=lambda rows, p: ranking(self.ranking(rows, p), p))
 
     def without_gradient(self) -> Self:
         data, weights = lax.stop_gradient((self.data, self.weights))
@@ -107,3 +117,10 @@ def _merge_squares(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
         for own, total in parts
     )
     return reach, first + second
+
+
+def centred_rows(rows: Array, weights: Array) -> Array:
+    """A few rows less their mean, twice, so that a large offset leaves nothing behind."""
+    rows = rows.astype(weights.dtype)
+    rows = rows - jnp.sum(weights[:, None] * rows, 0)
+    return rows - jnp.sum(weights[:, None] * rows, 0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rjax.kernels.sample import Sample
+from rjax.kernels.sample import Sample, centred_rows
 from rjax.numerics import linalg
 from rjax.numerics.collectives import Axes, max_across, sum_across, sum_before, take_rows
 
@@ -53,8 +53,8 @@ def _distinct_pool(sample: Sample, offsets: Array) -> tuple[Array, Array, Array]
             index = _row_quantiles(given, _levels(offsets), len(sample), axes)
     weights = weights / weights.sum()
 
-    rows = lax.stop_gradient(sample.take(index))
-    centred = rows.astype(dtype) - jnp.sum(weights[:, None] * rows.astype(dtype), 0)
+    rows = take_rows(lax.stop_gradient(sample.data), index, axes)
+    centred = centred_rows(lax.stop_gradient(sample.ranking(rows, weights)), weights)
     tie_break = np.cos(np.arange(1, rows.shape[1] + 1) ** 2.0).astype(dtype)
     order = jnp.lexsort((weights == 0, jnp.sum(centred * tie_break, 1), jnp.sum(centred**2, 1)))
 
@@ -65,12 +65,12 @@ def _distinct_pool(sample: Sample, offsets: Array) -> tuple[Array, Array, Array]
 
 
 def _relative_weights(sample: Sample) -> Array | None:
-    """The weights in units of the greatest: the same bits, however the rows are split."""
+    """The weights, below 2. A power of two divides exactly, however a compiler goes about it."""
     weights = sample.weights if sample.given_weights is None else sample.given_weights
     if weights is None:
         return None
     weights = lax.stop_gradient(weights).astype(sample.dtype)
-    return weights / max_across(weights.max(), sample.axes)
+    return weights / linalg.unit_of(max_across(weights.max(), sample.axes))
 
 
 def _row_quantiles(weights: Array, levels: Array, rows: int, axes: Axes) -> Array:

@@ -34,7 +34,7 @@ def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Array | N
 def normalize(weights: Array | None, dtype: np.dtype, axes: Axes = ()) -> Array | None:
     if weights is None:
         return None
-    weights = weights.astype(dtype) / max_across(weights.max(), axes).astype(dtype)
+    weights = _present(weights).astype(dtype) / max_across(weights.max(), axes).astype(dtype)
     return weights / sum_across(weights.sum(), axes)
 
 
@@ -48,4 +48,9 @@ def row_shares(weights: Array | None, rows: int, dtype: np.dtype, axes: Axes = (
 def counted_rows(weights: Array, axes: Axes = ()) -> Array:
     """The number of rows that weights stand for: their sum, but at least those that are present."""
     present = jnp.count_nonzero(weights).astype(weights.dtype)
-    return jnp.maximum(*sum_across((weights.sum(), present), axes))
+    return jnp.maximum(*sum_across((_present(weights).sum(), present), axes))
+
+
+def _present(weights: Array) -> Array:
+    """A removed row has no gradient: through √p it would get a part that depends on its batch."""
+    return jnp.where(weights == 0, 0, weights)
