@@ -88,7 +88,8 @@ def _split_of(array: Any) -> RowSplit | None:
         return None
     typed = jax.typeof(array).sharding
     mesh = typed.mesh
-    if math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes)) == 1:
+    # An explicit axis is part of an array's type even if it has one device.
+    if not mesh.explicit_axes and math.prod(mesh.shape[axis] for axis in mesh.auto_axes) == 1:
         return None
     # Under `grad` alone, this is the array itself, which knows its automatic axes too.
     value = lax.stop_gradient(array) if is_traced(array) else array
