@@ -13,8 +13,8 @@ import rjax
 from benchmarks.timing import describe_machine, seconds
 from tests import systems
 
-K, WIDTHS, LANDMARKS = 16, (8, 256, 8), 512
-ROWS, FACTOR = 40_000, 10
+K, WIDTHS, LANDMARKS = 16, (8, 256, 8), 256
+ROWS, FACTOR = 60_000, 10
 _POOL_ROWS, _BATCH_ROWS = 20_000, 1000
 
 
