@@ -63,13 +63,6 @@ def route_stream(
         checkpoint: A file to save to, and to resume from if it exists. The rows that it has had
             are read again and compared, unless `batches.from_row(n)` can skip them.
         checkpoint_seconds: The time between two saves.
-
-    Example:
-        >>> import numpy as np, rjax
-        >>> xs = np.random.default_rng(0).normal(size=(4, 50, 2))
-        >>> r = rjax.route_stream(((x, x, x[:, 0]) for x in xs), k=1, kernel=rjax.Linear())
-        >>> print(np.asarray(r.tau).round(2))
-        [0.99]
     """
     ranks, choices = checked_ranks(k), choose(kernel, ridge, method, key)
     require_scalar("checkpoint_seconds", checkpoint_seconds, zero_ok=True)

@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
-import rjax
 from rjax.cli.main import app
 from rjax.io.arrays import open_arrays
-from rjax.workflows import route_file, route_stream
+from rjax.stats.evaluate_stream import HeldOut
+from rjax.workflows import route_stream
 from rjax.workflows.file_rows import FileRows
 from rjax.workflows.settings import Settings
 from rjax.workflows.stream_file import CHECKPOINTS, stream_file
@@ -54,11 +54,19 @@ def test_a_file_that_does_not_fit_is_streamed_and_gives_what_its_halves_give():
     assert not set(fitted // 10) & set(held_out // 10)
     (layer,) = found["layers"]
     assert layer["rows"] == {"fitted": 10_000, "held_out": 10_000}
-    expected = rjax.route(X[fitted], H[fitted], Y[fitted], k=2, kernel=rjax.Linear())
-    for name in ("sigma", "R", "tau"):
-        assert_allclose(layer[name], getattr(expected, name), atol=1e-4)
-    scores = expected.scores(h=H[held_out], y=Y[held_out])
-    decoder = [np.corrcoef(scores.w_tilde[:, j], scores.v[:, j])[0, 1] for j in range(2)]
+
+    def whitened(view):
+        covariance = np.cov(view[fitted].T, bias=True)
+        covariance += 0.1 / np.sqrt(10_000) * np.trace(covariance) * np.eye(len(covariance))
+        return (view - view[fitted].mean(0)) @ np.linalg.inv(np.linalg.cholesky(covariance)).T
+
+    x, h, y = map(whitened, (X, H, Y))
+    (_, sigma, w), (v, tau, w_tilde) = (
+        np.linalg.svd(a[fitted].T @ h[fitted] / 1e4) for a in (x, y)
+    )
+    assert_allclose([layer["sigma"], layer["tau"]], [sigma[:2], tau], atol=1e-5)
+    assert_allclose(np.abs(layer["R"]), np.abs(w[:2] @ w_tilde[:2].T), atol=1e-4)
+    decoder = [np.corrcoef(h[held_out] @ w_tilde[j], y[held_out] @ v[:, j])[0, 1] for j in range(2)]
     assert_allclose(layer["held_out"]["decoder"], decoder, atol=1e-5)
     assert_allclose(layer["held_out"]["p_decoder"], 1e-3)
 
@@ -77,12 +85,12 @@ def test_top_rows_are_the_most_extreme_held_out_rows_with_their_context():
 def test_an_interrupted_command_goes_on_where_it_was_unless_the_file_has_changed(monkeypatch):
     add, starts = route_stream._add, []
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(route_stream, "_add", lambda *job: starts.append(job[2]) or add(*job))
     with monkeypatch.context() as patch:
-        patch.setattr(route_file, "write_report", interrupt)
+        patch.setattr(HeldOut, "add", interrupt)
         assert run("--stream").exit_code == 130
         assert os.listdir("out") == [CHECKPOINTS]
         assert "Resuming h" in run("--stream").stderr
