@@ -1,85 +1,127 @@
-"""rjax beside its peers, in one run: python -m benchmarks.speed"""
+"""rjax beside its peers, in one run: python -m benchmarks.speed [ROW ...]"""
 
 import functools
-import statistics
-from collections.abc import Callable
-from typing import Any
+import sys
 
 import jax
 import numpy as np
 
 import rjax
-from benchmarks import peers
-from benchmarks.timing import describe_machine, seconds
-from tests import reference, systems
+from benchmarks import peers, stream
+from benchmarks.job import PEER_LANDMARKS, RIDGE, K, network, require_agreement, spectra
+from benchmarks.timing import describe_machine, matmul_rate, race
+from tests import systems
 
-K, RIDGE, WIDTHS, LANDMARKS = 16, 1e-3, (8, 256, 8), 512
-ROUNDS = 3
+SUBSAMPLE, SEEDS = 4000, range(4)
+METHODS = {
+    "default": None,
+    "fewer": rjax.Nystrom((128, 384, 128)),
+    "as the peer": rjax.Nystrom(PEER_LANDMARKS),
+}
 
 
-def compare(
-    title: str,
-    rows: int,
-    method: rjax.Exact | rjax.Nystrom,
-    peer: Callable[..., peers.Spectra],
-    tolerance: float,
-) -> None:
-    views = systems.network(rows, WIDTHS)
-    bandwidths = [float(reference.median(view[:1000])) for view in views]
-    route = functools.partial(rjax.route, k=K, ridge=RIDGE, method=method)
-    kernels = [rjax.RBF(bandwidth) for bandwidth in bandwidths]
+def exact() -> None:
+    job = network(2000)
+    peer = functools.partial(peers.deeptime_exact, *job, K, RIDGE)
+    lean = jax.jit(lambda views: (r := job._replace(views=views).route(), r.sigma, r.R, r.tau)[1:])
+    jobs = {"rjax": job.route, "rjax, own bandwidths": lambda: job.route(kernel=rjax.RBF())}
+    jobs["rjax, σ, R and τ under jit"] = lambda: lean(job.views)
+    times = race("Exact, N=2,000, against deeptime", jobs | {"peer": peer}, rounds=3)
+    for name in jobs:
+        print(f"  {name}: {times['peer'].median / times[name].median:.1f}x the peer's speed")
+    require_agreement(spectra(job.route()), peer()(), 1e-4)
 
-    def loss(*views: jax.Array) -> jax.Array:
-        r = route(*views, kernel=kernels)
-        return r.sigma.sum() + r.tau.sum() + (r.R**2).sum()
 
-    value, with_gradient = jax.jit(loss), jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
-    fit_peer = functools.partial(peer, views, bandwidths, K, RIDGE)
-    jobs: dict[str, Callable[[], Any]] = {
-        "rjax.route": lambda: route(*views, kernel=kernels),
-        "rjax.route, finding its own bandwidths": lambda: route(*views),
-        "loss": lambda: value(*views),
-        "loss and gradient": lambda: with_gradient(*views),
-    }
-    first = {}
-    for name, job in jobs.items():
-        jax.clear_caches()
-        first[name] = seconds(job)
-    r = jobs["rjax.route"]()
-    difference = np.abs(np.array([r.sigma, r.tau]) - fit_peer()()).max()
-    if not (r.converged and difference < tolerance):
-        raise SystemExit(f"{title}: rjax and the peer differ by {difference:.1e}")
+def nystrom() -> None:
+    job = network(100_000)
+    small = job.first(SUBSAMPLE)
+    truth = spectra(small.route(method=rjax.Exact()))
+    fit_peer = functools.partial(peers.sklearn_nystrom, k=K, ridge=RIDGE, landmarks=PEER_LANDMARKS)
+    peer_error = np.mean([np.abs(fit_peer(*small, seed=s)() - truth).max() for s in SEEDS])
+    jobs = {name: functools.partial(job.route, method=method) for name, method in METHODS.items()}
+    title = "Nyström, N=100,000, against scikit-learn and cca-zoo"
+    times = race(title, jobs | {"peer": lambda: fit_peer(*job)})
+    rate = matmul_rate(2048)
+    print(f"  the peer's error is {peer_error:.1e}; products run at {rate / 1e9:.0f} GFLOP/s")
+    for name, method in METHODS.items():
+        result = jobs[name]()
+        fits = [small.route(method=result.method, key=jax.random.key(s)) for s in SEEDS]
+        error = np.mean([np.abs(spectra(fit) - truth).max() for fit in fits])
+        print(
+            f"  {result.method}: {times['peer'].median / times[name].median:.1f}x the peer's "
+            f"speed, {error / peer_error:.2f}x its error, "
+            f"{job.operations(method=method) / times[name].median / rate:.0%} of that rate"
+        )
+    require_agreement(spectra(job.route()), fit_peer(*job)(), 2 * float(peer_error))
 
-    jobs["peer"] = fit_peer
-    for name in first:
-        seconds(jobs[name])  # compiles again what clearing the caches dropped
-    # Taking turns spreads the machine's slow spells over all the jobs.
-    rounds = [{name: seconds(job) for name, job in jobs.items()} for _ in range(ROUNDS)]
-    typical = {name: statistics.median(r[name] for r in rounds) for name in jobs}
 
-    print(f"\n{title}; σ and τ agree to {difference:.0e}")
-    for name, median in typical.items():
-        times = [r[name] for r in rounds]
-        line = f"  {name:40}{median:7.2f} s  ({min(times):.2f} to {max(times):.2f})"
-        if name in first:
-            line += f"  compile {first[name] - median:4.1f} s"
-        if name.startswith("rjax"):
-            line += f"  {typical['peer'] / median:.1f}x the peer's speed"
-        if name == "loss and gradient":
-            line += f"  {median / typical['loss']:.1f}x the loss"
-        print(line)
+def linear() -> None:
+    views = systems.network(200_000, (768,) * 3)
+    route = functools.partial(rjax.route, *views, k=K, ridge=RIDGE, kernel=rjax.Linear())
+    peer = functools.partial(peers.numpy_linear, views, K, RIDGE)
+    times = race("Linear, N=200,000, widths 768, against NumPy", {"rjax": route, "peer": peer})
+    print(f"  {times['peer'].median / times['rjax'].median:.2f}x the peer's speed")
+    require_agreement(spectra(route()), peer()(), 1e-4)
+
+
+def ridges() -> None:
+    job = network(100_000)
+    (x, h, y), grid = job.views, np.logspace(-4, -1, 16)
+    sweep = functools.partial(rjax.sweep, x, [h], y, ridges=grid, k=K, kernel=job.kernels)
+    times = race("16 ridges, Nyström, N=100,000", {"sweep": sweep, "one fit": job.route})
+    share = job.operations() / times["sweep"].median / matmul_rate(2048)
+    print(f"  {times['sweep'].median / times['one fit'].median:.2f}x one fit")
+    print(f"  the products of one fit are {share:.0%} of the product rate in that time")
+    singles = np.stack([spectra(job.route(ridge=float(ridge))) for ridge in grid], 1)
+    require_agreement(spectra(sweep())[:, 0, 0], singles, 1e-4)
+
+
+def layers() -> None:
+    x, _, y = network(1000).views
+    rng, scales = np.random.default_rng(1), [0.5, 1.0, 2.0, 4.0]
+    hs = [systems.network(1000, (8, 256, 8))[1]]
+    while len(hs) < 12:
+        hs.append(
+            hs[-1] + np.tanh(hs[-1] @ rng.normal(size=(256, 256)).astype(np.float32) / 16) / 2
+        )
+
+    def sweep(chunk: int | None = None) -> rjax.Sweep:
+        return rjax.sweep(x, hs, y, scales=scales, ridges=[RIDGE], k=K, chunk=chunk)
+
+    def calls() -> list[rjax.Routing]:
+        kernels = [(rjax.RBF(), rjax.RBF(scale=scale), rjax.RBF()) for scale in scales]
+        return [rjax.route(x, h, y, k=K, ridge=RIDGE, kernel=each) for h in hs for each in kernels]
+
+    jobs = {"sweep": sweep, "sweep, chunk=4": lambda: sweep(4), "48 calls": calls}
+    times = race("12 layers × 4 bandwidths, exact, N=1,000", jobs, rounds=3)
+    print(f"  {times['48 calls'].median / times['sweep'].median:.2f}x the speed of 48 calls")
+    singles = np.stack([spectra(result) for result in calls()], 1)
+    require_agreement(spectra(sweep()).reshape(singles.shape), singles, 1e-4)
+
+
+def gradients() -> None:
+    for rows in (2000, 100_000):
+        job = network(rows)
+
+        def loss(views: tuple, job=job) -> jax.Array:  # noqa: ANN001
+            r = job._replace(views=views).route()
+            return r.sigma.sum() + r.tau.sum() + (r.R**2).sum()
+
+        programs = {"loss": jax.jit(loss), "loss and gradient": jax.jit(jax.value_and_grad(loss))}
+        jobs = {name: functools.partial(each, job.views) for name, each in programs.items()}
+        race(f"Σσ + Στ + ΣR² by the default method, N={rows:,}", jobs, rounds=3)
+
+
+ROWS = {row.__name__: row for row in (exact, nystrom, linear, ridges, layers, gradients)}
+ROWS["stream"] = stream.report
 
 
 def main() -> None:
-    describe_machine("jax", "deeptime", "scikit-learn", "cca-zoo")
-    compare("Exact, N=2,000, against deeptime", 2000, rjax.Exact(), peers.deeptime_exact, 1e-4)
-    compare(
-        f"Nyström, m={LANDMARKS}, N=100,000, against scikit-learn and cca-zoo",
-        100_000,
-        rjax.Nystrom(LANDMARKS),
-        functools.partial(peers.sklearn_nystrom, landmarks=LANDMARKS),
-        tolerance=5e-3,  # the two draw different landmarks
-    )
+    if not set(sys.argv[1:]) <= ROWS.keys():
+        raise SystemExit(f"the rows are {', '.join(ROWS)}")
+    describe_machine("jax", "numpy", "deeptime", "scikit-learn", "cca-zoo")
+    for name in sys.argv[1:] or ROWS:
+        ROWS[name]()
 
 
 if __name__ == "__main__":
