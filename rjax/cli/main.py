@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from rjax.cli import terminal
 from rjax.cli.compile_cache import keep_compiled_programs
+from rjax.numerics.checks import require_scalar
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 from rjax.routing.plan import DEFAULT_LANDMARKS
 from rjax.solvers.ridge import Relative
@@ -17,7 +18,7 @@ from rjax.workflows.compare_files import compare_files
 from rjax.workflows.route_file import require_writable, route_file, write_report
 from rjax.workflows.settings import KERNELS, Settings
 
-MOST_MODES, MOST_RESAMPLES = 512, 10_000
+MOST_MODES, MOST_RESAMPLES, MOST_IN_GRID = 512, 10_000, 64
 
 app = typer.Typer(
     help="Show how a computation X -> H -> Y routes information through its hidden state.",
@@ -40,7 +41,8 @@ RelativeRidge = Annotated[
 ]
 Approximation = Annotated[MethodName, Option(help="auto is exact while that is quick.")]
 Landmarks = Annotated[
-    int | None, Option(help=f"Features for nystrom or fourier; {DEFAULT_LANDMARKS} by default.")
+    int | None,
+    Option(help=f"Features for nystrom or fourier; at most {DEFAULT_LANDMARKS} by default."),
 ]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses everything that is random.")]
 Memory = Annotated[
@@ -68,6 +70,13 @@ def route(
     covariates: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="An array to regress out, or 'position'. May be repeated."),
+    ] = None,
+    scales: Annotated[
+        str | None, Option(metavar="S,S,...", help="Add a grid: multiples of the bandwidth on H.")
+    ] = None,
+    ridges: Annotated[str | None, Option(metavar="R,R,...", help="Add a grid of ridges.")] = None,
+    relative_ridges: Annotated[
+        str | None, Option(metavar="R,R,...", help="Add a grid of ridges, as shares of variance.")
     ] = None,
     resamples: Annotated[
         int | None, Option(help="Refits for the intervals, 32 or 12 by default; 0 skips them.")
@@ -104,6 +113,11 @@ def route(
             seed=seed,
             covariates=tuple(dict.fromkeys(covariates or ())),
             resamples=resamples,
+            scales=_numbers("--scales", scales, zero_ok=False),
+            ridges=(
+                *_numbers("--ridges", ridges),
+                *map(Relative, _numbers("--relative-ridges", relative_ridges)),
+            ),
         )
         limit = memory and memory * 1e9
         report = route_file(file, settings, out, progress=progress, memory=limit, stream=stream)
@@ -180,6 +194,18 @@ def _ranks(text: str) -> tuple[int, int]:
     if len(parts) > 2 or not all(p.isdecimal() and 1 <= int(p) <= MOST_MODES for p in parts):
         raise ValueError(f"--k takes one or two numbers from 1 to {MOST_MODES}, not {text!r}")
     return int(parts[0]), int(parts[-1])
+
+
+def _numbers(option: str, text: str | None, *, zero_ok: bool = True) -> tuple[float, ...]:
+    try:
+        values = () if text is None else tuple(map(float, text.split(",")))
+    except ValueError as error:
+        raise ValueError(f"{option} takes numbers between commas, not {text!r}") from error
+    if len(values) > MOST_IN_GRID:
+        raise ValueError(f"{option} takes at most {MOST_IN_GRID} numbers, not {len(values)}")
+    for value in values:
+        require_scalar(f"each of {option}", value, zero_ok=zero_ok)
+    return values
 
 
 def _kernel_names(text: str) -> tuple[str, ...]:

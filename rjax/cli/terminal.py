@@ -14,7 +14,7 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from rjax.report.content import BeliefGeometry, ComparisonReport, Grokking, Layer, Report
+from rjax.report.content import BeliefGeometry, ComparisonReport, GridView, Grokking, Layer, Report
 from rjax.workflows.route_arrays import Progress
 from rjax.workflows.route_file import DOCUMENTS, PAGE
 
@@ -48,6 +48,8 @@ def show(report: Report, out: Path) -> None:
         console.print(_printable(title), style="bold")
         console.print(_table(layer))
         _warn(console, layer.warnings)
+    if report.grid is not None:
+        console.print(_grid_table(report.grid, [layer.name for layer in report.layers]))
     if report.depth is not None:
         angles = np.degrees(report.depth.depth.rotation)
         turns = ", ".join("n/a" if np.isnan(angle) else f"{angle:.0f}" for angle in angles)
@@ -109,6 +111,19 @@ def _findings(found: Grokking | BeliefGeometry) -> Table:
     table = Table(*headings, box=box.SIMPLE_HEAD, title=title, title_style="bold")
     for name, *values in rows:
         table.add_row(name, *(f"{float(value):z.3f}" for value in values))
+    return table
+
+
+def _grid_table(view: GridView, names: list[str]) -> Table:
+    """The cell of each layer whose modes hold up best."""
+    title = "Best held-out cells, which look better than they are"
+    table = Table("layer", "scale", "ridge", "encoder", "decoder", box=box.SIMPLE_HEAD, title=title)
+    for name, encoder, decoder in zip(names, *view.means(), strict=True):
+        total = np.nan_to_num(encoder + decoder, nan=-np.inf)
+        scale, ridge = best = np.unravel_index(total.argmax(), total.shape)
+        cell = f"{view.scales[scale]:g}", view.ridge_names()[ridge]
+        found = (*cell, f"{encoder[best]:z.3f}", f"{decoder[best]:z.3f}")
+        table.add_row(_printable(name), *(found if np.isfinite(total[best]) else ["n/a"] * 4))
     return table
 
 

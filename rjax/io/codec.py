@@ -31,6 +31,7 @@ from rjax.routing.signs import SignReference
 from rjax.routing.streaming.drift import Baseline
 from rjax.routing.streaming.state import Choices, Frame, State, Tally
 from rjax.routing.streaming.totals import Count, Totals
+from rjax.routing.sweeping.result import Sweep
 from rjax.solvers.modes import PairDiagnostics
 from rjax.solvers.moments import Moments
 from rjax.solvers.ridge import Relative
@@ -46,7 +47,7 @@ _CLASSES: dict[str, type] = {
         *(Linear, Polynomial, RBF, Matern, Sinusoids, Delta, Hamming),
         *(Sum, Affine, Standardized, Whitened, FittedKernel),
         *(State, Choices, Frame, Tally, Baseline, Drift, Count, Totals, Checkpoint, Digest),
-        *(Featurizer, Landmarks, SignReference, Moments),
+        *(Featurizer, Landmarks, SignReference, Moments, Sweep),
     )
 }
 _PROBE_ROWS = 6

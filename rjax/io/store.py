@@ -27,9 +27,10 @@ Result = Routing | Summary | CCA | Validation | Evaluation | State | Checkpoint
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
-    """Write a routing, a `cca`, held-out evidence, a summary or a stream's state, atomically.
+    """Write a routing, a `cca`, held-out evidence, a summary, a sweep or a stream's state.
 
-    To score new rows, the file holds the fitted rows or landmarks of any kernel that needs them.
+    The write is atomic. To score new rows, the file holds the fitted rows or landmarks of any
+    kernel that needs them.
     """
     if not isinstance(result, Result) or is_traced(result):
         raise ValueError(f"result must be a concrete result of rjax, not {type(result).__name__}")

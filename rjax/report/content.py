@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rjax.calculus import Comparison, Depth
+from rjax.routing.sweeping.result import Sweep
+from rjax.solvers.ridge import Relative
 from rjax.stats import CosineFit, Intervals, Polygons, Probes
 from rjax.stats.validate import Validation
 
 TOP_ROWS = 50
+COARSE = 0.005  # below this approximation error, σ and τ stayed within 1e-3 of the exact ones
 _LEFT_OUT = {"intervals": "the intervals", "depth": "the spectra by depth"}
 
 
@@ -54,6 +57,30 @@ class DepthView(NamedTuple):
     rows: int
 
 
+class GridView(NamedTuple):
+    """A sweep with its held-out correlations. `shown` is the scale and ridge of the layers."""
+
+    sweep: Sweep
+    scales: list[float]
+    ridges: list[float | Relative | None]
+    encoder: np.ndarray
+    decoder: np.ndarray
+    shown: tuple[int, int]
+
+    def means(self) -> list[np.ndarray]:
+        """Each side's mean held-out correlation; NaN in a cell that did not converge."""
+        sides = self.encoder, self.decoder
+        return [np.where(self.sweep.converged, side.mean(-1), np.nan) for side in sides]
+
+    def ridge_names(self) -> list[str]:
+        def name(ridge: float | Relative | None) -> str:
+            if isinstance(ridge, Relative):
+                return f"{ridge.rho:g} relative"
+            return "default" if ridge is None else f"λ = {ridge:g}"
+
+        return list(map(name, self.ridges))
+
+
 class Curves(NamedTuple):
     """The log of one training run."""
 
@@ -96,6 +123,7 @@ class Report(NamedTuple):
     layers: list[Layer]
     findings: Grokking | BeliefGeometry | None = None
     depth: DepthView | None = None
+    grid: GridView | None = None
 
     @property
     def streaming_note(self) -> str | None:

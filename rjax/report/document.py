@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rjax.report.content import BeliefGeometry, ComparisonReport, Grokking, Layer, Report
+from rjax.report.content import BeliefGeometry, ComparisonReport, GridView, Grokking, Layer, Report
 
 FORMAT = 1
 _INTERVALS = "level", "sigma", "tau", "principal_angles", "R"
@@ -25,7 +25,21 @@ def _routings(report: Report) -> dict[str, Any]:
     if report.depth is not None:
         found, rows = report.depth
         body["depth"] = _fields(found, "rotation", "unwhitened") | {"unwhitened_rows": rows}
+    if report.grid is not None:
+        body["grid"] = _grid(report.grid)
     return body
+
+
+def _grid(view: GridView) -> dict[str, Any]:
+    found = view.sweep
+    return {
+        "scales": view.scales,
+        "ridges": view.ridge_names(),
+        "shown": list(view.shown),
+        **_fields(found, "sigma", "R", "tau", "converged", "approximation_error"),
+        "held_out": _fields(view, "encoder", "decoder"),
+        "views": {n: _fields(getattr(found, n), "effective_dimension", "ridge") for n in "xhy"},
+    }
 
 
 def _comparison(report: ComparisonReport) -> dict[str, Any]:

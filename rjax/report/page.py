@@ -22,6 +22,7 @@ from rjax.report.content import (
     Layer,
     Report,
 )
+from rjax.report.grid_table import present_grid
 from rjax.stats.evaluate import SIGNIFICANCE
 
 _LONGEST_TEXT = 60
@@ -41,6 +42,7 @@ def to_html(report: Report | ComparisonReport) -> str:
     if isinstance(report, ComparisonReport):
         return environment.get_template("comparison.html").render(_present_comparison(report))
     template, parts = "report.html", {"depth": _present_depth(report.depth, report.layers)}
+    parts["grid"] = report.grid and present_grid(report.grid, [n.name for n in report.layers])
     if isinstance(report.findings, Grokking):
         template, parts = "grokking.html", _present_grokking(report.findings)
     elif isinstance(report.findings, BeliefGeometry):

@@ -7,8 +7,9 @@ import jax
 from matplotlib.figure import FigureBase
 
 from rjax import calculus, stats
-from rjax.report import analyses, comparisons, figures, networks, series
+from rjax.report import analyses, comparisons, figures, grids, networks, series
 from rjax.routing.results import CCA, Summary
+from rjax.routing.sweeping.result import Sweep
 from rjax.stats.validate import Validation
 
 Picture = tuple[Callable[[FigureBase, Any], None], tuple[float, float]]
@@ -32,6 +33,7 @@ def _draw_pair(figure: FigureBase, result: CCA) -> None:
 
 # With the number of axes that the first field has in a single result.
 _PICTURES: dict[type, tuple[Picture, int]] = {
+    Sweep: ((grids.draw_sweep, (9.0, 7.0)), 4),
     Summary: ((_draw_routing, _GRID), 1),
     Validation: ((_draw_routing, _GRID), 1),
     CCA: ((_draw_pair, (5.0, 3.2)), 1),

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rjax.routing.sweeping.result import Sweep
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -12,8 +14,8 @@ def plot(result: Any) -> "Figure":
     """Draw a result. For a routing: the flow σ → R → τ, R and the spectra.
 
     A result of `validate` adds held-out correlations, and greys modes that are not significant.
-    `cca`, `compare`, `probe`, `intervals`, `cross_validate` and most of `rjax.calculus` have
-    pictures too. Modes are numbered from 1.
+    `sweep`, `cca`, `compare`, `probe`, `intervals`, `cross_validate` and most of `rjax.calculus`
+    have pictures too. Modes are numbered from 1.
     """
     # Imported here so that `import rjax` does not load Matplotlib.
     from matplotlib import pyplot
@@ -25,5 +27,6 @@ def plot(result: Any) -> "Figure":
     figure = pyplot.figure(figsize=size, layout="constrained")
     draw(figure, result)
     if not np.all(getattr(getattr(result, "routing", result), "converged", True)):
-        figure.suptitle("Not converged: do not trust these numbers", color=POSITIVE)
+        doubt = "the grey cells" if isinstance(result, Sweep) else "do not trust these numbers"
+        figure.suptitle(f"Not converged: {doubt}", color=POSITIVE)
     return figure

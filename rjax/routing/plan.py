@@ -48,6 +48,14 @@ class Plan(NamedTuple):
         squares = 6 * sum(count**2 for count in counts) + 6 * max(counts) ** 2
         return (squares + 4 * min(self.rows, BATCH_ROWS) * sum(counts)) * dtype.itemsize
 
+    def shared_bytes(
+        self, dtype: np.dtype, width: int, layers: int, scales: int, ridges: int
+    ) -> tuple[int, int]:
+        """What a sweep holds between cells: of X and Y by ridge, and of layers of this width."""
+        x, h, y = (view.features for view in self.views)
+        each = h * width if self.is_dual else scales * h * (4 * h + 3 * (x + y) + width)
+        return 2 * ridges * (x**2 + y**2) * dtype.itemsize, layers * each * dtype.itemsize
+
 
 def make_plan(rows: int, views: Sequence[ViewShape], method: Method | None) -> Plan:
     if not isinstance(method, Method | None):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Int
@@ -71,12 +72,7 @@ def validate(
                 f"{view.name} has an offset that a traced split would round; centre it"
             )
 
-    # With a concrete key the split is concrete too, and NumPy views stay on the host.
-    split_key, route_key, test_key = evaluate_now(
-        lambda key: tuple(jax.random.split(checked_key(key), 3)), key
-    )
-    fitted, tested = split_rows(split_key, rows, codes, shifts, held_out)
-
+    fitted, tested, route_key, test_key = plan_split(key, rows, codes, shifts, held_out)
     routing = route(
         *(take(view, fitted) for view in views.values()),
         k=k,
@@ -98,3 +94,14 @@ def validate(
         key=test_key,
     )
     return Validation(**vars(evidence), routing=routing, fitted_rows=fitted, held_out_rows=tested)
+
+
+def plan_split(
+    key: Array | None, rows: int, codes: np.ndarray | None, shifts: bool, held_out: float
+) -> tuple[Array, Array, Array, Array]:
+    """The rows to fit on and to test on, and a key for each step."""
+    # With a concrete key the split is concrete too, and NumPy views stay on the host.
+    split_key, route_key, test_key = evaluate_now(
+        lambda key: tuple(jax.random.split(checked_key(key), 3)), key
+    )
+    return *split_rows(split_key, rows, codes, shifts, held_out), route_key, test_key

@@ -6,6 +6,7 @@ import numpy as np
 
 from rjax.calculus import Comparison
 from rjax.kernels.base import BaseKernel
+from rjax.report.content import COARSE
 from rjax.routing.results import Routing
 from rjax.solvers.modes import PairDiagnostics
 from rjax.stats.groups import FEWEST_GROUPS
@@ -13,7 +14,6 @@ from rjax.stats.validate import Validation
 
 _SAMPLE_ROWS = 8192
 _LOW_COVERAGE = 0.5
-_COARSE = 0.005  # below this, σ and τ stayed within 1e-3 of the exact ones
 _POOR_MATCH = 0.5
 
 NO_INTERVALS = {
@@ -67,7 +67,7 @@ def about_result(validation: Validation) -> Iterator[str]:
             remedy = "This sample did come from all of it, but missed rare rows: raise --landmarks."
         problems = "; ".join(routing.problems())
         yield f"No convergence, so do not trust these numbers: {problems}. {remedy}"
-    if (error := float(routing.approximation_error)) > _COARSE:
+    if (error := float(routing.approximation_error)) > COARSE:
         yield (
             f"The approximation is coarse: {routing.method} gets {error:.1%} of one view's "
             "variance wrong. The held-out correlations are real, but σ, τ and above all R can "
@@ -107,7 +107,7 @@ def about_comparison(found: Comparison) -> Iterator[str]:
             "No convergence, so do not trust these numbers: a ridge is too small for the dtype. "
             "Set it with --relative-ridge; JAX_ENABLE_X64=1 turns on float64."
         )
-    if (error := float(found.approximation_error)) > _COARSE:
+    if (error := float(found.approximation_error)) > COARSE:
         yield (
             f"The approximation is coarse: it gets {error:.1%} of one view's variance wrong, so "
             "the figures can differ from the exact ones. Raise --landmarks, or use --method exact."

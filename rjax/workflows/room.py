@@ -38,6 +38,10 @@ def must_stream(
         finite = all(kernel.feature_count(1) is not None for kernel in settings.kernels())
         if isinstance(settings.method, Exact) and not finite:
             raise _refusal(rows, layer, need, memory, "use --method nystrom, which can stream")
+        if settings.has_grid:
+            raise _refusal(rows, layer, need, memory, "without a grid, the file is streamed")
+    if settings.has_grid:
+        raise ValueError("--stream does not go with a grid of scales or ridges")
     need, layer = max(((_streamed(headers, settings, h, rows), h) for h in settings.h), key=_size)
     if sum(need) > memory:
         fewer = "use --method nystrom with fewer --landmarks"
@@ -49,9 +53,14 @@ def must_stream(
 def _loaded(headers: Mapping[str, Header], settings: Settings, layer: str, rows: int) -> Need:
     views = _shapes(headers, settings, layer, rows)
     held = sum(header.nbytes for header in headers.values())
-    # Each view is copied when it is split and when it goes to the device; scores are N × k.
-    data = held + 2 * sum(headers[view.name].nbytes for view in views) + 24 * rows * sum(settings.k)
-    return Need(data, make_plan(rows - rows // 2, views, settings.method).working_bytes(_FLOAT32))
+    # Half of every view is copied when it is split and when it goes to the device, and the other
+    # half of three at a time. Scores are N × k.
+    data = 2 * held + sum(headers[view.name].nbytes for view in views) + 24 * rows * sum(settings.k)
+    plan = make_plan(rows - rows // 2, views, settings.method)
+    scales, ridges = map(len, settings.grid())
+    shared = sum(plan.shared_bytes(_FLOAT32, views[1].width, len(settings.h), scales, ridges))
+    is_sweep = settings.has_grid or len(settings.h) > 1
+    return Need(data, plan.working_bytes(_FLOAT32) + is_sweep * shared)
 
 
 def _streamed(headers: Mapping[str, Header], settings: Settings, layer: str, rows: int) -> Need:

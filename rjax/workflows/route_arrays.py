@@ -16,11 +16,12 @@ from rjax.stats.evaluate import PERMUTATIONS
 from rjax.stats.groups import FEWEST_GROUPS
 from rjax.stats.intervals import FEWEST_UNITS, intervals
 from rjax.stats.splits import independent_units, take
-from rjax.stats.validate import Validation, validate
+from rjax.stats.validate import Validation
 from rjax.workflows import advice
 from rjax.workflows.dataset import Dataset, assemble
 from rjax.workflows.examples import Labelling, extremes
 from rjax.workflows.settings import Settings
+from rjax.workflows.validate_layers import validate_layers
 
 Progress = Callable[[str], None]
 
@@ -45,15 +46,14 @@ def route_arrays(
     layers = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the report says so itself
-        for number, name in enumerate(settings.h, 1):
-            progress(f"Routing and testing {name} ({number} of {len(settings.h)})")
-            validation = _validate(name, data, settings, shifts)
+        validations, grid = validate_layers(data, settings, shifts, progress)
+        for name, validation in zip(settings.h, validations, strict=True):
             layer = describe_layer(name, validation, data, about(name, h_kernel) + shared)
             layers.append(_with_intervals(layer, data, settings, shifts, progress))
         depth = _depth(layers, data, settings, progress) if len(layers) > 1 else None
     kinds = data.covariates.kinds if data.covariates else {}
     job = describe_job(settings, source, kinds, data.group_count, shifts)
-    return Report(job, layers, depth=depth)
+    return Report(job, layers, depth=depth, grid=grid)
 
 
 def describe_layer(name: str, validation: Validation, data: Dataset, notes: list[str]) -> Layer:
@@ -71,20 +71,6 @@ def describe_layer(name: str, validation: Validation, data: Dataset, notes: list
     )
     encoder, decoder = extremes(scores.w, *rows), extremes(scores.w_tilde, *rows)
     return Layer(name, validation, notes, encoder, decoder)
-
-
-def _validate(name: str, data: Dataset, settings: Settings, shifts: bool) -> Validation:
-    return validate(
-        *(data.views[view] for view in (settings.x, name, settings.y)),
-        groups=data.groups if data.group_count > 1 else None,
-        shifts=shifts,
-        k=settings.k,
-        kernel=settings.kernels(),
-        ridge=settings.ridge,
-        method=settings.method,
-        covariates=data.covariates and data.covariates.columns,
-        key=jax.random.key(settings.seed),
-    )
 
 
 def _with_intervals(

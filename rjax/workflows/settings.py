@@ -40,6 +40,16 @@ class Settings:
     seed: int = 0
     covariates: tuple[str, ...] = ()
     resamples: int | None = None
+    scales: tuple[float, ...] = ()
+    ridges: tuple[float | Relative, ...] = ()
+
+    @property
+    def has_grid(self) -> bool:
+        return bool(self.scales or self.ridges)
+
+    def grid(self) -> tuple[list[float], list[float | Relative | None]]:
+        """The scales and ridges asked for, with scale 1 and the plain ridge among them."""
+        return sorted({1.0, *self.scales}), list(dict.fromkeys([self.ridge, *self.ridges]))
 
     @property
     def unregularized(self) -> bool:

@@ -53,7 +53,7 @@ def test_the_defaults_are_those_of_validate():
     for name in ("sigma", "R", "tau", "principal_angles"):
         assert_allclose(layer["intervals"][name], getattr(ends, name), atol=1e-6)
     assert f"{expected.routing.sigma[0]:.3f}" in result.stdout
-    assert "Routing and testing h (1 of 1)" in result.stderr
+    assert "Routing and testing h" in result.stderr
 
 
 def test_formats_layers_and_flat_rows_agree(tmp_path):
@@ -69,7 +69,8 @@ def test_formats_layers_and_flat_rows_agree(tmp_path):
     )
     assert_allclose(document(result)["depth"]["rotation"], depth.rotation, atol=1e-4)
     assert_allclose(document(result)["depth"]["unwhitened"]["kappa"], depth.unwhitened.kappa, 1e-4)
-    assert (first["R"], second["name"]) == (expected, "[bold]h2")
+    assert second["name"] == "[bold]h2"
+    assert_allclose(first["R"], expected, atol=1e-4)  # several layers run as a sweep
     assert "[bold]h2" in result.stdout
 
     (tmp_path / "flat").mkdir()

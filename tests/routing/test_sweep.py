@@ -3,6 +3,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib import pyplot
 from numpy.testing import assert_allclose
 
 import rjax
@@ -71,9 +72,11 @@ def test_each_cell_is_the_single_call_with_its_modes(method, chunk, monkeypatch)
         assert_allclose(*scores, atol=1e-2)
 
 
-def test_layers_and_ridges_that_need_different_solvers_share_a_grid():
+def test_layers_that_need_different_solvers_share_a_grid_and_a_file(tmp_path):
     wide = np.tanh(H @ np.random.default_rng(0).normal(size=(6, 320))).astype(np.float32)
     s = rjax.sweep(X, [wide, H], Y, ridges=[0.1, None], k=2, kernel=LINEAR)
+    rjax.save(tmp_path / "sweep.safetensors", s)
+    s = rjax.load(tmp_path / "sweep.safetensors")
     assert (s.h.form, s.cell(0).h.form, s.cell(1).h.form) == ("mixed", "gram", "features")
     for layer, h in enumerate([wide, H]):
         expected = reference.route(X, h, Y, k=2, kernel=reference.linear, rho=0.1 / 300**0.5)
@@ -158,6 +161,12 @@ def test_a_cell_that_fails_is_named_and_the_others_stand():
     with pytest.warns(rjax.ConvergenceWarning, match=r"9 of 18 .* cell \(0, 0, 1\), the ridge"):
         s = rjax.sweep(X, LAYERS, Y, scales=SCALES, ridges=ridges, k=3)
     assert s.converged[..., 0].all()
+
+    figure = rjax.plot(s)
+    drawn = figure.axes[0].images[0].get_array()
+    assert_allclose(drawn[:, ::2], s.sigma[:, :, 0].mean(-1), rtol=1e-6)
+    assert drawn.mask[:, 1::2].all()
+    pyplot.close(figure)
 
 
 @pytest.mark.parametrize(

@@ -117,16 +117,12 @@ def pieces(posed: Posed, memory: int) -> Iterator[Piece]:
 
 def held_bytes(posed: Posed, piece: Piece) -> tuple[int, int]:
     """What a piece keeps of X and Y for all its ridges, and of its layers for all scales."""
-    by_layer = 0
-    plans = [posed.plan(group[0], piece.ridges[0]) for group in piece.groups]
-    for plan, group in zip(plans, piece.groups, strict=True):
-        x, h, y = (view.features for view in plan.views)
-        width = posed.layers[group[0]].rows.shape[1]
-        each = h * width if plan.is_dual else len(posed.scales) * h * (4 * h + 3 * (x + y) + width)
-        by_layer += len(group) * each
-    x, _, y = (view.features for view in plans[0].views)
-    size = posed.problem.dtype.itemsize
-    return 2 * len(piece.ridges) * (x**2 + y**2) * size, by_layer * size
+    held = []
+    for group in piece.groups:
+        plan, width = posed.plan(group[0], piece.ridges[0]), posed.layers[group[0]].rows.shape[1]
+        counts = len(group), len(posed.scales), len(piece.ridges)
+        held.append(plan.shared_bytes(posed.problem.dtype, width, *counts))
+    return held[0][0], sum(by_layer for _, by_layer in held)
 
 
 def _cut(posed: Posed, piece: Piece, memory: int) -> Iterator[Piece]:
