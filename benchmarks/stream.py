@@ -1,4 +1,4 @@
-"""A stream beside one of 10 times the rows: python -m benchmarks.stream"""
+"""A stream beside one of 10 times the rows."""
 
 import concurrent.futures
 import multiprocessing
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import rjax
-from benchmarks.timing import describe_machine, seconds
+from benchmarks.timing import seconds
 from tests import systems
 
 K, WIDTHS, LANDMARKS = 16, (8, 256, 8), 256
@@ -78,14 +78,9 @@ def _peak_bytes() -> int:
     return 1024 * int(kibibytes)
 
 
-def main() -> None:
-    describe_machine("jax")
+def report() -> None:
     found = growth()
     print(f"\nroute_stream, Nyström m={LANDMARKS}, in batches of {_BATCH_ROWS:,}")
     for run in found:
         print(f"  {run.rows:9,} rows  {run.seconds:6.2f} s  {run.peak_bytes / 1e6:6.0f} MB")
     print(f"  {found.time_ratio:.1f}x the time, {found.memory_ratio:.2f}x the memory")
-
-
-if __name__ == "__main__":
-    main()

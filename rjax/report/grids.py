@@ -22,7 +22,9 @@ def _draw_grid(axes: Axes, values: ArrayLike, scales: np.ndarray, label: str) ->
     """A row for each layer, and a block of ridges for each scale. NaN is grey."""
     layers, _, ridges = np.shape(values)
     table = np.reshape(values, (layers, -1))
-    heat_map(axes, table, label, signed=False, written=np.isfinite(table).all(), ylabel="layer")
+    heat_map(
+        axes, table, label, signed=False, written=bool(np.isfinite(table).all()), ylabel="layer"
+    )
     axes.set_facecolor(GREY)
     step = -(-len(scales) // _MOST_LABELS)
     centres = np.arange(len(scales)) * ridges + (ridges + 1) / 2

@@ -18,6 +18,7 @@ from rjax.numerics.control import nan_unless
 from rjax.numerics.display import show
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.pytree import pytree
+from rjax.numerics.shards import gathered
 from rjax.routing.covariates import checked_covariates, covariate_basis
 from rjax.routing.problem import aligned_views, checked_weights, row_shares
 from rjax.routing.results import CCA, Routing, Scores
@@ -109,6 +110,8 @@ def evaluate_scores(
     permutations: int,
     key: Array | None,
 ) -> Evaluation:
+    # A permutation pairs rows of different devices, so each gets all the scores.
+    scores, groups = gathered(scores), gathered(groups) if isinstance(groups, Array) else groups
     rows = len(jax.tree.leaves(scores)[0])
     permutations = require_count("permutations", permutations)
     weights, valid = checked_weights(weights, rows, routing.sigma.dtype)
@@ -120,8 +123,7 @@ def evaluate_scores(
         scores,
         (routing.sigma, routing.tau),
         codes,
-        weights,
-        covariates,
+        *gathered((weights, covariates)),
         checked_key(key),
         valid & groups_valid & covariates_valid,
         count=count,

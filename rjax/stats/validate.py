@@ -12,6 +12,7 @@ from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import evaluate_now, require_count
 from rjax.numerics.control import is_traced
 from rjax.numerics.pytree import pytree
+from rjax.numerics.shards import find_split
 from rjax.routing.methods import Method
 from rjax.routing.problem import KernelOption, RidgeOption, aligned_views, pose
 from rjax.routing.results import Routing
@@ -62,6 +63,7 @@ def validate(
     """
     views = aligned_views({"x": x, "h": h, "y": y})
     rows = len(views["x"])
+    _require_unsplit((views, groups, weights, covariates))
     require_count("permutations", permutations)
     codes = concrete_codes(groups, rows)
     # Checked before the split, so that an error names the caller's row.
@@ -105,3 +107,13 @@ def plan_split(
         lambda key: tuple(jax.random.split(checked_key(key), 3)), key
     )
     return *split_rows(split_key, rows, codes, shifts, held_out), route_key, test_key
+
+
+def _require_unsplit(rows: Any) -> None:
+    """Under `jit`, automatic axes do not say whether they split the rows, so those pass."""
+    split = find_split(rows)
+    if split and split.axes and (split.mesh.abstract_mesh.explicit_axes or not is_traced(rows)):
+        raise ValueError(
+            "validate would move rows between devices to split them; shard the two parts "
+            "separately, and call route on one and evaluate on the other"
+        )

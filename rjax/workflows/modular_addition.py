@@ -54,18 +54,20 @@ class ModularAddition:
         a term to add to the loss, and other `options` are those of `models.train`.
         """
 
-        def score(model: Any, rows: np.ndarray) -> tuple[Array, Array]:
-            logits, sums = _last(model(self.pairs[rows], **_options(model))), self.sums[rows]
+        training, testing = (
+            (self.pairs[r], self.sums[r]) for r in (self.train_rows, self.test_rows)
+        )
+
+        def score(model: Any, batch: tuple[Any, Any]) -> tuple[Array, Array]:
+            logits, sums = _last(model(batch[0], **_options(model))), batch[1]
             return models.cross_entropy(logits, sums).mean(), (logits.argmax(-1) == sums).mean()
 
-        def loss(model: Any, _: None) -> Array:
-            return score(model, self.train_rows)[0] + (0 if penalty is None else penalty(model))
+        def loss(model: Any, batch: tuple[Any, Any]) -> Array:
+            return score(model, batch)[0] + (0 if penalty is None else penalty(model))
 
         def evaluate(model: Any) -> dict[str, Array]:
-            test = dict(
-                zip(("test_loss", "test_accuracy"), score(model, self.test_rows), strict=True)
-            )
-            return {"train_accuracy": score(model, self.train_rows)[1], **test}
+            test = dict(zip(("test_loss", "test_accuracy"), score(model, testing), strict=True))
+            return {"train_accuracy": score(model, training)[1], **test}
 
         require_scalar("learning_rate", learning_rate)
         require_scalar("weight_decay", weight_decay, zero_ok=True)
@@ -75,7 +77,7 @@ class ModularAddition:
         settings |= {"learning_rate": float(learning_rate), "weight_decay": float(weight_decay)}
         return models.train(
             build,
-            lambda _: None,
+            lambda _: training,
             loss,
             optimizer=optimizer,
             steps=steps,

@@ -71,9 +71,14 @@ def test_the_gradient_is_that_of_one_device_and_neither_traffic_nor_memory_grows
 
 def test_the_exact_solver_gathers_its_rows():
     views = systems.network(152)
-    r = rjax.route(*jobs.spread(views, mesh_of(AxisType.Explicit, rows=8), "rows"), k=3)
+    split = jobs.spread(views, mesh_of(AxisType.Explicit, rows=8), "rows")
+    r = rjax.route(*split, k=3)
     assert r.method == rjax.Exact()
-    assert_matches_reference(r, reference.route(*views, k=3))
+    assert_matches_reference(r, wanted := reference.route(*views, k=3))
+    correlations = np.diag(np.corrcoef(*wanted.scores[:2], rowvar=False), 3)
+    assert_allclose(rjax.evaluate(r, *split).encoder, correlations, atol=1e-4)
+    with pytest.raises(ValueError, match="route on one and evaluate on the other"):
+        rjax.validate(*split)
 
 
 def test_vmap_and_observe_on_six_devices_with_split_columns_and_a_view_on_the_host():
