@@ -8,7 +8,7 @@ import numpy as np
 
 import rjax
 from benchmarks import peers, stream
-from benchmarks.job import PEER_LANDMARKS, RIDGE, K, network, require_agreement, spectra
+from benchmarks.job import PEER_LANDMARKS, RIDGE, K, Network, network, require_agreement, spectra
 from benchmarks.timing import describe_machine, matmul_rate, race
 from tests import systems
 
@@ -23,9 +23,14 @@ METHODS = {
 def exact() -> None:
     job = network(2000)
     peer = functools.partial(peers.deeptime_exact, *job, K, RIDGE)
-    lean = jax.jit(lambda views: (r := job._replace(views=views).route(), r.sigma, r.R, r.tau)[1:])
+
+    @jax.jit
+    def lean(views: tuple) -> tuple:
+        r = job._replace(views=views).route()
+        return r.sigma, r.R, r.tau, r.converged
+
     jobs = {"rjax": job.route, "rjax, own bandwidths": lambda: job.route(kernel=rjax.RBF())}
-    jobs["rjax, σ, R and τ under jit"] = lambda: lean(job.views)
+    jobs["rjax, jit, no diagnostics"] = lambda: lean(job.views)
     times = race("Exact, N=2,000, against deeptime", jobs | {"peer": peer}, rounds=3)
     for name in jobs:
         print(f"  {name}: {times['peer'].median / times[name].median:.1f}x the peer's speed")
@@ -103,7 +108,7 @@ def gradients() -> None:
     for rows in (2000, 100_000):
         job = network(rows)
 
-        def loss(views: tuple, job=job) -> jax.Array:  # noqa: ANN001
+        def loss(views: tuple, job: Network = job) -> jax.Array:
             r = job._replace(views=views).route()
             return r.sigma.sum() + r.tau.sum() + (r.R**2).sum()
 

@@ -14,9 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from rjax.numerics.linalg import add_diagonal, matmul, symmetrize, zero_unless_finite
-
-_DIRECT_INVERSE_SIZE = 512
+from rjax.numerics.linalg import add_diagonal, matmul, symmetrize, tiles, zero_unless_finite
 
 
 def _unbatched(routine: Callable[..., Any], *matrices: Array, **options: Any) -> Any:
@@ -72,23 +70,20 @@ def divide_right(matrix: Array, positive: Array) -> Array:
 
 
 def invert_lower(factor: Array) -> Array:
-    """The inverse of a lower triangle, by halves: a plain solve spends most work on zeros."""
-    if len(factor) <= _DIRECT_INVERSE_SIZE:
-        return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
-    top, corner, bottom = _inverse_blocks(factor)
-    return jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])
+    panels = _inverse_panels(factor)
+    return jnp.hstack([jnp.pad(panel, ((len(factor) - len(panel), 0), (0, 0))) for panel in panels])
 
 
 def inverse_diagonal(factor: Array) -> Array:
     """The diagonal of (L Lᵀ)⁻¹."""
-    if len(factor) <= _DIRECT_INVERSE_SIZE:
-        return jnp.sum(invert_lower(factor) ** 2, 0)
-    # On a CPU, XLA fuses `sum` with a chain of products, and then repeats them for every tile.
-    top, corner, bottom = (matmul(jnp.ones_like(b[:, 0]), b**2) for b in _inverse_blocks(factor))
-    return jnp.concatenate([top + corner, bottom])
+    return jnp.concatenate([jnp.sum(panel**2, 0) for panel in _inverse_panels(factor)])
 
 
-def _inverse_blocks(factor: Array) -> tuple[Array, Array, Array]:
-    half = len(factor) // 2
-    top, bottom = invert_lower(factor[:half, :half]), invert_lower(factor[half:, half:])
-    return top, -matmul(bottom, matmul(factor[half:, :half], top)), bottom
+def _inverse_panels(factor: Array) -> list[Array]:
+    """The columns of L⁻¹ in tiles, from the diagonal down: one solve spends most work on zeros."""
+    return [
+        solve_lower(
+            factor[start:, start:], jnp.eye(len(factor) - start, end - start, dtype=factor.dtype)
+        )
+        for start, end in tiles(len(factor))
+    ]

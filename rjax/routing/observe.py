@@ -20,6 +20,7 @@ from rjax.routing.devices import across_devices
 from rjax.routing.diagnostics import announce
 from rjax.routing.fitted_rows import checked_routing, require_fitted
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
+from rjax.routing.plan import ViewPlan, as_nystrom
 from rjax.routing.problem import Problem, pose, require_memory, row_shares
 from rjax.routing.readout import Readout
 from rjax.routing.results import Routing
@@ -100,11 +101,18 @@ def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
         converged=encoder_holds & decoder_holds,
         decoder=modes.diagnostics,
         y=views["y"],
-        method=routing.method if exact else before.method or problem.plan.method,
+        method=routing.method if exact else before.method or _chosen(routing, problem),
         kernels={**routing.kernels, "y": kernels["y"]},
         readouts={**routing.readouts, "w_tilde": w_tilde, "v": v},
         provenance=dataclasses.replace(before, y=problem.views[1].options),
     )
+
+
+def _chosen(routing: Routing, problem: Problem) -> Nystrom:
+    """What the default chose for all three views."""
+    size = len(routing.readouts["u"].coefficients)
+    form = "features" if routing.x.form == "features" else "nystrom"
+    return as_nystrom([ViewPlan(form, size, size), *problem.plan.views])
 
 
 def _cross_covariance(problem: Problem, w: Readout, v: Readout) -> Array:

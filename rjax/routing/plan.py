@@ -67,7 +67,7 @@ def make_plan(rows: int, views: Sequence[ViewShape], method: Method | None) -> P
     plans = [_plan_view(rows, v, method, size) for v, size in zip(views, sizes, strict=True)]
 
     if any(plan.form in ("nystrom", "fourier") for plan in plans):
-        ran = method or _as_nystrom(plans)
+        ran = method or as_nystrom(plans)
     else:
         ran = Exact()
         if any(plan.form == "gram" for plan in plans) and not any(v.unregularized for v in views):
@@ -83,7 +83,7 @@ def sizes_of(method: Nystrom | Fourier, views: int) -> Sequence[int]:
     return sizes
 
 
-def _as_nystrom(plans: Sequence[ViewPlan]) -> Nystrom:
+def as_nystrom(plans: Sequence[ViewPlan]) -> Nystrom:
     """The option that asks for what the default chose."""
     most = max(plan.size for plan in plans)
     if all(plan.size == most for plan in plans if plan.form == "nystrom"):

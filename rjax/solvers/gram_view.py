@@ -108,7 +108,7 @@ def gram_view(
     noise = linalg.epsilon(gram.dtype) * (1 + lax.stop_gradient(size / divisor))
 
     root = linalg.safe_sqrt(weights) * lax.rsqrt(divisor)
-    scaled_gram = centred / scaled.unit * (root[:, None] * root)
+    scaled_gram = centred * (1 / scaled.unit) * (root[:, None] * root)
     if covariates is not None:
         along = linalg.safe_sqrt(weights)[:, None] * covariates
         for _ in range(2):

@@ -46,7 +46,7 @@ def test_an_eager_routing_under_automatic_axes_is_that_of_one_device():
     jobs.assert_same_routing(jobs.described(r), wanted["route"])
     scores = r.scores(h=h).w
     assert scores.sharding.is_equivalent_to(h.sharding, 2)
-    assert_allclose(scores, wanted["w"], atol=1e-3)
+    assert_allclose(scores, wanted["scores"]["w"], atol=1e-3)
 
 
 def test_the_gradient_is_that_of_one_device_and_neither_traffic_nor_memory_grows_with_rows():
@@ -97,6 +97,29 @@ def test_vmap_and_observe_on_six_devices_with_split_columns_and_a_view_on_the_ho
         assert_matches_reference(jax.tree.map(lambda a, i=place: a[i], found), wanted)
     assert not found.converged[2]
     assert np.isnan(found.R[2]).all()
+
+
+def test_a_sweep_divides_its_cells_along_the_axis_that_does_not_split_the_rows():
+    mesh = mesh_of(AxisType.Explicit, rows=2, cells=4)
+    x, h, y = systems.network(222)
+    layers, rhos = [h, h**3], np.float32([1e-3, 1e-2, 1e-1])
+
+    def strength(rhos, x, layers, y):
+        options = {"ridges": rjax.Relative(rhos), "kernel": rjax.Linear(), "mesh": mesh}
+        s = rjax.sweep(x, layers, y, k=2, **options)
+        return s.sigma.sum(), s
+
+    def dense(h, rho):
+        return reference.route(x, h, y, k=2, kernel=reference.linear, rho=float(rho))
+
+    first, *split, last = jobs.spread([x, *layers, y], mesh, "rows")
+    with jax.set_mesh(mesh):
+        slopes, s = jax.jit(jax.grad(strength, has_aux=True))(rhos, first, split, last)
+    for place, rho in enumerate(rhos):
+        for layer, view in enumerate(layers):
+            assert_matches_reference(s.cell(layer, 0, place), dense(view, rho))
+        up, down = (sum(dense(v, rho * m).sigma.sum() for v in layers) for m in (1.01, 0.99))
+        assert_allclose(np.asarray(slopes)[place], (up - down) / (0.02 * rho), rtol=1e-3)
 
 
 def test_sharded_integers_keep_the_digits_under_an_offset():

@@ -1,8 +1,6 @@
 """Computations that run on one device and on many, and the comparison of their results."""
 
 import os
-import pickle
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -91,10 +89,20 @@ def assert_same_training(found, wanted):
 def on_one_device():
     x, h, _, weights, _ = arrays = data()
     r = route(*arrays)
-    results = {"route": described(r), "w": r.scores(h=h).w, "gradient": gradient(x, h, weights)}
-    return jax.tree.map(np.asarray, results | {"train": train()})
+    results = {"route": described(r), "scores": {"w": r.scores(h=h).w}}
+    results |= {
+        "gradient": dict(enumerate(gradient(x, h, weights))),
+        "train": dict(enumerate(train())),
+    }
+    return {f"{job}/{name}": a for job, parts in results.items() for name, a in parts.items()}
 
 
 def expected():
     """The results of one device, which the parent process has left for its children."""
-    return pickle.loads(Path(os.environ["ONE_DEVICE_RESULTS"]).read_bytes())
+    results = {}
+    with np.load(os.environ["ONE_DEVICE_RESULTS"]) as file:
+        for name in file.files:
+            job, part = name.split("/")
+            results.setdefault(job, {})[part] = file[name]
+    lists = {job: list(results[job].values()) for job in ("gradient", "train")}
+    return results | lists

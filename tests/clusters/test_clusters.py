@@ -1,13 +1,13 @@
 """A process fixes its devices when it starts, so these tests start others."""
 
 import os
-import pickle
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.clusters import jobs
@@ -17,8 +17,8 @@ PATIENCE = 900  # seconds, after which processes are taken to be waiting for eac
 
 @pytest.fixture(scope="module")
 def one_device(tmp_path_factory):
-    path = tmp_path_factory.mktemp("clusters") / "results.pickle"
-    path.write_bytes(pickle.dumps(jobs.on_one_device()))
+    path = tmp_path_factory.mktemp("clusters") / "results.npz"
+    np.savez(path, **jobs.on_one_device())
     return path
 
 

@@ -54,6 +54,28 @@ def test_shapes_and_static_options_choose_the_solver(rows, options, forms, metho
     assert r.method == method
 
 
+def test_the_default_gives_wider_views_more_landmarks_and_observe_agrees():
+    def methods(x, h, y):
+        return rjax.route(x, h, y).method, rjax.observe(rjax.route(x, h, x), h, y).method
+
+    views = (jax.ShapeDtypeStruct((9000, width), jnp.float32) for width in (8, 256, 4096))
+    assert jax.eval_shape(methods, *views) == (rjax.Nystrom((192, 512, 1024)),) * 2
+
+
+def test_moving_landmarks_to_their_neighbours_mean_lowers_the_error():
+    rows = systems.network(500, (3, 24, 2))[1]
+    bandwidth = reference.median(rows)
+
+    def own(a, b):  # the same kernel, whose landmarks stay on the rows that were drawn
+        return jnp.exp(-jnp.sum((a - b) ** 2) / (2 * bandwidth**2))
+
+    moved, drawn = (
+        rjax.whiten(rows, kernel=kernel, method=rjax.Nystrom(32)).diagnostics.approximation_error
+        for kernel in (rjax.RBF(bandwidth), rjax.Kernel(own))
+    )
+    assert moved < drawn
+
+
 @pytest.mark.parametrize(
     ("method", "sizes"), [(rjax.Nystrom, (12, 200)), (rjax.Fourier, (32, 512))]
 )

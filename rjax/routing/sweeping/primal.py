@@ -48,7 +48,9 @@ def solve(
     ]
     shared, own = _accumulate(problem, featurizer, groups, fitted, grid, chunk)
 
-    def whiten(view: View, mapped: FeatureMap, facts: ViewFacts, whole: Moments, ridge: Array):  # noqa: ANN202
+    def whiten(
+        view: View, mapped: FeatureMap, facts: ViewFacts, whole: Moments, ridge: Array
+    ) -> tuple[Whitened, Moments]:
         sums = whole if problem.covariates is None else moments.given(whole, COVARIATES)
         facts = facts._replace(ridge=at(grid.ridges, ridge))
         return whiten_sums(view.name, view.plan.form, mapped, facts, sums, whole), sums
