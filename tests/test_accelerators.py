@@ -23,7 +23,7 @@ def routing(**options):
 
 def sweeping(x, h, y, weights):
     options = {"scales": [0.5, 2], "ridges": [None, 0.1], "method": rjax.Nystrom(16)}
-    return rjax.sweep(x, [h, -h], y, k=2, **options)
+    return rjax.sweep(x, [h, -h], y, k=2, chunk=2, **options)
 
 
 JOBS = {
