@@ -13,7 +13,7 @@ from rjax.routing.streaming.state import State
 
 _PROJECTIONS = 4
 # Not a hash of the bits: recomputing activations on another machine changes their last digits.
-_TOLERANCE = 1e-4
+_TOLERANCE, _OFFSET_SHARE = 1e-4, 1e-2
 
 
 @pytree
@@ -35,7 +35,9 @@ class Digest:
             mixed = host_matmul(
                 np.asarray(array, np.float64), _signs(-1 - np.arange(array.shape[1]))
             )
-            sums[name] = [*(mixed * signs).sum(0).tolist(), float(np.mean(mixed**2) * count)]
+            # An offset counts only for the rounding that it brings.
+            size = np.mean(np.var(mixed, 0)) + _OFFSET_SHARE**2 * np.mean(mixed**2)
+            sums[name] = [*(mixed * signs).sum(0).tolist(), float(size * count)]
         return cls(count, sums)
 
     def __add__(self, other: Self) -> Self:
@@ -53,7 +55,8 @@ class Digest:
 class Checkpoint:
     """`state` has had the first `state.rows` rows of a stream.
 
-    The digests are of the `sample` if one was given, of all those rows, and of the last chunk.
+    The digests are of the `sample` if one was given, of all those rows, and of the last 4,096
+    or more.
     """
 
     state: State

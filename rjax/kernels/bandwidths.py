@@ -45,10 +45,9 @@ def gram_by_scale(
         terms = [gram_by_scale(k, a, b, dtype, narrowest) for k in (kernel.first, kernel.second)]
         return lambda scale: terms[0](scale) + terms[1](scale)
     if isinstance(kernel, Radial):
-        # The narrowest bandwidth decides how carefully the distances must be taken.
-        narrowest = jnp.where(narrowest > 0, lax.stop_gradient(narrowest), 1)
-        squared = widened(kernel, narrowest).squared_bandwidths(a, b, dtype)
-        return lambda scale: kernel.profile(squared * (narrowest / scale) ** 2, reduced=True)
+        narrowest = jnp.where(narrowest > 0, lax.stop_gradient(narrowest), 0)
+        squared = kernel.squared_bandwidths(a, b, dtype, narrowest)
+        return lambda scale: kernel.profile(squared * scale**-2, reduced=True)
     if isinstance(kernel, Hamming):
         exponent = kernel.exponent(a, b, dtype)
         return lambda scale: jnp.expm1(exponent / scale)

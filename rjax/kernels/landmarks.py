@@ -17,15 +17,18 @@ from rjax.numerics.linalg import matmul
 MOST_BY_DEFAULT = 1024
 _ROWS_EACH = 8
 _NEAR_TIE = 1.001
+_OUTLYING = 3.3  # times the upper quartile of the squared distances to the nearest landmark
 
 
 def default_count(kernel: BaseKernel, width: int) -> int:
-    """An RBF on few columns has few strong directions. The width says little of other kernels."""
+    """For an RBF, enough for the cubics of a narrow view. The width says little of others."""
     while isinstance(kernel, Wrapper):
         kernel = kernel.kernel
     if not isinstance(kernel, RBF):
         return MOST_BY_DEFAULT
-    return min(64 * math.ceil(2 + math.sqrt(width) / 3), MOST_BY_DEFAULT)
+    cubics = math.comb(width + 3, 3)
+    wanted = min(max(cubics, 128), max(512, 128 + 64 * math.sqrt(width) / 3))
+    return min(64 * math.ceil(wanted / 64), MOST_BY_DEFAULT)
 
 
 def choose(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Array:
@@ -56,9 +59,18 @@ def _centroids(landmarks: Array, rows: Array, weights: Array, squared: Array) ->
     """One step of k-means. A mean of neighbours has less noise than a row, and so explains more."""
     # Ties go to the first landmark, and weights in coarse steps, so that rounding decides nothing
     # and a small change in the data moves the landmarks smoothly.
-    nearest = jnp.argmax(squared <= _NEAR_TIE * squared.min(1, keepdims=True), 1)
+    least = squared.min(1)
+    nearest = jnp.argmax(squared <= _NEAR_TIE * least[:, None], 1)
     relative = weights * jnp.count_nonzero(weights).astype(weights.dtype) / weights.sum()
-    steps = jnp.where(weights > 0, linalg.unit_of(relative * math.sqrt(2)), 0)
+    steps = jnp.where(
+        (weights > 0) & ~_outliers(least, weights), linalg.unit_of(relative * math.sqrt(2)), 0
+    )
     members = jax.nn.one_hot(nearest, len(landmarks), dtype=steps.dtype).T * steps
     pull = matmul(members, rows - landmarks[nearest])
     return landmarks + pull / (1 + members.sum(1, keepdims=True))
+
+
+def _outliers(least: Array, weights: Array) -> Array:
+    """Rows so far from every landmark that they would drag one away from its neighbours."""
+    usual = jnp.nanquantile(jnp.where(weights > 0, least, jnp.nan), 0.75)
+    return least > _OUTLYING * usual

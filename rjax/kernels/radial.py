@@ -77,11 +77,16 @@ class Radial(Decaying):
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         return self.profile(self.squared_bandwidths(a, b, dtype), reduced=reduced)
 
-    def squared_bandwidths(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        """The squared distances between rows, in bandwidths."""
+    def squared_bandwidths(
+        self, a: Array, b: Array, dtype: np.dtype, narrowest: Array | float = 1.0
+    ) -> Array:
+        """The squared distances in bandwidths, exact enough for any scale from `narrowest` up."""
         bandwidth = jnp.asarray(self.bandwidth, dtype)
         unit = linalg.unit_of(bandwidth)
-        return distances.squared_distances(a / unit, b / unit, self.far) * (bandwidth / unit) ** -2
+        return (
+            distances.squared_distances(a / unit, b / unit, self.far * narrowest**2)
+            * (bandwidth / unit) ** -2
+        )
 
     def fourier_count(self, width: int, size: int) -> int:
         return size + size % 2

@@ -28,16 +28,18 @@ class Drift:
             the sample's. NaN if there are no landmarks, or too few other rows to tell.
         poor_landmarks: They fit the stream much worse than that.
         poor_scale: A bandwidth or a scaling came from the sample, and the variances are far apart.
+        new_columns: A column that the sample's scaling dropped as constant has varied since.
     """
 
     variance_ratio: Float[Array, ""]
     sample_error: Float[Array, ""]
     poor_landmarks: Bool[Array, ""]
     poor_scale: Bool[Array, ""]
+    new_columns: Bool[Array, ""]
 
     @property
     def poor(self) -> Bool[Array, ""]:
-        return self.poor_landmarks | self.poor_scale
+        return self.poor_landmarks | self.poor_scale | self.new_columns
 
 
 @pytree
@@ -109,6 +111,8 @@ def _describe_drift(views: Mapping[str, ViewDiagnostics]) -> list[str]:
                 f"the kernel on {name} finds {float(view.drift.variance_ratio):.2g} times the "
                 "variance that its bandwidth or scaling was chosen for"
             )
+        elif view.drift is not None and view.drift.new_columns:
+            causes.append(f"columns of {name} that were dropped as constant have varied since")
     remedy = "draw a large sample from all of the stream, with rjax.stream.sample"
     return [f"the stream is unlike its sample ({'; '.join(causes)}); {remedy}"] if causes else []
 

@@ -128,7 +128,9 @@ def _fit_and_save(
     for first, chunk in reader.chunks():
         require_concrete("route_stream with a checkpoint", chunk)
         state, last = _add(now.state, chunk, first), Digest.of(chunk, first)
-        now = Checkpoint(state, sampled, now.seen + last, last)
+        now = Checkpoint(
+            state, sampled, now.seen + last, last if last.rows == CHUNK_ROWS else now.last + last
+        )
         if time.monotonic() - saved_at >= seconds:
             save(path, now)
             saved, saved_at = now, time.monotonic()

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from rjax.report.content import GridView
+from rjax.routing.diagnostics import announce
 from rjax.routing.problem import seed_from
 from rjax.routing.results import Routing
 from rjax.routing.sweeping.posing import pose_sweep
@@ -55,6 +56,8 @@ def validate_layers(
         h = take(hs[layer], tested)
         for cell in np.ndindex(shape[1:]):
             routing = swept.routing(layer, *cell)
+            if cell == shown:
+                announce(routing.converged, routing.R, routing.problems)
             evidence = test(routing, h, PERMUTATIONS if cell == shown else 1)
             encoder[layer, *cell], decoder[layer, *cell] = evidence.encoder, evidence.decoder
             if cell == shown:

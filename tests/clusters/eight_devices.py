@@ -122,6 +122,12 @@ def test_a_sweep_divides_its_cells_along_the_axis_that_does_not_split_the_rows()
         assert_allclose(np.asarray(slopes)[place], (up - down) / (0.02 * rho), rtol=1e-3)
 
 
+def test_an_exact_sweep_can_give_each_device_one_cell():
+    x, h, y = systems.network(152)
+    options = {"scales": [1, 2], "k": 3, "mesh": mesh_of(AxisType.Auto, cells=8)}
+    assert jax.eval_shape(lambda: rjax.sweep(x, [h] * 3, y, **options)).R.shape == (3, 2, 1, 3, 3)
+
+
 def test_sharded_integers_keep_the_digits_under_an_offset():
     steps = np.random.default_rng(0).integers(-9, 9, (16, 1), np.int32)
     (view,) = jobs.spread([steps + 10**9], mesh_of(AxisType.Explicit, rows=8), "rows")

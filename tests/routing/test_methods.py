@@ -16,12 +16,12 @@ RBF, LINEAR = rjax.RBF(), rjax.Linear()
     ("rows", "options", "forms", "method"),
     [
         (4096, {}, ["gram"] * 3, rjax.Exact()),
-        (4097, {}, ["nystrom"] * 3, rjax.Nystrom(192)),
+        (4097, {}, ["nystrom"] * 3, rjax.Nystrom(128)),
         (
             4097,
             {"kernel": (RBF, rjax.Delta(), RBF)},
             ["nystrom"] * 3,
-            rjax.Nystrom((192, 1024, 192)),
+            rjax.Nystrom((128, 1024, 128)),
         ),
         (9000, {"kernel": LINEAR}, ["features"] * 3, rjax.Exact()),
         (5, {"kernel": LINEAR}, ["gram"] * 3, rjax.Exact()),
@@ -30,7 +30,7 @@ RBF, LINEAR = rjax.RBF(), rjax.Linear()
             9000,
             {"kernel": (LINEAR, RBF, LINEAR)},
             ["features", "nystrom", "features"],
-            rjax.Nystrom(192),
+            rjax.Nystrom(128),
         ),
         (
             99,

@@ -146,6 +146,26 @@ def test_what_is_shared_is_computed_once_and_compiled_once(method):
     assert work(6, 4, 8) == (size, x_distances, 3 * h_distances, 6 * h_moments)
 
 
+def test_an_absurd_scale_leaves_the_other_cells_as_they_were():
+    options = {"ridges": rjax.Relative(np.array([1e-2, 1e-3])), "k": 3}
+    with pytest.warns(rjax.ConvergenceWarning):
+        s = rjax.sweep(X, LAYERS, Y, scales=[1e-25, *SCALES[1:]], **options)
+    usual = rjax.sweep(X, LAYERS, Y, scales=SCALES, **options)
+    assert_same_routing(s.cell(0, 1, 1), usual.cell(0, 1, 1))
+
+
+@pytest.mark.parametrize("method", [None, rjax.Nystrom(32)], ids=repr)
+def test_a_grid_keeps_its_axes_of_length_one(method):
+    def routing():
+        return with_modes([H], [1.0], [0.1], method=method).routing(0, 0, 0)
+
+    single = jax.eval_shape(lambda: rjax.route(X, H, Y, k=3, ridge=0.1, method=method))
+    found, wanted = (
+        [a.shape for a in jax.tree.leaves(r)] for r in (jax.eval_shape(routing), single)
+    )
+    assert found == wanted
+
+
 def test_a_bad_traced_value_spoils_only_its_own_cells():
     def fit(h, ridges):
         return rjax.sweep(X, [H, h], Y, ridges=ridges, k=2, kernel=LINEAR)
@@ -178,7 +198,8 @@ def test_a_cell_that_fails_is_named_and_the_others_stand():
         ([H, np.where(H > 1, np.inf, H)], {}, r"hs\[1\] has NaN or infinity in row"),
         ([H], {"scales": 2.0}, "scales must be a list"),
         ([H], {"scales": [1, -1]}, r"scales\[1\] must be finite and positive"),
-        ([H], {"scales": [1, 2], "kernel": LINEAR}, "has none"),
+        ([H], {"scales": [5], "kernel": LINEAR}, "has none"),
+        ([H], {"ridges": [(1, 2, 3)]}, "one ridge for all views"),
         ([H], {"ridges": [1e-3, -1]}, r"ridges\[1\]"),
         ([H], {"ridges": [0]}, "ridge 0 on x needs finite features"),
         ([H], {"chunk": 0}, "chunk"),

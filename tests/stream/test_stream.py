@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rjax
 from rjax import stream
+from rjax.io.checkpoint import Digest
 from rjax.routing.streaming import steps
 from rjax.routing.streaming.totals import Count, no_totals
 from rjax.solvers.moments import Moments
@@ -275,6 +276,31 @@ def test_a_sorted_stream_is_flagged_unless_the_sample_is_drawn_from_all_of_it(me
     assert (first.h.drift.poor, first.x.drift.poor) == (True, False)
     drawn = rjax.route_stream(batches, k=2, method=method, sample=stream.sample(batches, rows=200))
     assert drawn.converged
+
+
+def test_a_column_that_was_constant_in_the_sample_is_flagged_when_it_varies():
+    x, h, y = SHORT
+    asleep = np.where(np.arange(h.shape[1]) == 0, 0, h).astype(np.float32)
+    kernel = rjax.Linear(), rjax.Standardized(rjax.Linear()), rjax.Linear()
+    assert rjax.route_stream([(x, asleep, y)], k=2, kernel=kernel).converged
+    with pytest.warns(rjax.ConvergenceWarning, match="columns of h that were dropped"):
+        rjax.route_stream([SHORT], k=2, kernel=kernel, sample=(x, asleep, y))
+
+
+def test_a_sample_smaller_than_m_says_how_many_landmarks_it_gave():
+    state = jax.eval_shape(lambda: rjax.stream.init(*SHORT, method=rjax.Nystrom(1024)))
+    assert state.frame.method == rjax.Nystrom(len(SHORT[0]))
+
+
+def test_a_checkpoint_sees_other_data_under_an_offset_and_before_a_short_last_chunk(tmp_path):
+    x, h, y = (view[:4097] for view in LONG)
+    job = {"k": 2, "sample": SHORT, "checkpoint": tmp_path / "c", **NYSTROM}
+    rjax.route_stream([(x, h, y)], **job)
+    with pytest.raises(ValueError, match="other data"):
+        rjax.route_stream(Seekable((x, np.r_[-h[:-1], h[-1:]], y)), **job)
+    first, other, rounded = (Digest.of({"h": a + np.float32(3e4)}) for a in (h, -h, h + 1e-7))
+    assert first.matches(rounded)
+    assert not first.matches(other)
 
 
 def test_the_sample_is_even_and_does_not_depend_on_the_cuts():

@@ -23,33 +23,38 @@ _FEWEST_OTHERS = 32  # rows that are not landmarks, to learn the error on a new 
 class Baseline:
     """A view's variance in feature space on the sample, and the share that its landmarks miss.
 
-    `error` is 1 where there is nothing to compare with.
+    `error` is 1 where there is nothing to compare with. `varies` goes by column.
     """
 
     variance: Array
     error: Array
+    varies: Array | None = None
 
 
-def baseline(name: str, sums: Moments, rows: Array, landmarks: int) -> Baseline:
+def baseline(name: str, sums: Moments, varies: Array, rows: Array, landmarks: int) -> Baseline:
     """From the moments of the sample, which has `rows` of positive weight."""
     variance, error = _measure(name, sums)
     # The landmarks are rows of the sample, and have no error.
     others = rows - landmarks
     known = (others >= _FEWEST_OTHERS) & (landmarks > 0)
-    return Baseline(variance, jnp.where(known, jnp.minimum(error * rows / others, 1), 1))
+    return Baseline(variance, jnp.where(known, jnp.minimum(error * rows / others, 1), 1), varies)
 
 
-def drift(name: str, sums: Moments, before: Baseline, options: ViewOptions, form: str) -> Drift:
+def drift(
+    name: str, sums: Moments, varies: Array, before: Baseline, options: ViewOptions, form: str
+) -> Drift:
     variance, error = _measure(name, sums)
     ratio = jnp.where(variance == before.variance, 1, variance / before.variance)
     worse = error * (1 - before.error) > _WORSE_ODDS * before.error * (1 - error)
     unchecked = (form == "nystrom") & (before.error == 1) & (error > _HARMLESS_ERROR)
     apart = (ratio > _WIDEST_RATIO) | (ratio < 1 / _WIDEST_RATIO)
+    seen = varies if before.varies is None else before.varies
     return Drift(
         variance_ratio=ratio,
         sample_error=jnp.where(before.error == 1, jnp.nan, before.error),
-        poor_landmarks=(worse & (error > _HARMLESS_ERROR)) | (unchecked & apart),
+        poor_landmarks=(worse & (error > _HARMLESS_ERROR)) | unchecked,
         poor_scale=apart & _learns_a_scale(options),
+        new_columns=(varies & ~seen).any() & _rescales(options),
     )
 
 
@@ -58,6 +63,11 @@ def _measure(name: str, sums: Moments) -> tuple[Array, Array]:
     missed = jnp.maximum(sums.means[f"{name} missed"][0], 0)
     variance = jnp.trace(sums.covariance(name, name)) + missed
     return variance, missed / linalg.nonzero(variance)
+
+
+def _rescales(options: ViewOptions) -> bool:
+    nodes = jax.tree.leaves(options.kernel, is_leaf=lambda node: isinstance(node, Rescaling))
+    return any(isinstance(node, Rescaling) for node in nodes)
 
 
 def _learns_a_scale(options: ViewOptions) -> bool:

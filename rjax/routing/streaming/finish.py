@@ -55,10 +55,10 @@ def _solve(state: State, ranks: tuple[int, int]) -> Routing:
     whitened, views = {}, {}
     for name, form in zip(VIEWS, frame.forms, strict=True):
         options = state.choices.views[name]
-        varies = tally.varies[name] | ~valid
+        varies = tally.varies[name].any() | ~valid
         facts = ViewFacts(_penalty(options.ridge, tally), varies, frame.fourier_errors[name])
         whitened[name] = whiten_sums(name, form, frame.featurizer.maps[name], facts, sums, whole)
-        moved = drift(name, whole, state.baselines[name], options, form)
+        moved = drift(name, whole, tally.varies[name], state.baselines[name], options, form)
         views[name] = dataclasses.replace(whitened[name].diagnostics, drift=moved)
 
     encoder = solve_pair(whitened, sums, "x", "h", ranks[0])

@@ -17,7 +17,7 @@ from rjax.routing.devices import across_devices
 from rjax.routing.feature_fit import view_facts
 from rjax.routing.featurizer import fit_featurizer
 from rjax.routing.methods import Method
-from rjax.routing.plan import Plan, ViewShape, make_plan
+from rjax.routing.plan import Plan, ViewShape, as_nystrom, make_plan
 from rjax.routing.problem import (
     KernelOption,
     NoRidge,
@@ -94,11 +94,11 @@ def stream_plan(rows: int, views: Sequence[ViewShape], method: Method | None) ->
                 f"method Exact needs all rows at once for {view.kernel!r} on {view.name}; "
                 "a stream needs Nystrom, Fourier, or kernels with finite features"
             )
-    plans = (
+    plans = tuple(
         p._replace(size=rows, features=rows) if p.form == "nystrom" and p.size > rows else p
         for p in plan.views
     )
-    return plan._replace(rows=rows, views=tuple(plans))
+    return Plan(rows, plans, plan.method if plans == plan.views else as_nystrom(plans))
 
 
 def _pose(sample: Rows, choices: Choices) -> Problem:
@@ -143,4 +143,7 @@ def _frame(problem: Problem) -> Frame:
 def _baselines(tally: Tally, landmarks: tuple[int, ...]) -> dict[str, Baseline]:
     sums = lax.stop_gradient(tally.totals.moments)
     rows = tally.present.astype(sums.weight.dtype)
-    return {name: baseline(name, sums, rows, m) for name, m in zip(VIEWS, landmarks, strict=True)}
+    return {
+        name: baseline(name, sums, tally.varies[name], rows, m)
+        for name, m in zip(VIEWS, landmarks, strict=True)
+    }

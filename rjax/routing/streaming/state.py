@@ -43,7 +43,7 @@ class Frame:
 class Tally:
     """Sums over the rows so far. `present` counts those of positive weight.
 
-    `varies` says whether any of them differed from the anchor; `valid`, that no value was bad.
+    `varies` says in which columns any differed from the anchor; `valid`, that no value was bad.
     """
 
     totals: Totals

@@ -105,7 +105,7 @@ def empty_tally(frame: Frame, valid: Valid) -> Tally:
     if frame.covariates is not None:
         rows["covariates"] = jnp.zeros((1, frame.covariates.width), frame.dtype)
     like = jax.eval_shape(_summarize, frame, rows, np.ones(1, frame.dtype))[0]
-    varies = dict.fromkeys(VIEWS, jnp.asarray(False))
+    varies = {name: jnp.zeros(frame.kernels[name].width, bool) for name in VIEWS}
     return Tally(no_totals(like), Count.of(0), Count.of(0), varies, jnp.asarray(valid))
 
 
@@ -139,15 +139,15 @@ def _sum_up(
 
 
 def _summarize(frame: Frame, rows: Rows, weights: Array) -> tuple[Moments, dict[str, Array]]:
-    """The moments of a batch, and the weight of the heaviest row that differs from each anchor."""
+    """The moments of a batch, and by column the heaviest weight that differs from the anchor."""
     views = {name: rows[name] for name in VIEWS}
     covariates = rows["covariates"].astype(weights.dtype) if "covariates" in rows else None
     sums = frame.featurizer.moments(views, weights, covariates)
     differs = {}
     for name, anchor in frame.anchors.items():
         common = anchor.dtype if anchor.dtype == views[name].dtype else weights.dtype
-        unlike = (views[name].astype(common) != anchor.astype(common)).any(1)
-        differs[name] = jnp.where(unlike, jax.lax.stop_gradient(weights), 0).max()
+        unlike = views[name].astype(common) != anchor.astype(common)
+        differs[name] = jnp.where(unlike, jax.lax.stop_gradient(weights)[:, None], 0).max(0)
     return with_covariates(sums, covariates, weights), differs
 
 

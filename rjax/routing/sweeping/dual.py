@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -56,7 +57,7 @@ def solve(
             return Side(wide, _sections(wide.kernel, inner), known_by), solve_cell(inner, ridge)
 
         sides, cells = map_grid(one, shape, chunk)
-        return at(sides, slice(None), 0), cells
+        return jax.tree.map(lambda leaf: leaf[:, 0], sides), cells
 
     def solve_group(views: Sequence[View], chosen: Array) -> tuple[Side, Cell]:
         rows = jnp.stack([view.rows for view in views])[chosen]

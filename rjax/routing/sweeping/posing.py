@@ -160,7 +160,9 @@ def _as_list(name: str, values: Any) -> list[Any]:
 def _checked_scales(scales: Any, kernel: BaseKernel) -> tuple[list[Any], list[Valid]]:
     values = _as_list("scales", scales)
     valid = [checks.require_scalar(f"scales[{i}]", scale) for i, scale in enumerate(values)]
-    if len(values) > 1 and not has_bandwidth(kernel):
+    if not has_bandwidth(kernel) and not (
+        len(values) == 1 and (is_traced(values) or values[0] == 1)
+    ):
         raise ValueError(f"scales multiply the bandwidth on H, and {kernel!r} has none")
     return values, valid
 
@@ -168,6 +170,8 @@ def _checked_scales(scales: Any, kernel: BaseKernel) -> tuple[list[Any], list[Va
 def _checked_ridges(ridges: Any, finite: bool) -> tuple[list[Any], list[Valid]]:
     values, valid = [], []
     for place, given in enumerate(_as_list("ridges", ridges)):
+        if isinstance(given, tuple | list):
+            raise ValueError(f"ridges[{place}] must be one ridge for all views, not {given!r}")
         ridge, ok = checked_ridge(f"every view, ridges[{place}],", given)
         if is_traced(ridge) and not finite:
             ok &= jnp.asarray(jax.tree.leaves(ridge)[0]) > 0
