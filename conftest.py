@@ -3,6 +3,7 @@
 import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -27,7 +28,8 @@ def pytest_configure(config):
         # Tracing makes millions of small objects, and lowering records a traceback for each step.
         gc.set_threshold(200_000, 20, 100)
         os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-        flags = "--xla_backend_optimization_level=0"
+        flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+        flags += " --xla_cpu_parallel_codegen_split_count=1"
         if version("jaxlib").startswith("0.10."):
             flags += " --xla_cpu_use_fusion_emitters=false"
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
@@ -43,8 +45,10 @@ def x64():
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
-    """Hundreds of live executables exhaust the memory maps that Linux allows a process."""
+    """Modules share programs, until those near the memory maps that Linux allows a process."""
     yield
     import jax
 
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()

@@ -17,7 +17,7 @@ from rjax.numerics.linalg import matmul
 MOST_BY_DEFAULT = 1024
 _ROWS_EACH = 8
 _NEAR_TIE = 1.001
-_OUTLYING = 3.3  # times the upper quartile of the squared distances to the nearest landmark
+_OUTLYING = 7.0  # times the usual squared distance to the nearest landmark
 
 
 def default_count(kernel: BaseKernel, width: int) -> int:
@@ -72,5 +72,7 @@ def _centroids(landmarks: Array, rows: Array, weights: Array, squared: Array) ->
 
 def _outliers(least: Array, weights: Array) -> Array:
     """Rows so far from every landmark that they would drag one away from its neighbours."""
-    usual = jnp.nanquantile(jnp.where(weights > 0, least, jnp.nan), 0.75)
+    usual = (
+        jnp.mean(jnp.sqrt(jnp.sqrt(least)), where=weights > 0) ** 4
+    )  # a mean that they hardly move
     return least > _OUTLYING * usual
