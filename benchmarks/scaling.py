@@ -12,14 +12,14 @@ from benchmarks.job import PEER_LANDMARKS, RIDGE, K, Network, network
 from benchmarks.timing import describe_machine, race
 
 OURS, THEIRS = "#1b6b5f", "#d08a00"
-FEW, MANY = (500, 1000, 2000, 4000, 8000), (10_000, 30_000, 100_000, 300_000, 1_000_000)
+FEW, MANY = (500, 1000, 2000, 4000), (10_000, 100_000, 1_000_000)
 SERIES: dict[str, tuple[Callable[[Network], object], tuple[int, ...], str, str]] = {
     "rjax, exact": (lambda job: job.route(method=rjax.Exact()), FEW, OURS, "o-"),
     "deeptime, exact": (lambda job: peers.deeptime_exact(*job, K, RIDGE), FEW[:3], THEIRS, "o-"),
     "rjax, Nyström": (Network.route, MANY, OURS, "s--"),
     "scikit-learn + cca-zoo, Nyström": (
         lambda job: peers.sklearn_nystrom(*job, K, RIDGE, PEER_LANDMARKS),
-        MANY[:4],
+        MANY[:2],
         THEIRS,
         "s--",
     ),
@@ -34,7 +34,7 @@ def measure() -> dict[str, list[float]]:
             for name, (fit, sizes, *_) in SERIES.items()
             if rows in sizes
         }
-        for name, timing in race(f"N={rows:,}", jobs, rounds=3 if rows < 2000 else 1).items():
+        for name, timing in race(f"N={rows:,}", jobs, rounds=1).items():
             found[name].append(timing.median)
     return found
 

@@ -22,8 +22,8 @@ def tie_safe(r):
         (300, rjax.RBF(scale=0.8), None),
         (70, rjax.Standardized(rjax.Matern(0.5, 2.0)) + LINEAR, None),
         (110, rjax.RBF(scale=0.8), rjax.Nystrom(20)),
-        (70, rjax.Whitened(rjax.Matern(1.5)), rjax.Fourier(20)),
-        (110, rjax.Polynomial(2), None),
+        pytest.param(70, rjax.Whitened(rjax.Matern(1.5)), rjax.Fourier(20), marks=pytest.mark.slow),
+        pytest.param(110, rjax.Polynomial(2), None, marks=pytest.mark.slow),
     ],
     ids=["krylov", "dense", "nystrom", "fourier", "polynomial"],
 )
@@ -79,8 +79,8 @@ def test_sums_at_ties_and_above_the_rank(views, options):
     "options",
     [
         {},
-        {"kernel": rjax.Standardized(rjax.Matern(0.5))},
-        {"kernel": rjax.Whitened(LINEAR), "ridge": 0},
+        pytest.param({"kernel": rjax.Standardized(rjax.Matern(0.5))}, marks=pytest.mark.slow),
+        pytest.param({"kernel": rjax.Whitened(LINEAR), "ridge": 0}, marks=pytest.mark.slow),
         {"method": rjax.Nystrom(16)},
     ],
     ids=repr,

@@ -44,7 +44,9 @@ def test_each_exact_cell_is_the_dense_answer():
 
 
 @pytest.mark.parametrize(
-    ("method", "chunk"), [(None, 4), (rjax.Nystrom(32), 2), (rjax.Fourier(32), 1)], ids=repr
+    ("method", "chunk"),
+    [(None, 4), (rjax.Nystrom(32), 2), pytest.param(rjax.Fourier(32), 1, marks=pytest.mark.slow)],
+    ids=repr,
 )
 def test_each_cell_is_the_single_call_with_its_modes(method, chunk, monkeypatch):
     monkeypatch.setattr("rjax.numerics.batches.BATCH_ROWS", 128)

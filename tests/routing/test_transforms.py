@@ -107,7 +107,10 @@ def test_float32_stays_float32_under_strict_promotion(method, enabled):
     "options",
     [
         {"kernel": rjax.Linear()},
-        {"kernel": rjax.Standardized(rjax.RBF()), "method": rjax.Nystrom(64)},
+        pytest.param(
+            {"kernel": rjax.Standardized(rjax.RBF()), "method": rjax.Nystrom(64)},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=repr,
 )

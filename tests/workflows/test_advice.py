@@ -46,6 +46,7 @@ def test_a_constant_view():
     assert "y is the same in every row" in warnings_for(y=np.ones_like(Y))
 
 
+@pytest.mark.slow
 def test_low_coverage_says_whether_raising_k_can_help():
     views = systems.chain([0.95, 0.8, 0.6], [[0, 0], [0, 0], [0.9, 0]], [0.9, 0.1], n=2000)
     assert "Raise k for the encoder, as in --k 8,1" in warnings_for(*views, k=(2, 1))
