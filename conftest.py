@@ -3,7 +3,6 @@
 import gc
 import os
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -28,7 +27,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: a costly variant of what quicker tests cover")
+    config.addinivalue_line("markers", "slow: left out unless --slow is given, to keep CI short")
     os.environ["MPLBACKEND"] = "agg"
     if config.getoption("numprocesses", None):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and slow other workers
@@ -53,10 +52,8 @@ def x64():
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
-    """Modules share programs, until those near the memory maps that Linux allows a process."""
+    """Hundreds of live executables exhaust the memory maps that Linux allows a process."""
     yield
     import jax
 
-    maps = Path("/proc/self/maps")
-    if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
-        jax.clear_caches()
+    jax.clear_caches()

@@ -35,13 +35,6 @@ JOBS = {
 }
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _apart_from_what_was_traced_for_the_cpu():
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
 @pytest.mark.parametrize("job", JOBS)
 def test_a_fit_and_its_gradient_lower_for_cuda_and_tpu(job, monkeypatch):
     # Some routines are chosen by the backend while tracing. It must not be the CPU's choice.

@@ -72,7 +72,6 @@ def _centroids(landmarks: Array, rows: Array, weights: Array, squared: Array) ->
 
 def _outliers(least: Array, weights: Array) -> Array:
     """Rows so far from every landmark that they would drag one away from its neighbours."""
-    usual = (
-        jnp.mean(jnp.sqrt(jnp.sqrt(least)), where=weights > 0) ** 4
-    )  # a mean that they hardly move
+    # They hardly move a mean of fourth roots, and it needs no sort as a median would.
+    usual = jnp.mean(jnp.sqrt(jnp.sqrt(least)), where=weights > 0) ** 4
     return least > _OUTLYING * usual

@@ -44,6 +44,7 @@ def test_compare_matches_pooled_whitening(method, tolerance):
 
 
 @METHODS
+@pytest.mark.slow
 def test_truncation_and_composition_count_every_mode(method, tolerance):
     routing = rjax.route(*HALF, k=3, ridge=0.01, method=method)
     zx, zh, zy = (reference.whitened(reference.rbf(view), ridge=0.01) for view in HALF)
@@ -140,6 +141,7 @@ def test_bypass_narrows_its_bandwidth_for_a_fast_function():
 
 
 @pytest.mark.parametrize("worth", [0, 0.5])
+@pytest.mark.slow
 def test_bypass_of_rows_that_nearly_repeat_within_groups(worth):
     groups = np.arange(N) // 3
     distinct = systems.skip(worth, N // 3)

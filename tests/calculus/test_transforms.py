@@ -39,6 +39,7 @@ def analyses(h):
     ]
 
 
+@pytest.mark.slow
 def test_under_vmap_float32_stays_and_every_product_has_full_precision(x64):
     lowered = jax.jit(jax.vmap(analyses)).lower(jnp.stack([H, H]))
     outputs = jax.tree.leaves_with_path(lowered.out_info)

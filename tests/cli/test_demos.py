@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from typer.testing import CliRunner
 
 from rjax.cli.main import app
@@ -44,6 +45,7 @@ def test_the_grokked_network_routes_each_frequency_to_itself(tmp_path):
     assert_page_shows(tmp_path, ["polygons", "blocks"], f"{trained['same_frequency_share']:.0%}")
 
 
+@pytest.mark.slow
 def test_the_transformer_holds_the_beliefs_of_mess3_beyond_its_controls(tmp_path):
     _, document = demo(tmp_path, "mess3")
     training, probes = document["findings"]["training"], document["findings"]["probes"]

@@ -79,12 +79,13 @@ def test_sums_at_ties_and_above_the_rank(views, options):
     "options",
     [
         {},
-        pytest.param({"kernel": rjax.Standardized(rjax.Matern(0.5))}, marks=pytest.mark.slow),
-        pytest.param({"kernel": rjax.Whitened(LINEAR), "ridge": 0}, marks=pytest.mark.slow),
+        {"kernel": rjax.Standardized(rjax.Matern(0.5))},
+        {"kernel": rjax.Whitened(LINEAR), "ridge": 0},
         {"method": rjax.Nystrom(16)},
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_gradients_are_finite_on_degenerate_data(options):
     x, h, y = (np.float32(view) for view in systems.circle(60))
 
@@ -132,6 +133,7 @@ def test_second_derivatives_raise(options):
             jax.eval_shape(second, 1.0)
 
 
+@pytest.mark.slow
 def test_forward_mode_agrees_with_reverse():
     x, h, y = systems.network(300)
 

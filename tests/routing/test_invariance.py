@@ -34,6 +34,7 @@ def test_rigid_motions_and_scale_of_h(seed):
     ids=repr,
 )
 @given(seeds)
+@pytest.mark.slow
 def test_any_affine_map_of_h(options, seed):
     moved = affine(np.random.default_rng(seed))
     assert_same_routing(*(rjax.route(X, h, Y, k=2, **options) for h in (H, moved)))
@@ -88,6 +89,7 @@ def test_weights_that_sum_to_one_keep_the_default_ridge():
     assert_same_routing(weighted, rjax.route(X, H, Y, k=3), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_call_repeats_exactly_and_a_key_changes_it():
     def sigma(key):
         return rjax.route(X, H, Y, k=3, method=rjax.Nystrom(12), key=key).sigma

@@ -79,6 +79,7 @@ def test_moving_landmarks_to_their_neighbours_mean_lowers_the_error():
 @pytest.mark.parametrize(
     ("method", "sizes"), [(rjax.Nystrom, (12, 200)), (rjax.Fourier, (32, 512))]
 )
+@pytest.mark.slow
 def test_more_features_come_closer_and_the_reported_error_bounds_the_true_one(method, sizes):
     expected = reference.route(*VIEWS, k=4)
     mean_errors = []

@@ -34,6 +34,7 @@ class TestEachMethod:
     def fit(self, y, method, **options):
         return rjax.route(X, H, y, method=method, weights=WEIGHTS, **{"k": 3} | options)
 
+    @pytest.mark.slow
     def test_covariances_of_scores_are_the_strengths(self, method):
         r = self.fit(Y, method)
         s, p = r.scores(x=X, h=H, y=Y), WEIGHTS / WEIGHTS.sum()
@@ -81,6 +82,7 @@ def test_observe_checks_that_h_is_the_fitted_rows():
     assert np.isnan(traced(r, swapped, Y).R).all()
 
 
+@pytest.mark.slow
 def test_gradient_passes_through_route_and_observe(x64):
     x, h, y = systems.network(50, dtype=np.float64)
 

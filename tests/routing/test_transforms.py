@@ -14,6 +14,7 @@ methods = pytest.mark.parametrize("method", [None, rjax.Nystrom(32)], ids=repr)
 
 
 @methods
+@pytest.mark.slow
 def test_nested_vmap_over_layers_and_options_equals_single_calls(method):
     def fit(h, kernel, ridge):
         return rjax.route(X, h, Y, k=3, kernel=kernel, ridge=ridge, method=method).summary
@@ -34,6 +35,7 @@ def test_nested_vmap_over_layers_and_options_equals_single_calls(method):
 
 
 @methods
+@pytest.mark.slow
 def test_vmap_and_grad_commute(method):
     def loss(ridge):
         return (

@@ -41,6 +41,7 @@ def test_independent_rows(rows, monkeypatch):
     assert all(LOW < share < HIGH for share in rejections(noise(rows)))
 
 
+@pytest.mark.slow
 def test_a_series_needs_shifts():
     views = lfilter([1], [1, -0.9], noise(400), axis=2)
     assert all(LOW < share < HIGH for share in rejections(views, shifts=True))
@@ -52,6 +53,7 @@ def test_a_series_needs_shifts():
     [[8] * 24, list(range(2, 34)), [1, 1, 2, 90] + [3, 5, 8, 13, 21] * 6],
     ids=["equal", "all different", "skewed"],
 )
+@pytest.mark.slow
 def test_groups(lengths):
     views, groups = grouped(lengths)
     assert all(LOW < share < HIGH for share in rejections(views, groups=groups))

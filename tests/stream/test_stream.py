@@ -298,7 +298,7 @@ def test_a_checkpoint_sees_other_data_under_an_offset_and_before_a_short_last_ch
     rjax.route_stream([(x, h, y)], **job)
     with pytest.raises(ValueError, match="other data"):
         rjax.route_stream(Seekable((x, np.r_[-h[:-1], h[-1:]], y)), **job)
-    first, other, rounded = (Digest.of({"h": a + np.float32(3e4)}) for a in (h, -h, h + 1e-7))
+    first, other, rounded = (Digest.of({"x": a + np.float32(3e4)}) for a in (h, -h, h + 1e-7))
     assert first.matches(rounded)
     assert not first.matches(other)
 

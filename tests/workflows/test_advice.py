@@ -22,6 +22,7 @@ def about(view, kernel=rjax.RBF(), standardized=False):  # noqa: B008
     return "\n".join(advice.about_view("v", view, kernel, standardized))
 
 
+@pytest.mark.slow
 def test_clean_data_gets_no_warning():
     assert warnings_for() == ""
     assert about(NOISE) == about(NOISE > 0) == about(np.int8(NOISE * 20)) == ""
@@ -60,6 +61,7 @@ def test_ties():
     assert "last encoder mode is tied with the next" in text
 
 
+@pytest.mark.slow
 def test_a_coarse_approximation():
     assert "Raise --landmarks" in warnings_for(kernel=("rbf",) * 3, method=rjax.Nystrom(6))
 

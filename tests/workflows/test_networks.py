@@ -34,6 +34,7 @@ def usual_count_of_decoder_modes(model, process, future):
     return np.median([validation.significant()[1].sum() for validation in found])
 
 
+@pytest.mark.slow
 def test_a_gru_on_mess3_has_two_decoder_modes():
     p = processes.mess3()
     assert usual_count_of_decoder_modes(trained_gru(p, 400).model, p, 2) == 2

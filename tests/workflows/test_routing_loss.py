@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
 
@@ -36,6 +37,7 @@ def test_the_gradient_of_a_routing_matches_finite_differences(x64):
     assert_allclose(slope, (up - down) / 2e-6, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_training_on_a_routing_term_moves_it():
     """The state is pushed to hold the first token, which the next token hardly depends on."""
 
