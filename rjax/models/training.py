@@ -182,11 +182,10 @@ def _compile(
 
     def advance(state: State, seeds: Array, first: Array, count: int) -> Any:
         numbers = first + jnp.arange(count)
-        if len(seeds) > 1:
+        if len(seeds) > 1 and (mesh is not None or jax.default_backend() != "cpu"):
             return jax.vmap(one_seed, (0, 0, None))(state, seeds, numbers)
-        # A batch of one would make XLA choose its slower batched kernels.
-        alone = one_seed(jax.tree.map(lambda leaf: leaf[0], state), seeds[0], numbers)
-        return jax.tree.map(lambda leaf: leaf[None], alone)
+        # XLA's batched products are slower on a CPU than as many plain ones.
+        return lax.map(lambda one: one_seed(*one, numbers), (state, seeds))
 
     if mesh is None:
         return jax.jit(advance, static_argnums=3)
