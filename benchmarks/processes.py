@@ -81,7 +81,7 @@ def compare_on_mess3() -> None:
 
 def rrmod_alone() -> tuple[float, float]:
     """The time, and the peak memory in bytes of the whole process, Python and JAX included."""
-    job = sample_and_filter(processes.rrmod(113, synchronised=False), 64)
+    job = sample_and_filter(processes.rrmod(113, synchronized=False), 64)
     keys = jax.random.split(jax.random.key(0), SEQUENCES)
     times = [seconds(lambda: job(keys)) for _ in range(1 + ROUNDS)][1:]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rjax import calculus, mechanics, processes, stats, stream
-from rjax.calculus import bypass, compare
+from rjax.calculus.bypass import bypass
+from rjax.calculus.comparison import compare
 from rjax.io.store import load, save
 from rjax.kernels.custom import Kernel
 from rjax.kernels.dot import Linear, Polynomial

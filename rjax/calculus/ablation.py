@@ -53,7 +53,7 @@ class Ablation:
 def ablate(
     routing: Routing,
     h: ArrayLike,
-    model: Callable[[Array], Array],
+    downstream: Callable[[Array], Array],
     *,
     encoder: Sequence[int] | ArrayLike = (),
     decoder: Sequence[int] | ArrayLike = (),
@@ -68,7 +68,7 @@ def ablate(
     Args:
         routing: A result of `route`.
         h: Any rows of H.
-        model: Maps all those rows, (N, d), to their outputs, (N, ...). It must be traceable.
+        downstream: Maps all those rows, (N, d), to their outputs, (N, ...). It must be traceable.
         encoder, decoder: The modes wⱼ and w̃ₖ to use, counted from 0. Or a (k, m) matrix of
             floats, whose columns mix them: nearly tied modes seldom hold one feature each.
         keep: Keep only their part of H, and its mean or what the covariates explain.
@@ -83,11 +83,13 @@ def ablate(
     if not modes.shape[1]:
         raise ValueError("give at least one mode, in encoder or decoder")
     keys = jax.random.split(checked_key(key), (2, require_count("draws", draws)))
-    run = on_fitted_scale(model, origin, len(rows))
+    run = on_fitted_scale(downstream, origin, len(rows))
     intact = run(rows)
-    valid = require(jnp.isfinite(intact).all(), "model gives NaN or infinity on h")
+    valid = require(jnp.isfinite(intact).all(), "downstream gives NaN or infinity on h")
     if measure is None:
-        valid &= require((intact != intact[0]).any(), "model gives the same output for every row")
+        valid &= require(
+            (intact != intact[0]).any(), "downstream gives the same output for every row"
+        )
         measure = _reproduced(intact, shares)
     covariates, rho = routing.provenance.covariates, routing.h.relative_ridge
     centred, basis, white = _prepare(rows, modes, covariates, shares, rho)
@@ -122,16 +124,18 @@ def ablate(
 
 
 def on_fitted_scale(
-    model: Callable[[Array], Array], origin: Array | None, rows: int
+    downstream: Callable[[Array], Array], origin: Array | None, rows: int
 ) -> Callable[[Array], Array]:
-    """`model`, for rows that are measured from `origin`, with the shape of its output checked."""
-    if not callable(model):
-        raise ValueError(f"model must be a function from H to Y, not {type(model).__name__}")
+    """`downstream`, for rows that are measured from `origin`, with its output's shape checked."""
+    if not callable(downstream):
+        raise ValueError(
+            f"downstream must be a function from H to Y, not {type(downstream).__name__}"
+        )
 
     def run(hidden: Array) -> Array:
-        outputs = jnp.asarray(model(hidden if origin is None else hidden + origin))
+        outputs = jnp.asarray(downstream(hidden if origin is None else hidden + origin))
         if outputs.shape[:1] != (rows,):
-            raise ValueError(f"model must give {rows} rows, one for each of h, not {outputs.shape}")
+            raise ValueError(f"downstream must give {rows} rows, as h has, not {outputs.shape}")
         return outputs
 
     return run

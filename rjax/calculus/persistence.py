@@ -113,7 +113,7 @@ def persistence(
 
 
 def _evidence(fit: Validation) -> tuple[Any, ...]:
-    return (fit.encoder, fit.decoder), fit.significant(_LEVEL), fit.routing.converged
+    return (fit.encoder, fit.decoder), fit.significant(level=_LEVEL), fit.routing.converged
 
 
 @jax.jit

@@ -41,13 +41,13 @@ class Push:
 def push(
     routing: Routing,
     h: ArrayLike,
-    model: Callable[[Array], Array],
+    downstream: Callable[[Array], Array],
     *,
     weights: ArrayLike | None = None,
 ) -> Push:
-    """Push every row of `h` along each encoder mode, and differentiate `model` with `jvp`.
+    """Push every row of `h` along each encoder mode, and differentiate `downstream` with `jvp`.
 
-    `model` maps all the rows, (N, d), to Y, and holds fixed whatever does not pass through H.
+    `downstream` maps all the rows, (N, d), to Y, and holds fixed whatever does not pass through H.
     Measured and predicted agree for a linear system, and part where a skip connection carries
     the signal. They also part where a mode is not linear in H: see `directions(...).encoder_r2`.
     """
@@ -55,8 +55,8 @@ def push(
     rows, kernel = numeric_rows(routing, h), routing.kernels["y"]
     if kernel.compares_labels:
         raise ValueError("routing has a kernel for labels on y, which have no derivative")
-    run = on_fitted_scale(model, routing.kernels["h"].origin, len(rows))
-    _, valid = kernel.accept("the output of model", run(rows))
+    run = on_fitted_scale(downstream, routing.kernels["h"].origin, len(rows))
+    _, valid = kernel.accept("the output of downstream", run(rows))
 
     def mean_scores(shift: Array) -> Array:
         return matmul(shares, cast(Array, routing.scores(y=run(rows + shift)).v))

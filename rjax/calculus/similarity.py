@@ -34,15 +34,15 @@ class Similarity:
         cka: HSIC over its geometric mean for each view with itself (Kornblith et al., 2019).
         svcca: The mean linear canonical correlation between the principal components that hold
             99% of each view's variance (Raghu et al., 2017). NaN for labels.
-        information: −½ Σ log₂(1 − σ²) over all modes: the kernel mutual information, in bits.
+        kernel_information: The kernel mutual information in bits, −½ Σ log₂(1 − σ²) over all modes.
     """
 
     hsic: Float[Array, ""]
     cka: Float[Array, ""]
     svcca: Float[Array, ""]
-    information: Float[Array, ""]
+    kernel_information: Float[Array, ""]
 
-    __repr__ = showing("hsic", "cka", "svcca", "information")
+    __repr__ = showing("hsic", "cka", "svcca", "kernel_information")
 
 
 class Representation(NamedTuple):
@@ -102,7 +102,9 @@ def score_similarity(a: Representation, b: Representation) -> Similarity:
         hsic=shared * (units[0] * units[1]) ** 2,
         cka=jnp.minimum(shared * linalg.safe_reciprocal(own), 1),
         svcca=spectrum(a.components, b.components).sum() / linalg.nonzero(count),
-        information=information(spectrum(a.whitened, b.whitened), 64 * linalg.epsilon(own.dtype)),
+        kernel_information=information(
+            spectrum(a.whitened, b.whitened), 64 * linalg.epsilon(own.dtype)
+        ),
     )
 
 

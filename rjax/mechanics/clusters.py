@@ -18,12 +18,12 @@ class CausalStates(NamedTuple):
 
     Attributes:
         labels: The state of each row of the spectrum's `pasts`; −1 for an impossible one.
-        centres: (states, k), in the coordinates of `PastFuture.states`.
+        centers: (states, k), in the coordinates of `PastFuture.states`.
         probabilities: (states,).
     """
 
     labels: np.ndarray
-    centres: np.ndarray
+    centers: np.ndarray
     probabilities: np.ndarray
 
     def __repr__(self) -> str:

@@ -70,9 +70,9 @@ class PastFuture:
         """
         return information(self.strengths, self._noise)
 
-    def complexity(self, *, threshold: float = 0.0) -> Int[Array, ""]:
-        """The kernel complexity: how many `strengths` exceed `threshold`. If it is k, raise k."""
-        return (self.strengths > threshold).sum(-1)
+    def complexity(self, *, least_strength: float = 0.0) -> Int[Array, ""]:
+        """The kernel complexity: how many `strengths` exceed the least. If it is k, raise k."""
+        return (self.strengths > least_strength).sum(-1)
 
     def states(self, pasts: Any = None) -> Float[Array, "n k"]:
         """Kernel causal states: the expected future modes after each past window, one to a row.

@@ -5,14 +5,13 @@ from rjax.models.gru import GRU
 from rjax.models.layers import Tap
 from rjax.models.losses import cross_entropy, next_token_loss
 from rjax.models.mlp import MLP
-from rjax.models.run import Log, Run, load_run, load_settings
+from rjax.models.run import Run, load_run, load_settings
 from rjax.models.training import train
 from rjax.models.transformer import Transformer
 
 __all__ = [
     "GRU",
     "MLP",
-    "Log",
     "Run",
     "Tap",
     "Transformer",

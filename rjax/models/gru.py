@@ -19,7 +19,7 @@ class GRU(nnx.Module):
     """
 
     def __init__(
-        self, symbols: int, *, width: int = 32, depth: int = 1, bos: bool = True, rngs: nnx.Rngs
+        self, symbols: int, *, depth: int = 1, width: int = 32, bos: bool = True, rngs: nnx.Rngs
     ) -> None:
         require_count("width", width)
         self.embed = TokenEmbedding(symbols, width, bos=bos, std=1, rngs=rngs)

@@ -1,11 +1,10 @@
 """Processes that generate sequences: HMMs, generalised HMMs and energy-based HMMs."""
 
-from rjax.processes.base import Estimate, Process, Trace
+from rjax.processes.base import Process
 from rjax.processes.catalog import bloch_walk, even, golden_mean, mess3, rrxor, sns, two_state, z1r
 from rjax.processes.ehmm import EHMM
 from rjax.processes.ghmm import GHMM
 from rjax.processes.hmm import HMM
-from rjax.processes.mixed_states import MixedStates
 from rjax.processes.modular import rrmod, srrmod
 from rjax.processes.random import random_ehmm, random_hmm
 from rjax.processes.spectral import Hankel
@@ -14,11 +13,8 @@ __all__ = [
     "EHMM",
     "GHMM",
     "HMM",
-    "Estimate",
     "Hankel",
-    "MixedStates",
     "Process",
-    "Trace",
     "bloch_walk",
     "even",
     "golden_mean",

@@ -50,7 +50,7 @@ class LocalDistribution(_Local):
 
 
 @pytree
-class UnsynchronisedDistribution(_Local):
+class UnsynchronizedDistribution(_Local):
     """The local distribution from one of several `starts`, and the observer is not told which."""
 
     operators: Operators
@@ -103,7 +103,7 @@ def local_distribution(operators: Operators, start: Values, final: Values, phase
     starts, weights = xp.vstack(vectors), xp.concatenate(chances)
     if xp is np:
         starts, weights = _merged(np.asarray(starts), np.asarray(weights))
-    return UnsynchronisedDistribution(operators, starts, final, weights)
+    return UnsynchronizedDistribution(operators, starts, final, weights)
 
 
 def _relative_logits(operators: Operators, final: Values, vectors: Values) -> Values:

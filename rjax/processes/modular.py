@@ -16,11 +16,11 @@ from rjax.processes.operators import Operators, Sources
 _LARGEST_MODULUS = 512
 
 
-def rrmod(p: int = 113, *, synchronised: bool = True) -> HMM:
+def rrmod(p: int = 113, *, synchronized: bool = True) -> HMM:
     """Two random numbers and their sum modulo p, over and over.
 
     State 0 begins a block, state 1 + a holds the first number, and state 1 + p + c the sum. If not
-    `synchronised`, it starts from the stationary distribution, anywhere in a block.
+    `synchronized`, it starts from the stationary distribution, anywhere in a block.
     """
     p = _checked_modulus(p)
     x = np.arange(p)
@@ -28,7 +28,7 @@ def rrmod(p: int = 113, *, synchronised: bool = True) -> HMM:
     entries[x, 0, 1 + x] = 1 / p
     sources[:, 1 + p :], entries[:, 0, 1 + p :] = 1 + (x - x[:, None]) % p, 1 / p
     sources[:, 0], entries[:, 0, 0] = 1 + p + x, 1
-    start = np.eye(2 * p + 1)[0] if synchronised else np.append(1, np.full(2 * p, 1 / p)) / 3
+    start = np.eye(2 * p + 1)[0] if synchronized else np.append(1, np.full(2 * p, 1 / p)) / 3
     return sparse_hmm(Operators(entries, Sources(sources)), start)
 
 

@@ -13,12 +13,12 @@ from rjax.processes.ehmm import EHMM
 from rjax.processes.hmm import HMM
 
 
-def random_hmm(key: Array, states: int, symbols: int, *, concentration: ArrayLike = 0.3) -> HMM:
-    """An HMM whose (symbol, next state) from each state is Dirichlet, from its stationary start.
+def random_hmm(key: Array, dimension: int, symbols: int, *, concentration: ArrayLike = 0.3) -> HMM:
+    """A stationary HMM of `dimension` states, whose (symbol, next state) from each is Dirichlet.
 
     A small `concentration` gives a few likely moves, and a large one nearly independent symbols.
     """
-    shape = (require_count("symbols", symbols), require_count("states", states), states)
+    shape = (require_count("symbols", symbols), require_count("dimension", dimension), dimension)
     require_scalar("concentration", concentration)
     logits = jax.random.loggamma(checked_key(key), concentration, shape)
     return HMM(jax.nn.softmax(logits, (0, 2)))

@@ -6,9 +6,15 @@ import numpy as np
 from matplotlib.figure import FigureBase
 from matplotlib.patches import Rectangle
 
-from rjax.calculus import Ablation, Attribution, BlockMass, NonlinearGain, Push, Truncation
+from rjax.calculus.ablation import Ablation
+from rjax.calculus.attribution import Attribution
+from rjax.calculus.linearity import NonlinearGain
+from rjax.calculus.push import Push
+from rjax.calculus.truncation import Truncation
 from rjax.report.marks import GREY, INK, MODE_AXES, STRONG, bars, finish, heat_map, whole_ticks
-from rjax.stats import Intervals, Selection
+from rjax.stats.blocks import BlockMass
+from rjax.stats.intervals import Intervals
+from rjax.stats.selection import Selection
 
 
 def draw_attribution(figure: FigureBase, found: Attribution) -> None:

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import FigureBase
 
-from rjax.calculus import AlgorithmComparison, Comparison, Translation
+from rjax.calculus.algorithms import AlgorithmComparison
+from rjax.calculus.comparison import Comparison
+from rjax.calculus.translation import Translation
 from rjax.report.marks import MODE_AXES, POSITIVE, bars, heat_map
 
 

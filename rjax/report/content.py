@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rjax.calculus import Comparison, Depth
+from rjax.calculus.comparison import Comparison
+from rjax.calculus.depth import Depth
 from rjax.routing.sweeping.result import Sweep
 from rjax.solvers.ridge import Relative
-from rjax.stats import CosineFit, Intervals, Polygons, Probes
+from rjax.stats.controls import Probes
+from rjax.stats.fourier import CosineFit, Polygons
+from rjax.stats.intervals import Intervals
 from rjax.stats.validate import Validation
 
 TOP_ROWS = 50

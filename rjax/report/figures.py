@@ -21,8 +21,8 @@ from rjax.report.marks import (
     whole_ticks,
 )
 from rjax.routing.results import Summary
-from rjax.stats import Intervals
 from rjax.stats.evaluate import Evaluation
+from rjax.stats.intervals import Intervals
 
 _MOST_LABELLED = 16
 _MOST_RIBBONS = 400

@@ -10,7 +10,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rjax.report.content import BeliefGeometry, Circuit, Curves
 from rjax.report.marks import GREY, INK, NEGATIVE, POSITIVE, STRONG
-from rjax.stats import CosineFit, Probes
+from rjax.stats.controls import Probes
+from rjax.stats.fourier import CosineFit
 
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
 _MOST_POLYGONS = 7

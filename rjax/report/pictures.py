@@ -6,10 +6,23 @@ from typing import Any
 import jax
 from matplotlib.figure import FigureBase
 
-from rjax import calculus, stats
+from rjax.calculus.ablation import Ablation
+from rjax.calculus.algorithms import AlgorithmComparison
+from rjax.calculus.attribution import Attribution
+from rjax.calculus.comparison import Comparison
+from rjax.calculus.depth import Depth
+from rjax.calculus.linearity import NonlinearGain
+from rjax.calculus.persistence import Persistence
+from rjax.calculus.push import Push
+from rjax.calculus.translation import Translation
+from rjax.calculus.truncation import Truncation
 from rjax.report import analyses, comparisons, figures, grids, networks, series
 from rjax.routing.results import CCA, Summary
 from rjax.routing.sweeping.result import Sweep
+from rjax.stats.blocks import BlockMass
+from rjax.stats.controls import Probes
+from rjax.stats.intervals import Intervals
+from rjax.stats.selection import Selection
 from rjax.stats.validate import Validation
 
 Picture = tuple[Callable[[FigureBase, Any], None], tuple[float, float]]
@@ -37,25 +50,25 @@ _PICTURES: dict[type, tuple[Picture, int]] = {
     Summary: ((_draw_routing, _GRID), 1),
     Validation: ((_draw_routing, _GRID), 1),
     CCA: ((_draw_pair, (5.0, 3.2)), 1),
-    stats.Intervals: ((analyses.draw_intervals, _GRID), 2),
-    stats.Selection: ((analyses.draw_selection, _ONE), 2),
-    calculus.Attribution: ((analyses.draw_attribution, _ROW), 2),
-    calculus.Truncation: ((analyses.draw_truncation, _ONE), 1),
-    calculus.NonlinearGain: ((analyses.draw_gain, _ROW), 1),
-    calculus.BlockMass: ((analyses.draw_block_mass, _ONE), 2),
-    calculus.Push: ((analyses.draw_push, _ONE), 2),
-    calculus.Comparison: ((comparisons.draw_comparison, (11.0, 11.0)), 2),
-    calculus.Translation: ((comparisons.draw_translation, _ROW), 1),
-    calculus.AlgorithmComparison: ((comparisons.draw_algorithms, _ONE), 2),
-    calculus.Depth: ((series.draw_depth, _GRID), 2),
-    calculus.Persistence: ((series.draw_persistence, _ROW), 1),
+    Intervals: ((analyses.draw_intervals, _GRID), 2),
+    Selection: ((analyses.draw_selection, _ONE), 2),
+    Attribution: ((analyses.draw_attribution, _ROW), 2),
+    Truncation: ((analyses.draw_truncation, _ONE), 1),
+    NonlinearGain: ((analyses.draw_gain, _ROW), 1),
+    BlockMass: ((analyses.draw_block_mass, _ONE), 2),
+    Push: ((analyses.draw_push, _ONE), 2),
+    Comparison: ((comparisons.draw_comparison, (11.0, 11.0)), 2),
+    Translation: ((comparisons.draw_translation, _ROW), 1),
+    AlgorithmComparison: ((comparisons.draw_algorithms, _ONE), 2),
+    Depth: ((series.draw_depth, _GRID), 2),
+    Persistence: ((series.draw_persistence, _ROW), 1),
 }
 
 
 def picture_of(result: Any) -> Picture:
-    if isinstance(result, stats.Probes):
+    if isinstance(result, Probes):
         return (lambda figure, probes: networks.draw_probes(figure.add_subplot(), probes)), _ONE
-    if isinstance(result, calculus.Ablation):
+    if isinstance(result, Ablation):
         if (
             not isinstance(result.modes, jax.Array)
             or result.modes.ndim > 1
@@ -63,7 +76,7 @@ def picture_of(result: Any) -> Picture:
         ):
             raise ValueError("result must be one ablation, whose measure is a number or a vector")
         return analyses.draw_ablation, _ONE
-    if isinstance(result, calculus.Comparison) and result.distance.ndim == 2:
+    if isinstance(result, Comparison) and result.distance.ndim == 2:
         return comparisons.draw_all_pairs, _ROW
     for kind, (picture, axes) in _PICTURES.items():
         if isinstance(result, kind):

@@ -8,7 +8,8 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
-from rjax.calculus import Depth, Persistence
+from rjax.calculus.depth import Depth
+from rjax.calculus.persistence import Persistence
 from rjax.report.marks import GREY, INK, SERIES, STRONG, finish, whole_ticks
 
 

@@ -53,7 +53,7 @@ class Evaluation:
         names = ("encoder", "p_encoder", "decoder", "p_decoder")
         return show(type(self).__name__, **{name: getattr(self, name) for name in names})
 
-    def significant(self, level: float = SIGNIFICANCE) -> tuple[Array, Array]:
+    def significant(self, *, level: float = SIGNIFICANCE) -> tuple[Array, Array]:
         """Which encoder modes, and which decoder modes, have p ≤ `level`."""
         return self.p_encoder <= level, self.p_decoder <= level
 
@@ -66,9 +66,9 @@ def evaluate(
     *,
     groups: Any = None,
     shifts: bool = False,
+    permutations: int = PERMUTATIONS,
     weights: ArrayLike | None = None,
     covariates: Any = None,
-    permutations: int = PERMUTATIONS,
     key: Array | None = None,
 ) -> Evaluation:
     """Correlations of a routing's modes on new rows, and their p-values.
@@ -79,9 +79,9 @@ def evaluate(
         groups: (N,) labels, where rows of one group (a sequence) depend on each other. Whole
             groups are then permuted, so what rows share only by position is not significant.
         shifts: The rows are one series, in order: shift them circularly instead of permuting.
+        permutations: The number of draws. No p-value is below 1 / (permutations + 1).
         weights: (N,). They weight the correlations; for the test, each row is one observation.
         covariates: Those of the new rows, as for `route`. They are regressed out of the scores.
-        permutations: The number of draws. No p-value is below 1 / (permutations + 1).
         key: Chooses the draws. None is a fixed key.
     """
     if not isinstance(routing, Routing):

@@ -82,10 +82,10 @@ def intervals(
     h: ArrayLike,
     y: ArrayLike,
     *,
-    groups: Any = None,
-    shifts: bool = False,
     level: float = 0.9,
     resamples: int | None = None,
+    groups: Any = None,
+    shifts: bool = False,
     key: Array | None = None,
 ) -> Intervals:
     """Where σ, τ, the principal angles and R would lie with endless rows, at this kernel and λ.
@@ -95,10 +95,10 @@ def intervals(
     Args:
         routing: The result of `route` on these rows. Its weights and covariates are used again.
             Each row is one observation, whatever its weight.
-        groups, shifts: How rows depend on each other, as for `evaluate`.
         level: The intended coverage of each interval by itself.
         resamples: The number of refits. None is 32, or 12 beyond 4,096 rows. Fewer give wider
             intervals, not less coverage.
+        groups, shifts: How rows depend on each other, as for `evaluate`.
         key: Chooses the halves. None is a fixed key.
     """
     scores, shares = fitted_scores(routing, x, h, y)

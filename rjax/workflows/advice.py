@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rjax.calculus import Comparison
+from rjax.calculus.comparison import Comparison
 from rjax.kernels.base import BaseKernel
 from rjax.report.content import COARSE
 from rjax.routing.results import Routing

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
-from rjax.calculus import compare
+from rjax.calculus.comparison import compare
 from rjax.io.arrays import Header, open_arrays
 from rjax.report.content import ComparisonReport
 from rjax.routing.diagnostics import ConvergenceWarning

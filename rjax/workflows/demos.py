@@ -10,6 +10,7 @@ import numpy as np
 from rjax import models, processes, stats
 from rjax.kernels.dot import Linear
 from rjax.kernels.labels import Delta
+from rjax.models.run import Log
 from rjax.report.content import BeliefGeometry, Circuit, Curves, Grokking, Layer, Report
 from rjax.routing.diagnostics import ConvergenceWarning
 from rjax.routing.results import Routing
@@ -125,7 +126,7 @@ def mess3(seed: int, progress: Progress) -> Report:
 DEMOS = {"grokking": grokking, "mess3": mess3}
 
 
-def _every(steps: int, progress: Progress) -> Callable[[models.Log], None]:
+def _every(steps: int, progress: Progress) -> Callable[[Log], None]:
     progress("Training")
     return lambda log: None if log.step % steps else progress(f"Training: {log}")
 

@@ -12,7 +12,8 @@ from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import require_count
 from rjax.numerics.linalg import matmul
 from rjax.processes import Process
-from rjax.stats import Probes, probe
+from rjax.stats import probe
+from rjax.stats.controls import Probes
 from rjax.workflows.sequences import (
     activations_by_position,
     filter_batch,

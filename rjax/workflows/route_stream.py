@@ -41,13 +41,13 @@ _NOTHING = Digest(0, {})
 def route_stream(
     batches: Iterable[Any],
     *,
+    sample: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 60.0,
     k: int | tuple[int, int] = 8,
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
-    sample: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    checkpoint_seconds: float = 60.0,
     key: Array | None = None,
 ) -> Routing:
     """`route` in one pass over a stream, in memory that does not grow with its length.
@@ -55,14 +55,14 @@ def route_stream(
     Args:
         batches: Each is (x, h, y), (x, h, y, weights), or a dict with those names, which may also
             hold float `covariates`. They may have any number of rows.
-        k, kernel, ridge, method, key: As for `route`, but `method=None` is exact only for finite
-            features. The default ridge goes by the length of the whole stream.
         sample: One batch to choose bandwidths and landmarks from, such as `stream.sample` draws.
             None is the first 8,192 rows, or four for each landmark if that is more. If the stream
             turns out unlike it, `converged` is False and a warning says so.
         checkpoint: A file to save to, and to resume from if it exists. The rows that it has had
             are read again and compared, unless `batches.from_row(n)` can skip them.
         checkpoint_seconds: The time between two saves.
+        k, kernel, ridge, method, key: As for `route`, but `method=None` is exact only for finite
+            features. The default ridge goes by the length of the whole stream.
     """
     ranks, choices = checked_ranks(k), choose(kernel, ridge, method, key)
     require_scalar("checkpoint_seconds", checkpoint_seconds, zero_ok=True)

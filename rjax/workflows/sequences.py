@@ -12,7 +12,8 @@ from rjax import models
 from rjax.numerics.arguments import checked_symbols
 from rjax.numerics.checks import require, require_count
 from rjax.numerics.control import nan_unless
-from rjax.processes import EHMM, Process, Trace
+from rjax.processes import EHMM, Process
+from rjax.processes.base import Trace
 
 _DEFAULT_LENGTH = 24
 

@@ -168,7 +168,7 @@ def test_similarity_matches_its_definitions():
     hsic = np.sum((X.T @ scaled / N) ** 2)
     close(found.hsic, hsic)
     close(found.cka, hsic / 3**0.5 / np.linalg.norm(scaled.T @ scaled / N))
-    close([found.svcca, found.information], [SIGMA.mean(), -np.log2(1 - SIGMA**2).sum() / 2])
+    close([found.svcca, found.kernel_information], [SIGMA.mean(), -np.log2(1 - SIGMA**2).sum() / 2])
     apart = np.float32(systems.white(N, 9))
     close(jax.tree.leaves(calculus.similarity(apart[:, :3], apart[:, 3:], **LINEAR)), 0)
 
@@ -393,7 +393,7 @@ BROKEN = np.where(np.arange(N)[:, None] == 7, np.float32(np.nan), Y)
         (lambda: calculus.ablate(route(), H, jnp.sin, decoder=[3]), "modes are 0 to 2"),
         (lambda: calculus.ablate(route(), H, jnp.sin), "at least one mode"),
         (lambda: calculus.push(route(), H, lambda h: h[0]), "must give 200 rows"),
-        (lambda: calculus.push(route(), H, jnp.sin), "output of model has 6 columns"),
+        (lambda: calculus.push(route(), H, jnp.sin), "output of downstream has 6 columns"),
         (lambda: calculus.persistence(X, H, Y, **LINEAR), "must have a bandwidth"),
         (lambda: calculus.persistence(X, H, Y, scales=[2, 1]), "positive and rising"),
         (lambda: rjax.stats.intervals(route(), X, H, Y, groups=np.arange(N) % 3), "not 3"),

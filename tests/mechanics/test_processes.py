@@ -38,7 +38,7 @@ def test_the_golden_mean():
     states = causal_states(spectrum)
     assert states.labels.tolist() == [0, 1, 0, -1, 0, 1, -1, -1]
     assert_allclose(states.entropy, np.log2(3) - 2 / 3)
-    assert_allclose(spectrum.states([[0, 0, 1]]), states.centres[1:], atol=1e-5)
+    assert_allclose(spectrum.states([[0, 0, 1]]), states.centers[1:], atol=1e-5)
 
 
 @pytest.mark.parametrize("length", [2, 6])

@@ -18,7 +18,7 @@ def test_a_symbolic_series_as_numbers_or_as_text():
     tokens = np.asarray(processes.golden_mean().sample(KEY, STEPS))
     spectrum = past_future(tokens, k=3)
     assert_allclose(spectrum.held_out[0], 0.5, atol=NOISE)
-    assert spectrum.complexity(threshold=NOISE) == 1
+    assert spectrum.complexity(least_strength=NOISE) == 1
     states = causal_states(spectrum)
     assert (states.labels == spectrum.pasts[:, -1]).all()
 

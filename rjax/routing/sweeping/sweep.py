@@ -33,14 +33,14 @@ def sweep(
     *,
     scales: Sequence[ArrayLike] | ArrayLike = (1.0,),
     ridges: Sequence[Ridge | None] | Ridge = (None,),
+    chunk: int | None = None,
+    mesh: Mesh | None = None,
     k: int | tuple[int, int] = 8,
     kernel: KernelOption = DEFAULT_KERNEL,
     method: Method | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
-    chunk: int | None = None,
-    mesh: Mesh | None = None,
 ) -> Sweep:
     """`route` for every layer, scale and ridge, with what they share computed once.
 
