@@ -1,18 +1,16 @@
-"""A recipe's config as command-line options, and its stored form."""
+"""A recipe's command, and the stored form of its config."""
 
 import dataclasses
-import inspect
-import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import typer
 from jax.sharding import Mesh
 
 from rjax import models
-from rjax.cli.terminal import working
+from train.options import config_command
 
 _DEVICE_SWITCHES = {
     "data_parallel": "Split each batch over all devices.",
@@ -35,48 +33,16 @@ def stored_config(kind: Any, directory: Path | str) -> Any:
 def command(
     presets: dict[str, Any], run: Callable[..., Any], description: str | None
 ) -> typer.Typer:
-    """An option for each field of a config. The first preset is the default; others are flags."""
-    (_, default), *others = presets.items()
+    def main(
+        config: Any, out: Path, progress: Callable, *, data_parallel: bool, distributed: bool
+    ) -> str | None:
+        mesh = _every_device(join=distributed) if data_parallel or distributed else None
+        speaks = jax.process_index() == 0
+        result = run(config, out, progress=lambda log: speaks and progress(str(log)), mesh=mesh)
+        return f"{result}\nCheckpoints are in {out}" if speaks else None
 
-    def main(out: Path, data_parallel: bool, distributed: bool, **given: Any) -> None:
-        with working() as progress:
-            chosen = [preset for name, preset in others if given.pop(name)]
-            if len(chosen) > 1:
-                raise ValueError(f"give only one of --{', --'.join(dict(others))}")
-            changes = {n: tuple(v) if isinstance(v, list) else v for n, v in given.items()}
-            config = dataclasses.replace(
-                chosen[0] if chosen else default,
-                **{name: value for name, value in changes.items() if value not in (None, ())},
-            )
-            mesh = _every_device(join=distributed) if data_parallel or distributed else None
-            speaks = jax.process_index() == 0
-            result = run(config, out, progress=lambda log: speaks and progress(str(log)), mesh=mesh)
-        if speaks:
-            typer.echo(f"{result}\nCheckpoints are in {out}")
-
-    def parameter(name: str, kind: Any, value: Any, *flags: str, **about: Any) -> inspect.Parameter:
-        annotation = Annotated[kind, typer.Option(*flags, **about)]
-        return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=value, annotation=annotation
-        )
-
-    parameters = [parameter("out", Path, ..., help="For checkpoints. A run there is resumed.")]
-    switches = {name: "A preset." for name, _ in others} | _DEVICE_SWITCHES
-    parameters += [
-        parameter(name, bool, False, f"--{name.replace('_', '-')}", help=text)
-        for name, text in switches.items()
-    ]
-    for name, kind in typing.get_type_hints(type(default)).items():
-        repeated = typing.get_origin(kind) is tuple
-        kind = list[typing.get_args(kind)[0]] if repeated else kind
-        about = {"show_default": str(getattr(default, name)), "help": "Repeatable." * repeated}
-        parameters.append(parameter(name, kind | None, None, **about))
-    main.__signature__ = inspect.Signature(parameters)  # pyright: ignore[reportFunctionMemberAccess]
-    main.__annotations__ = {p.name: p.annotation for p in parameters}
-
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command(help=description)(main)
-    return app
+    out_help = "For checkpoints. A run there is resumed."
+    return config_command(presets, main, description, out_help=out_help, switches=_DEVICE_SWITCHES)
 
 
 def _every_device(*, join: bool) -> Mesh:

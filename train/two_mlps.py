@@ -26,6 +26,7 @@ NETWORKS = ("wide", "narrow")
 class Config:
     wide: int = 32
     narrow: int = 8
+    depth: int = 1
     batch: int = 256
     learning_rate: float = 1e-2
     steps: int = 20_000
@@ -34,7 +35,7 @@ class Config:
     checkpoint_every: int = 5000
 
     def build(self, network: str, rngs: nnx.Rngs) -> models.MLP:
-        return models.MLP(3, 1, widths=(getattr(self, network),), rngs=rngs)
+        return models.MLP(3, 1, widths=(getattr(self, network),) * self.depth, rngs=rngs)
 
 
 QUICK = Config(batch=64, steps=400, seeds=(0,), log_every=200)

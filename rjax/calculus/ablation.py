@@ -61,6 +61,7 @@ def ablate(
     measure: Callable[[Array], Any] | None = None,
     draws: int = 16,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
     key: Array | None = None,
 ) -> Ablation:
     """Regress the chosen modes out of H, and run the rest of the model.
@@ -75,8 +76,9 @@ def ablate(
         measure: Maps the outputs to numbers. None is the share of the intact outputs' variance
             that is still reproduced.
         draws: The number of random controls of each kind.
+        weights, covariates: Those of these rows, unless they are the fitted ones.
     """
-    scores, shares = any_scores(routing, weights, h=h)
+    scores, shares, covariates = any_scores(routing, weights, covariates, h=h)
     rows, origin = numeric_rows(routing, h), routing.kernels["h"].origin
     picked = [_pick("encoder", encoder, scores.w), _pick("decoder", decoder, scores.w_tilde)]
     modes = jnp.hstack([columns for columns, _ in picked])
@@ -91,7 +93,7 @@ def ablate(
             (intact != intact[0]).any(), "downstream gives the same output for every row"
         )
         measure = _reproduced(intact, shares)
-    covariates, rho = routing.provenance.covariates, routing.h.relative_ridge
+    rho = routing.h.relative_ridge
     centred, basis, white = _prepare(rows, modes, covariates, shares, rho)
     spanned = basis.any(0).sum()  # a control has only as many directions as the modes really span
 

@@ -1,5 +1,7 @@
 """Modes as directions in H, and beside the principal components of H."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -63,19 +65,26 @@ class PCABaseline:
     __repr__ = showing("encoder_r2", "decoder_r2")
 
 
-def directions(routing: Routing, h: ArrayLike, *, weights: ArrayLike | None = None) -> Directions:
+def directions(
+    routing: Routing, h: ArrayLike, *, weights: ArrayLike | None = None, covariates: Any = None
+) -> Directions:
     """Each mode as a direction in H, measured on the rows `h`."""
-    scores, shares = any_scores(routing, weights, h=h)
-    return _directions(routing, numeric_rows(routing, h), scores, shares)
+    scores, shares, covariates = any_scores(routing, weights, covariates, h=h)
+    return _directions(routing, numeric_rows(routing, h), scores, shares, covariates)
 
 
 def pca_baseline(
-    routing: Routing, h: ArrayLike, *, k: int | None = None, weights: ArrayLike | None = None
+    routing: Routing,
+    h: ArrayLike,
+    *,
+    k: int | None = None,
+    weights: ArrayLike | None = None,
+    covariates: Any = None,
 ) -> PCABaseline:
     """The modes beside the top `k` principal components of `h`. None is the larger of the ranks."""
-    scores, shares = any_scores(routing, weights, h=h)
+    scores, shares, covariates = any_scores(routing, weights, covariates, h=h)
     count = max(routing.R.shape) if k is None else require_count("k", k)
-    rows = regress_out(numeric_rows(routing, h), routing.provenance.covariates, shares)
+    rows = regress_out(numeric_rows(routing, h), covariates, shares)
     return _pca_baseline(rows, scores, shares, count)
 
 
@@ -92,9 +101,11 @@ def _is_linear(kernel: BaseKernel) -> bool:
 
 
 @jax.jit
-def _directions(routing: Routing, rows: Array, scores: Centred, shares: Array) -> Directions:
+def _directions(
+    routing: Routing, rows: Array, scores: Centred, shares: Array, covariates: Array | None
+) -> Directions:
     exact = _is_linear(routing.kernels["h"])
-    centred = regress_out(centre(rows, shares), routing.provenance.covariates, shares)
+    centred = regress_out(centre(rows, shares), covariates, shares)
 
     def describe(name: str) -> tuple[Array, Array, Array]:
         modes = getattr(scores, name)

@@ -1,6 +1,7 @@
 """What a mode means: its extreme rows, and its place among features that the user names."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,12 +65,13 @@ def top_rows(
     y: ArrayLike | None = None,
     count: int = 10,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
 ) -> TopRows:
     """The rows of any of the views on which each mode is highest and lowest, but for weight 0."""
     views = {name: view for name, view in {"x": x, "h": h, "y": y}.items() if view is not None}
     if not views:
         raise ValueError("give at least one of x, h and y")
-    scores, shares = any_scores(routing, weights, **views)
+    scores, shares, _ = any_scores(routing, weights, covariates, **views)
     if require_count("count", count) > len(shares):
         raise ValueError(f"count is {count}, but there are {len(shares)} rows")
     return _top_rows(scores, shares, count)
@@ -82,6 +84,7 @@ def feature_profiles(
     activations: ArrayLike | None = None,
     directions: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
 ) -> FeatureProfiles:
     """The routing profile of features of H, such as a sparse autoencoder's, under any kernel.
 
@@ -90,7 +93,7 @@ def feature_profiles(
     """
     if (activations is None) == (directions is None):
         raise ValueError("give either activations or directions")
-    scores, shares = any_scores(routing, weights, h=h)
+    scores, shares, covariates = any_scores(routing, weights, covariates, h=h)
     if activations is not None:
         features = _columns("activations", activations, len(shares), shares.dtype)
     else:
@@ -98,9 +101,7 @@ def feature_profiles(
         features = matmul(
             rows, _columns("directions", directions, rows.shape[1], rows.dtype, shift=False)
         )
-    return _profiles(
-        features, scores, routing.sigma, routing.tau, routing.provenance.covariates, shares
-    )
+    return _profiles(features, scores, routing.sigma, routing.tau, covariates, shares)
 
 
 def block_mass(
@@ -111,14 +112,14 @@ def block_mass(
     outputs: Sequence[ArrayLike],
     *,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
 ) -> BlockMass:
     """How σRτ divides between blocks of your own basis, such as the frequencies of a Fourier one.
 
     Each of `inputs` and `outputs` is a block of functions evaluated on the rows, (N, m) or (N,).
     Only a block's span matters. Modes are projected, not labelled, so ties and mixing do no harm.
     """
-    scores, shares = any_scores(routing, weights, x=x, y=y)
-    covariates = routing.provenance.covariates
+    scores, shares, covariates = any_scores(routing, weights, covariates, x=x, y=y)
     bases = [
         _basis(*given, covariates, shares) for given in (("inputs", inputs), ("outputs", outputs))
     ]

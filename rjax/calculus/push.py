@@ -1,7 +1,7 @@
 """Each entry of R, checked by pushing H and watching Y."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,7 @@ def push(
     downstream: Callable[[Array], Array],
     *,
     weights: ArrayLike | None = None,
+    covariates: Any = None,
 ) -> Push:
     """Push every row of `h` along each encoder mode, and differentiate `downstream` with `jvp`.
 
@@ -51,7 +52,7 @@ def push(
     Measured and predicted agree for a linear system, and part where a skip connection carries
     the signal. They also part where a mode is not linear in H: see `directions(...).encoder_r2`.
     """
-    scores, shares = any_scores(routing, weights, h=h)
+    scores, shares, _ = any_scores(routing, weights, covariates, h=h)
     rows, kernel = numeric_rows(routing, h), routing.kernels["y"]
     if kernel.compares_labels:
         raise ValueError("routing has a kernel for labels on y, which have no derivative")

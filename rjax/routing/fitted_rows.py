@@ -12,7 +12,7 @@ from rjax.kernels.sample import Sample
 from rjax.numerics.checks import Valid, evaluate_now, require
 from rjax.numerics.control import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.routing.covariates import regress_out
+from rjax.routing.covariates import checked_covariates, regress_out
 from rjax.routing.fingerprint import fingerprint, matches
 from rjax.routing.problem import aligned_views, checked_weights, normalize, row_shares
 from rjax.routing.results import Provenance, Routing, Scores
@@ -77,11 +77,11 @@ def fitted_scores(
 
 
 def any_scores(
-    routing: Routing, weights: ArrayLike | None, **given: ArrayLike
-) -> tuple[Centred, Array]:
-    """As `fitted_scores`, for any rows.
+    routing: Routing, weights: ArrayLike | None, covariates: Any = None, **given: ArrayLike
+) -> tuple[Centred, Array, Array | None]:
+    """As `fitted_scores`, for any rows, and then the columns of their covariates.
 
-    The fitted rows keep their weights. With covariates, only those rows will do.
+    The fitted rows keep their weights and covariates.
     """
     views = aligned_views(given)
     rows, dtype = len(next(iter(views.values()))), checked_routing(routing).sigma.dtype
@@ -91,14 +91,15 @@ def any_scores(
         if "h" not in views:
             raise ValueError("routing was fitted with weights; pass those of these rows, or ones")
         weights = jnp.where(_is_fitted_h(routing, views["h"])[0], before.weights, 1)
-    if before.covariates is not None:
-        if rows != fitted_provenance(routing).rows:
-            raise ValueError(
-                f"routing has covariates, so it needs its {before.rows} fitted rows, not {rows}"
-            )
+    columns, finite = checked_covariates(covariates, rows, dtype)
+    if columns is None and before.covariates is not None:
+        if rows != before.rows:
+            raise ValueError(f"routing was fitted with covariates; pass those of these {rows} rows")
         valid &= "h" not in views or require_fitted(routing, views["h"])
+        columns = before.covariates
     shares = row_shares(weights, rows, dtype)
-    return nan_unless(valid, _centred(routing.scores(**views), before.covariates, shares)), shares
+    scores = _centred(routing.scores(**views), columns, shares)
+    return nan_unless(valid & finite, scores), shares, columns
 
 
 def _is_fitted_h(routing: Routing, h: ArrayLike) -> tuple[Array, Valid]:

@@ -37,7 +37,8 @@ class Probes:
         untrained: The untrained network's activations do.
         shuffled: The activations predict shuffled targets. It should be 0 or just below.
         decoy: They predict the vectors of another process, on the same tokens.
-        ngram, next_token: The last tokens, or the next-token distribution, predict the targets.
+        ngram, next_token: The last tokens predict the targets; or the next token's probabilities
+            and their logarithms do.
         beyond: For "ngram", "next_token" and "both": the share of what that control leaves
             unexplained that the activations explain. NaN if it leaves nothing.
         untrained_beyond: The same for the untrained network.
@@ -153,7 +154,9 @@ def _prepare(
 ) -> tuple[_Setup, Array]:
     """Also the error that each set of controls leaves in the targets."""
     recent = _ngram_features(tokens, len(targets) // len(tokens), next_token.shape[1], ngram)
-    controls = regression.standardize(jnp.hstack([recent, next_token]), folds.weights)
+    # Any trained network holds the logits linearly, and they are part of an EHMM's vector.
+    logits = jnp.log(jnp.maximum(next_token, jnp.finfo(next_token.dtype).tiny))
+    controls = regression.standardize(jnp.hstack([recent, next_token, logits]), folds.weights)
     is_recent = np.arange(controls.shape[1]) < recent.shape[1]
     masks = jnp.array([is_recent, ~is_recent, is_recent | ~is_recent])
 

@@ -105,7 +105,7 @@ def frequency_blocks(
     (inputs, p), (outputs, other) = _flat("x", x), _flat("y", y)
     if other != p:
         raise ValueError(f"y has {other}² pairs, but x has {p}²")
-    scores, shares = any_scores(routing, routing.provenance.weights, x=inputs, y=outputs)
+    scores, shares, _ = any_scores(routing, routing.provenance.weights, x=inputs, y=outputs)
     basis = _pair_waves(p).astype(shares.dtype)
     paths = routing.sigma[:, None] * routing.R * routing.tau
     return mass_in_blocks(scores, paths, basis, basis, shares).shares
