@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
@@ -92,8 +92,7 @@ def column_angles(
     floor = jnp.asarray(least_overlap, first.dtype)
     bases = [top_triplets(matrix, floor, min(matrix.shape)).left for matrix in (first, second)]
     cross = matmul(bases[0].T, matmul(overlaps, bases[1]))
-    cosines = jnp.linalg.svd(linalg.zero_unless_finite(cross), compute_uv=False)
-    angles = jnp.minimum(lax.atan2(linalg.safe_sqrt(1 - cosines**2), cosines), np.pi / 2)
+    angles = jnp.minimum(linalg.angle_of(linalg.singular_values(cross)), np.pi / 2)
     ranks = jnp.stack([basis.any(0).sum() for basis in bases])
     finite = jnp.isfinite(first.sum() + second.sum() + overlaps.sum())
     return Angles(nan_unless(finite, angles), ranks, jnp.maximum(ranks.sum() - room, 0))

@@ -103,8 +103,7 @@ def contraction(
 @jax.jit(static_argnums=2)
 def _spectrum(left: Array, right: Array, count: int) -> Array:
     cross = matmul(left.T, right)
-    values = jnp.linalg.svd(linalg.zero_unless_finite(cross), compute_uv=False)
-    return nan_unless(jnp.isfinite(cross).all(), pad_modes(values, count))
+    return nan_unless(jnp.isfinite(cross).all(), pad_modes(linalg.singular_values(cross), count))
 
 
 @jax.jit

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
@@ -105,4 +105,4 @@ def across_layers(
 def _rotation(first: Scored, before: Array, second: Scored, after: Array, shares: Array) -> Array:
     shared = jnp.sum(before * carry(after, *outer_overlaps(first, second, shares)))
     cosine = shared / (linalg.safe_norm(before) * linalg.safe_norm(after))
-    return lax.atan2(linalg.safe_sqrt(1 - cosine**2), cosine)
+    return linalg.angle_of(cosine)

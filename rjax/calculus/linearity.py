@@ -17,9 +17,10 @@ from rjax.numerics.pytree import pytree
 from rjax.routing.covariates import regress_out
 from rjax.routing.methods import Method
 from rjax.routing.options import ROLES
-from rjax.routing.problem import KernelOption, RidgeOption, one_each, pose, row_shares
+from rjax.routing.problem import KernelOption, RidgeOption, one_each, pose
 from rjax.routing.results import Scores
 from rjax.routing.route import DEFAULT_KERNEL
+from rjax.routing.weights import row_shares
 from rjax.stats.correlation import correlations, standard_error
 from rjax.stats.splits import independent_units, take
 from rjax.stats.validate import Validation, validate

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.numerics import linalg
-from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
@@ -88,9 +87,7 @@ def represent(view: WhitenedView, rows: Array | np.ndarray) -> Representation:
 @jax.jit
 def score_similarity(a: Representation, b: Representation) -> Similarity:
     def spectrum(left: Array, right: Array) -> Array:
-        cross = matmul(left.T, right)
-        values = jnp.linalg.svd(linalg.zero_unless_finite(cross), compute_uv=False)
-        return nan_unless(jnp.isfinite(cross).all(), jnp.minimum(values, 1))
+        return jnp.minimum(linalg.singular_values(matmul(left.T, right)), 1)
 
     # In these units, fourth powers neither overflow nor vanish.
     units = [linalg.unit_of(jnp.abs(view.features).max()) for view in (a, b)]

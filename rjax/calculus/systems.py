@@ -11,7 +11,8 @@ from jax import Array
 from rjax.numerics.control import is_traced
 from rjax.routing.diagnostics import ViewDiagnostics
 from rjax.routing.options import Options
-from rjax.routing.problem import checked_weights, concrete_ridge, pose
+from rjax.routing.problem import concrete_ridge, pose
+from rjax.routing.weights import checked_weights
 from rjax.solvers.ridge import Relative
 
 

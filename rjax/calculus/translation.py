@@ -11,8 +11,6 @@ from jaxtyping import Bool, Float
 from rjax.calculus.systems import as_system
 from rjax.kernels.dot import Linear
 from rjax.numerics import linalg
-from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import evaluate_now
 from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
@@ -20,11 +18,14 @@ from rjax.numerics.pytree import pytree
 from rjax.routing.methods import Method
 from rjax.routing.options import options_for
 from rjax.routing.pairs import Pair, pair_modes
-from rjax.routing.problem import KernelOption, RidgeOption, aligned_views, pose, row_shares
+from rjax.routing.problem import KernelOption, RidgeOption, aligned_views, pose
 from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
+from rjax.routing.weights import row_shares
+from rjax.routing.whitened import extend
 from rjax.stats.correlation import correlations
 from rjax.stats.regression import centre
-from rjax.stats.splits import concrete_codes, split_rows, take
+from rjax.stats.splits import concrete_codes, take
+from rjax.stats.validate import plan_split
 
 
 @pytree
@@ -92,9 +93,7 @@ def translate(
     # Checked before the split, so that an error names the caller's row.
     checked = pose(views, kernel=[options.kernels[role] for role in roles], weights=weights)
     rows = checked.plan.rows
-    split_key = evaluate_now(lambda key: jax.random.split(checked_key(key), 3)[0], key)
-    fitted, tested = split_rows(split_key, rows, concrete_codes(groups, rows), shifts, held_out)
-
+    fitted, tested, *_ = plan_split(key, rows, concrete_codes(groups, rows), shifts, held_out)
     options = options.but(weights=take(options.weights, fitted))
     whitened = [
         options.whiten(role, take(view, fitted), name)
@@ -110,18 +109,18 @@ def translate(
     translated = options.using("h", kernel=Linear(), ridge=0).whiten(
         "h", source.smooth(decoder.inner * root), "the translated state"
     )
-    new_translated = source.extend(decoder.inner, new_source)
+    new_translated = extend(source, decoder.inner, new_source)
 
     pairs, scores = [encoder, own_encoder, decoder], []
     for view, new in ((inputs, new_x), (source, new_source), (translated, new_translated)):
         pairs.append(pair := pair_modes(outputs, view, k2))
-        scores.append((outputs.extend(pair.inner, new_y), view.extend(pair.outer, new)))
-    v, w_tilde = outputs.extend(decoder.inner, new_y), hidden.extend(decoder.outer, new_hidden)
+        scores.append((extend(outputs, pair.inner, new_y), extend(view, pair.outer, new)))
+    v, w_tilde = extend(outputs, decoder.inner, new_y), extend(hidden, decoder.outer, new_hidden)
     scores += [(v, w_tilde), (v, new_translated)]
 
     flags = [pair.diagnostics.converged for pair in pairs]
     flags += [view.diagnostics.resolved for view in whitened]
-    w = source.extend(encoder.outer, new_source)
+    w = extend(source, encoder.outer, new_source)
     return _summarize(pairs[:3], scores, w, shares, flags, checked.valid)
 
 

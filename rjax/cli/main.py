@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from rjax.cli import terminal
 from rjax.cli.compile_cache import keep_compiled_programs
+from rjax.kernels.landmarks import MOST_BY_DEFAULT
 from rjax.numerics.checks import require_scalar
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
-from rjax.routing.plan import DEFAULT_LANDMARKS
 from rjax.solvers.ridge import Relative
 from rjax.workflows.compare_files import compare_files
 from rjax.workflows.route_file import require_writable, route_file, write_report
@@ -42,7 +42,7 @@ RelativeRidge = Annotated[
 Approximation = Annotated[MethodName, Option(help="auto is exact while that is quick.")]
 Landmarks = Annotated[
     int | None,
-    Option(help=f"Features for nystrom or fourier; at most {DEFAULT_LANDMARKS} by default."),
+    Option(help=f"Features for nystrom or fourier; at most {MOST_BY_DEFAULT} by default."),
 ]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses everything that is random.")]
 Memory = Annotated[
@@ -229,5 +229,5 @@ def _method(name: MethodName, landmarks: int | None) -> Method | None:
     if landmarks is None:
         if name == "auto":
             return None
-        landmarks = DEFAULT_LANDMARKS
+        landmarks = MOST_BY_DEFAULT
     return Fourier(landmarks) if name == "fourier" else Nystrom(landmarks)

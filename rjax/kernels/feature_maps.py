@@ -40,9 +40,9 @@ class Explicit:
     def basis(self) -> "Basis":
         return self
 
-    def expand(self, coefficients: Array) -> tuple["Basis", Array]:
-        """A basis and coefficients on it, for functions with `coefficients` on the features."""
-        return self, coefficients
+    def expand(self, coefficients: Array) -> Array:
+        """The coefficients on `basis` of functions that have `coefficients` on the features."""
+        return coefficients
 
 
 @pytree
@@ -93,8 +93,8 @@ class Landmarks:
         norms = self.sections.kernel.diagonal(rows, dtype) - 2 * levels - self.sections.means.mean()
         return Features(values, norms - squared_norms(values))
 
-    def expand(self, coefficients: Array) -> tuple[Basis, Array]:
-        return self.sections, matmul(self.whitener, coefficients)
+    def expand(self, coefficients: Array) -> Array:
+        return matmul(self.whitener, coefficients)
 
 
 FeatureMap = Explicit | Landmarks

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from rjax.mechanics.windows import encode
 from rjax.numerics import linalg
-from rjax.numerics.display import show
+from rjax.numerics.display import show, showing
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.results import CCA
 from rjax.solvers.modes import information
@@ -105,5 +105,4 @@ class Decay:
     converged: Bool[Array, " gaps"]
     rates: Float[Array, " k"]
 
-    def __repr__(self) -> str:
-        return show("Decay", gaps=self.gaps, sigma=self.sigma, rates=self.rates)
+    __repr__ = showing("gaps", "sigma", "rates")

@@ -14,7 +14,7 @@ from rjax.mechanics import windows
 from rjax.mechanics.spectrum import past_future, weighted_pair
 from rjax.numerics import linalg
 from rjax.numerics.checks import require_count
-from rjax.numerics.display import show
+from rjax.numerics.display import showing
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.whitening import whitening
@@ -44,9 +44,7 @@ class TwoSlice:
     encoder: CCA
     decoder: CCA
 
-    def __repr__(self) -> str:
-        names = ("sigma", "R", "tau", "transition", "converged")
-        return show("TwoSlice", **{name: getattr(self, name) for name in names})
+    __repr__ = showing("sigma", "R", "tau", "transition", "converged")
 
     @property
     def sigma(self) -> Float[Array, " k"]:

@@ -92,7 +92,7 @@ def evaluate_now(function: Callable[..., Any], data: Any, *options: Any) -> Any:
         return function(data, *options)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@jax.jit(static_argnums=(1, 2, 3))
 def _rows_from_first_bad(
     data: Array, accept: Callable[..., Array], options: tuple, split: RowSplit | None
 ) -> Array:

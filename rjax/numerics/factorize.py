@@ -46,7 +46,7 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return factor, matmul(factor, add_diagonal(jnp.tril(change, -1), jnp.diag(change) / 2))
 
 
-@functools.partial(jax.jit, static_argnames="transposed")
+@jax.jit(static_argnames="transposed")
 def solve_lower(factor: Array, right: Array, *, transposed: bool = False) -> Array:
     """L⁻¹ `right`, or L⁻ᵀ `right`, for a lower triangle L."""
 

@@ -7,6 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from rjax.numerics.control import nan_unless
+
 _NARROWEST_TILE, _MOST_TILES = 256, 4
 
 
@@ -94,3 +96,14 @@ def unit_of(value: Array) -> Array:
 def zero_unless_finite(matrix: Array) -> Array:
     """Keep NaN away from iterative factorisations, which need not terminate on it."""
     return jnp.where(jnp.isfinite(matrix), matrix, 0)
+
+
+def singular_values(matrix: Array) -> Array:
+    """In falling order, for each matrix of a batch. NaN for one that is not finite."""
+    values = jnp.linalg.svd(zero_unless_finite(matrix), compute_uv=False)
+    return nan_unless(jnp.isfinite(matrix).all((-2, -1))[..., None], values)
+
+
+def angle_of(cosine: Array) -> Array:
+    """The arc cosine, with a finite gradient at 1, and 0 for what rounding has put beyond it."""
+    return lax.atan2(safe_sqrt(1 - cosine**2), cosine)

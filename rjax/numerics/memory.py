@@ -27,6 +27,18 @@ def host_bytes(memberships: Path = _MEMBERSHIPS, groups: Path = _GROUPS) -> int:
     return min(limits)
 
 
+def free_bytes() -> int:
+    """What the machine has free now, and at most `host_bytes`."""
+    return min(psutil.virtual_memory().available, host_bytes())
+
+
+def too_large(job: str, needed: float, available: float, remedy: str) -> MemoryError:
+    return MemoryError(
+        f"{job} needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is "
+        f"available; {remedy}"
+    )
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()

@@ -1,7 +1,6 @@
 """What every distribution over sequences can do."""
 
 import abc
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -194,13 +193,13 @@ def _checked(result: Any, failed: Array) -> Any:
     return result
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _sample(process: Process, key: Array, length: int) -> tuple[Array, Array]:
     tokens = lax.stop_gradient(process)._sample(key, length)
     return tokens, (tokens < 0).any()
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def _read(process: Process, tokens: Array, valid: Valid, part: str | None) -> tuple[Any, Array]:
     trace = process._trace(tokens)
     result = trace if part is None else getattr(trace, part)
@@ -208,17 +207,17 @@ def _read(process: Process, tokens: Array, valid: Valid, part: str | None) -> tu
     return nan_unless(valid, result), failed
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _word_table(process: Process, length: int) -> Array:
     return process._word_table(length)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _listed_losses(process: Process, length: int) -> Array:
     return conditional_entropies(process._word_table(length))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _sampled_losses(process: Process, keys: Array, length: int) -> tuple[Array, Array]:
     def entropies(key: Array) -> Array:
         trace = process._trace(lax.stop_gradient(process)._sample(key, length - 1))

@@ -1,7 +1,5 @@
 """Energy-based hidden Markov models."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -143,6 +141,6 @@ def _vectors(ehmm: EHMM, tokens: Array, valid: Valid) -> Array:
     return nan_unless(valid, jnp.vstack([ehmm.start, lax.scan(step, ehmm.start, tokens)[1]]))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _word_logits(ehmm: EHMM, length: int) -> Array:
     return ehmm.operators.values(ehmm.start, ehmm.final, length)

@@ -1,6 +1,5 @@
 """The distribution that an EHMM defines over whole words, by meeting in the middle."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -94,7 +93,7 @@ def global_distribution(operators: Operators, start: Values, final: Values, leng
     return GlobalDistribution(operators, start, final, endings, log_masses, length)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def _tables(operators: Operators, start: Array, final: Array, length: int) -> tuple[Array, Array]:
     half = _first_half(length)
     endings = operators.backward(final, length - half)

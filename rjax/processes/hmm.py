@@ -1,7 +1,5 @@
 """Hidden Markov models."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -103,7 +101,7 @@ def sparse_hmm(operators: Operators, start: Values) -> HMM:
     return assign(object.__new__(HMM), operators=operators, start=start)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _sample_path(hmm: HMM, key: Array, length: int) -> tuple[Array, Array]:
     hmm = lax.stop_gradient(hmm)
     matrices, states = hmm.transitions, hmm.dimension

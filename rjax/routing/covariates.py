@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from rjax.kernels import rows as kernel_rows
 from rjax.kernels.dot import Linear
+from rjax.kernels.fitted import FittedKernel
 from rjax.numerics import linalg
 from rjax.numerics.checks import Valid, evaluate_now
 from rjax.numerics.collectives import Axes, heaviest, sum_across, take_rows
@@ -35,6 +36,12 @@ def checked_covariates(
         name, kernel_rows.as_view(name, table), Linear(), dtype
     )
     return columns, valid
+
+
+def covariate_reader(table: Array | np.ndarray, dtype: np.dtype) -> FittedKernel:
+    """For a stream: it accepts each batch's covariates, measured from the origin of these."""
+    origin = kernel_rows.find_origin(table, Linear(), dtype)
+    return FittedKernel(Linear(), origin, table.shape[1], dtype.name)
 
 
 def covariate_basis(columns: Array, weights: Array, axes: Axes = ()) -> Array:

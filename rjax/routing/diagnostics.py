@@ -1,7 +1,8 @@
 """What a result says about each view, and why it may not be trusted."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from jax import Array
@@ -125,3 +126,11 @@ def announce(converged: Array, values: Array, problems: Callable[[], list[str]])
     if not np.isfinite(values).all():
         raise ValueError(message)
     warnings.warn(f"not converged: {message}", ConvergenceWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def unannounced() -> Iterator[None]:
+    """No `ConvergenceWarning`, for a caller that reports `converged` itself."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        yield

@@ -12,9 +12,11 @@ from rjax.numerics.checks import Valid
 from rjax.numerics.control import nan_gradient_unless, nan_unless
 from rjax.routing import feature_fit, gram_fit
 from rjax.routing.diagnostics import ViewDiagnostics
+from rjax.routing.methods import Method
 from rjax.routing.problem import NoRidge, Problem, View
-from rjax.routing.readout import SolvedPair
-from rjax.solvers.modes import Modes
+from rjax.routing.readout import Readout, SolvedPair
+from rjax.routing.results import Summary
+from rjax.solvers.modes import Modes, overlaps
 
 
 class Solution(NamedTuple):
@@ -75,3 +77,24 @@ def is_trustworthy(views: Iterable[ViewDiagnostics], pairs: Iterable[Modes]) -> 
     flags = [view.resolved for view in views]
     flags += [m.diagnostics.converged & jnp.isfinite(m.correlations).all() for m in pairs]
     return jnp.stack(flags).all()
+
+
+def summarize(
+    views: Mapping[str, ViewDiagnostics], encoder: Modes, decoder: Modes, method: Method
+) -> Summary:
+    """The routing of two solved pairs that share H. `views` are "x", "h" and "y"."""
+    return Summary(
+        sigma=encoder.correlations,
+        R=overlaps(encoder, decoder),
+        tau=decoder.correlations,
+        converged=is_trustworthy(views.values(), [encoder, decoder]),
+        encoder=encoder.diagnostics,
+        decoder=decoder.diagnostics,
+        **views,
+        method=method,
+    )
+
+
+def readouts(encoder: SolvedPair, decoder: SolvedPair) -> dict[str, Readout]:
+    """By the names of `Scores`."""
+    return {"u": encoder.outer, "w": encoder.inner, "w_tilde": decoder.inner, "v": decoder.outer}

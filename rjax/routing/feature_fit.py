@@ -14,7 +14,7 @@ from rjax.numerics.linalg import matmul
 from rjax.routing.diagnostics import ViewDiagnostics
 from rjax.routing.featurizer import COVARIATES, fit_featurizer
 from rjax.routing.problem import Problem, View
-from rjax.routing.readout import Readout, SolvedPair
+from rjax.routing.readout import Readout, SolvedPair, feature_readout
 from rjax.solvers import moments
 from rjax.solvers.moments import Moments
 from rjax.solvers.primal import FeatureView, feature_view, primal_modes
@@ -28,7 +28,7 @@ class Whitened(NamedTuple):
     diagnostics: ViewDiagnostics
 
     def readout(self, coefficients: Array) -> Readout:
-        return Readout(*self.features.expand(coefficients), matmul(self.means, coefficients))
+        return feature_readout(self.features, self.means, coefficients)
 
 
 class ViewFacts(NamedTuple):

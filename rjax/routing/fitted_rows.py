@@ -14,8 +14,9 @@ from rjax.numerics.control import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.routing.covariates import checked_covariates, regress_out
 from rjax.routing.fingerprint import fingerprint, matches
-from rjax.routing.problem import aligned_views, checked_weights, normalize, row_shares
+from rjax.routing.problem import aligned_views
 from rjax.routing.results import Provenance, Routing, Scores
+from rjax.routing.weights import checked_weights, normalize, row_shares
 
 _STRENGTH_TOLERANCE = 0.01
 

@@ -1,6 +1,5 @@
 """A problem solved by the dual solver: from Gram matrices to modes and readouts."""
 
-import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -72,13 +71,13 @@ def unwhitened(
     return Unwhitened(gram, problem.ridge(view), sample.weights, sample.varies(), covariates)
 
 
-@functools.partial(jax.jit, static_argnums=3)  # so that two sides of one rank are traced once
+@jax.jit(static_argnums=3)  # so that two sides of one rank are traced once
 def solve_side(outer: Unwhitened, reference: Array, inner: GramView, count: int) -> Side:
     view = gram_view(*outer)
     return Side(signed_modes(view, reference, inner, count), describe(view), view.means)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def signed_modes(outer: GramView, reference: Array, inner: GramView, count: int) -> Modes:
     """The modes of an outer view, each with a positive covariance with `reference`."""
     modes = dual_modes(outer, inner, count)

@@ -1,7 +1,5 @@
 """Building blocks on Gram matrices: make one, centre one, route three."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,8 +22,8 @@ from rjax.routing.methods import Exact
 from rjax.routing.problem import NoRidge, Problem, RidgeOption
 from rjax.routing.results import Summary
 from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
+from rjax.routing.weights import checked_weights, normalize
 from rjax.solvers.gram_view import center_gram, gram_view, row_weights
-from rjax.solvers.modes import overlaps
 
 
 def fit_kernel(
@@ -51,7 +49,7 @@ def gram(
 def center(gram: ArrayLike, *, weights: ArrayLike | None = None) -> Float[Array, "n n"]:
     """The Gram matrix of the same features, less their weighted mean."""
     (matrix,), raw, valid = _checked_grams({"gram": gram}, weights)
-    share = row_weights(problems.normalize(raw, matrix.dtype), matrix)
+    share = row_weights(normalize(raw, matrix.dtype), matrix)
     return nan_unless(valid, center_gram(matrix, share)[0])
 
 
@@ -93,7 +91,7 @@ def _checked_grams(
 ) -> tuple[list[Array], Array | None, Valid]:
     arrays = problems.aligned_views(given)
     dtype = compute_dtype(*arrays.values())
-    weights, valid = problems.checked_weights(weights, len(next(iter(arrays.values()))), dtype)
+    weights, valid = checked_weights(weights, len(next(iter(arrays.values()))), dtype)
     grams = []
     for name, array in arrays.items():
         if array.shape[0] != array.shape[1]:
@@ -105,13 +103,13 @@ def _checked_grams(
     return grams, weights, valid
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _is_symmetric(matrix: Array, dtype: np.dtype) -> Array:
     matrix = matrix.astype(dtype)
     return jnp.abs(matrix - matrix.T).max() <= 1e-4 * jnp.abs(matrix).max()
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit(static_argnums=4)
 def _route_grams(
     grams: list[Array], ridges: list, weights: Array | None, valid: Valid, ranks: tuple[int, int]
 ) -> Summary:
@@ -120,7 +118,7 @@ def _route_grams(
         gram_fit.Unwhitened(
             linalg.symmetrize(nan_gradient_unless(valid, matrix)),
             problems.concrete_ridge(ridge, rows, weights, dtype),
-            problems.normalize(weights, dtype),
+            normalize(weights, dtype),
             varies=jnp.any(matrix != matrix[0, 0]),
         )
         for matrix, ridge in zip(grams, ridges, strict=True)
@@ -131,17 +129,6 @@ def _route_grams(
         for outer, count in zip((x, y), ranks, strict=True)
     ]
     pairs = [side.modes for side in sides]
-    views = [sides[0].diagnostics, gram_fit.describe(shared), sides[1].diagnostics]
+    views = {"x": sides[0].diagnostics, "h": gram_fit.describe(shared), "y": sides[1].diagnostics}
     (encoder, decoder), views = nan_unless(valid, (pairs, views))
-    return Summary(
-        encoder.correlations,
-        overlaps(encoder, decoder),
-        decoder.correlations,
-        engine.is_trustworthy(views, [encoder, decoder]),
-        encoder.diagnostics,
-        decoder.diagnostics,
-        views[0],
-        views[1],
-        views[2],
-        Exact(),
-    )
+    return engine.summarize(views, encoder, decoder, Exact())

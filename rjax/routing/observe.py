@@ -1,7 +1,6 @@
 """`observe`: a new output for a routing whose encoder is already solved."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -21,9 +20,10 @@ from rjax.routing.diagnostics import announce
 from rjax.routing.fitted_rows import checked_routing, require_fitted
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 from rjax.routing.plan import ViewPlan, as_nystrom
-from rjax.routing.problem import Problem, pose, require_memory, row_shares
+from rjax.routing.problem import Problem, pose, require_memory
 from rjax.routing.readout import Readout
 from rjax.routing.results import Routing
+from rjax.routing.weights import row_shares
 from rjax.solvers.ridge import Ridge
 
 
@@ -82,7 +82,7 @@ def _for_decoder(method: Method | None) -> Method | None:
     return method
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
     def fit(part: Problem, w: Readout) -> tuple[engine.Solution, Array]:
         solution = engine.solve(part, "h", {"y": count})

@@ -11,7 +11,6 @@ from rjax.numerics.batches import BATCH_ROWS
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 
 QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
-DEFAULT_LANDMARKS = landmarks.MOST_BY_DEFAULT
 
 Form = Literal["gram", "features", "nystrom", "fourier"]
 

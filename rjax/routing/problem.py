@@ -19,7 +19,7 @@ from rjax.numerics.batches import Batch, fold_batches
 from rjax.numerics.checks import Valid
 from rjax.numerics.collectives import Axes
 from rjax.numerics.control import is_traced
-from rjax.numerics.memory import device_bytes
+from rjax.numerics.memory import device_bytes, too_large
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.shards import RowSplit, find_split
 from rjax.routing.covariates import checked_covariates, covariate_basis
@@ -128,12 +128,9 @@ def pose(
 
     options, shapes = {}, []
     for name, array in arrays.items():
-        if not isinstance(kernels[name], BaseKernel):
-            raise ValueError(f"kernel must be a kernel such as RBF(), not {kernels[name]!r}")
-        view_ridge, ridge_valid = checked_ridge(name, ridges[name])
+        finite = checked_kernel(kernels[name]).feature_count(array.shape[1]) is not None
+        view_ridge, ridge_valid = checked_ridge(name, ridges[name], finite=finite)
         valid &= ridge_valid
-        if is_traced(view_ridge) and kernels[name].feature_count(array.shape[1]) is None:
-            valid &= jax.tree.leaves(view_ridge)[0] > 0
         options[name] = ViewOptions(kernels[name], view_ridge)
         shapes.append(
             ViewShape(name, kernels[name], array.shape[1], isinstance(view_ridge, NoRidge))
@@ -180,13 +177,22 @@ def one_each(option: str, value: Any, names: Mapping[str, Any]) -> dict[str, Any
     return dict(zip(names, value, strict=True))
 
 
-def checked_ridge(name: str, ridge: Any) -> tuple[Ridge | NoRidge | None, Valid]:
+def checked_kernel(kernel: Any) -> BaseKernel:
+    if not isinstance(kernel, BaseKernel):
+        raise ValueError(f"kernel must be a kernel such as RBF(), not {kernel!r}")
+    return kernel
+
+
+def checked_ridge(
+    name: str, ridge: Any, *, finite: bool = True
+) -> tuple[Ridge | NoRidge | None, Valid]:
+    """Unless the features are `finite`, a traced 0 is not valid. The plan refuses a literal one."""
     if ridge is None or isinstance(ridge, NoRidge):
         return ridge, True
     value = ridge.rho if isinstance(ridge, Relative) else ridge
     valid = checks.require_scalar(f"the ridge on {name}", value, zero_ok=True)
     if is_traced(value):
-        return ridge, valid
+        return ridge, valid if finite else valid & (jnp.asarray(value) > 0)
     if float(value) == 0:  # pyright: ignore[reportArgumentType]
         return NoRidge(), valid
     return ridge, valid
@@ -194,17 +200,16 @@ def checked_ridge(name: str, ridge: Any) -> tuple[Ridge | NoRidge | None, Valid]
 
 def concrete_ridge(
     ridge: Ridge | NoRidge | None,
-    rows: int,
+    rows: int | Array,
     weights: Array | None,
     dtype: np.dtype,
     axes: Axes = (),
 ) -> Penalty:
     """The ridge that an option stands for. The default is 0.1/√N, relative."""
-    if ridge is None and weights is None:
-        ridge = Relative(0.1 * rows**-0.5)
-    elif ridge is None and weights is not None:
-        ridge = Relative(0.1 * jax.lax.rsqrt(counted_rows(weights, axes)))
-    return penalty(0.0 if ridge is None or isinstance(ridge, NoRidge) else ridge, dtype)
+    if ridge is None:
+        counted = rows if weights is None else counted_rows(weights, axes)
+        ridge = Relative(0.1 * counted**-0.5)
+    return penalty(0.0 if isinstance(ridge, NoRidge) else ridge, dtype)
 
 
 def seed_from(key: Any) -> Array | np.ndarray:
@@ -222,8 +227,5 @@ def require_memory(problem: Problem, *, held: int = 0) -> None:
     limit = device_bytes(max((v.rows.sharding.addressable_devices for v in problem.views), key=len))
     needed = problem.plan.working_bytes(problem.dtype) + held * problem.dtype.itemsize
     if needed > limit:
-        raise MemoryError(
-            f"{problem.plan.method} on {problem.plan.rows:,} rows needs about "
-            f"{needed / 1e9:,.0f} GB of memory, and there are {limit / 1e9:,.0f}; "
-            "use method=Nystrom(m), with a smaller m"
-        )
+        job = f"{problem.plan.method} on {problem.plan.rows:,} rows"
+        raise too_large(job, needed, limit, "use method=Nystrom(m), with a smaller m")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.kernels.feature_maps import Basis
+from rjax.kernels.feature_maps import Basis, FeatureMap
 from rjax.kernels.fitted import FittedKernel
 from rjax.numerics.batches import map_batches
 from rjax.numerics.checks import Valid
@@ -28,6 +28,11 @@ class Readout:
 
     def __call__(self, rows: Array) -> Array:
         return matmul(self.basis(rows, self.coefficients.dtype), self.coefficients) - self.offsets
+
+
+def feature_readout(features: FeatureMap, means: Array, coefficients: Array) -> Readout:
+    """The functions with `coefficients` on the features, less their means."""
+    return Readout(features.basis, features.expand(coefficients), matmul(means, coefficients))
 
 
 class SolvedPair(NamedTuple):

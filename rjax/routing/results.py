@@ -4,13 +4,13 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from rjax.kernels.fitted import FittedKernel
 from rjax.numerics import linalg
-from rjax.numerics.display import show
+from rjax.numerics.display import show, showing
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.diagnostics import ViewDiagnostics, find_problems
 from rjax.routing.methods import Method
@@ -64,10 +64,7 @@ class Summary:
     @property
     def principal_angles(self) -> Float[Array, " k"]:
         """The angles in radians, rising, between the kept encoder and decoder modes in H."""
-        finite = jnp.isfinite(self.R).all((-2, -1))[..., None]
-        cosines = jnp.linalg.svd(jnp.where(finite[..., None], self.R, 0), compute_uv=False)
-        angles = lax.atan2(linalg.safe_sqrt(1 - cosines**2), cosines)
-        return jnp.where(finite, angles, jnp.nan)
+        return linalg.angle_of(linalg.singular_values(self.R))
 
     @property
     def approximation_error(self) -> Float[Array, ""]:
@@ -159,10 +156,7 @@ class CCA:
     kernels: dict[str, FittedKernel]
     readouts: dict[str, Readout]
 
-    def __repr__(self) -> str:
-        return show(
-            "CCA", correlations=self.correlations, converged=self.converged, method=self.method
-        )
+    __repr__ = showing("correlations", "converged", "method")
 
     def problems(self) -> list[str]:
         """Why `converged` is False, with remedies. For one concrete result."""

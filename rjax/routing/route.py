@@ -1,6 +1,5 @@
 """`route` and `cca`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -16,7 +15,6 @@ from rjax.routing.fingerprint import fingerprint
 from rjax.routing.methods import Method
 from rjax.routing.problem import KernelOption, Problem, RidgeOption, pose, require_memory, seed_from
 from rjax.routing.results import CCA, Provenance, Routing
-from rjax.solvers.modes import overlaps
 
 DEFAULT_KERNEL = RBF()
 
@@ -128,7 +126,7 @@ def checked_ranks(k: int | tuple[int, int], name: str = "k") -> tuple[int, int]:
     return require_count(name, k[0]), require_count(name, k[1])
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> Routing:
     def fit(part: Problem) -> tuple[engine.Solution, Array]:
         solution = engine.solve(part, "h", {"x": ranks[0], "y": ranks[1]})
@@ -138,21 +136,9 @@ def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> R
     encoder, decoder = pairs["x"], pairs["y"]
     _, h, y = problem.views
     return Routing(
-        sigma=encoder.modes.correlations,
-        R=overlaps(encoder.modes, decoder.modes),
-        tau=decoder.modes.correlations,
-        converged=engine.is_trustworthy(views.values(), [encoder.modes, decoder.modes]),
-        encoder=encoder.modes.diagnostics,
-        decoder=decoder.modes.diagnostics,
-        **views,
-        method=problem.plan.method,
+        **vars(engine.summarize(views, encoder.modes, decoder.modes, problem.plan.method)),
         kernels=kernels,
-        readouts={
-            "u": encoder.outer,
-            "w": encoder.inner,
-            "w_tilde": decoder.inner,
-            "v": decoder.outer,
-        },
+        readouts=engine.readouts(encoder, decoder),
         provenance=Provenance(
             h.options,
             y.options,
@@ -166,7 +152,7 @@ def _route(problem: Problem, method: Method | None, ranks: tuple[int, int]) -> R
     )
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _cca(problem: Problem, count: int) -> CCA:
     kernels, views, pairs = across_devices(
         lambda part: engine.solve(part, "b", {"a": count}), problem

@@ -24,10 +24,16 @@ def checked_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Array | N
         weights = jnp.asarray(weights, dtype)
     else:
         weights = checks.evaluate_now(jnp.asarray, weights, dtype)
+    valid = require_weights(weights)
+    some = checks.evaluate_now(jnp.any, weights)
+    return weights, valid & checks.require(some, "weights are all zero")
+
+
+def require_weights(weights: Any) -> Valid:
+    """Each must be finite, and not negative."""
     valid = checks.require_finite("weights", weights)
-    valid &= checks.require_entries("weights", weights, "a negative value", jnp.greater_equal, 0)
-    return weights, valid & checks.require(
-        checks.evaluate_now(jnp.any, weights), "weights are all zero"
+    return valid & checks.require_entries(
+        "weights", weights, "a negative value", jnp.greater_equal, 0
     )
 
 

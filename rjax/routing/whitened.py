@@ -18,7 +18,7 @@ from rjax.numerics import linalg
 from rjax.numerics.batches import map_batches
 from rjax.numerics.checks import evaluate_now, require
 from rjax.numerics.control import nan_unless
-from rjax.numerics.display import show
+from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing import engine, feature_fit, gram_fit
@@ -26,7 +26,7 @@ from rjax.routing.covariates import regress_out
 from rjax.routing.diagnostics import ViewDiagnostics, announce, find_problems
 from rjax.routing.methods import Method
 from rjax.routing.problem import Problem, pose, require_memory, seed_from
-from rjax.routing.readout import Readout, score
+from rjax.routing.readout import Readout, feature_readout, score
 from rjax.routing.route import DEFAULT_KERNEL
 from rjax.routing.signs import reference_function
 from rjax.solvers.gram_view import GramView, gram_view, row_weights
@@ -39,6 +39,10 @@ class WhitenedView:
     """One view on the rows it was fitted to.
 
     With F its centred features and p the weights, Z = √p F (C + λI)^(−½) and P = Z Zᵀ.
+
+    Attributes:
+        kernel, diagnostics: The fitted kernel, and how the view was represented and regularised.
+        weights: p, which sums to 1. The other fields are internal.
     """
 
     kernel: FittedKernel
@@ -49,8 +53,7 @@ class WhitenedView:
     feature_means: Array
     sign_reference: Float[Array, " n"]
 
-    def __repr__(self) -> str:
-        return show("WhitenedView", effective_dimension=self.effective_dimension)
+    __repr__ = showing("effective_dimension")
 
     @property
     def effective_dimension(self) -> Float[Array, ""]:
@@ -81,14 +84,8 @@ class WhitenedView:
 
     def predict(self, targets: ArrayLike, rows: ArrayLike) -> Array:
         """The regression of `smooth`, evaluated on new rows of this view."""
-        predicted = self.extend(_weighted(self.weights, self._targets(targets)), rows)
+        predicted = extend(self, _weighted(self.weights, self._targets(targets)), rows)
         return predicted.reshape(-1, *np.shape(targets)[1:])
-
-    def extend(self, columns: Array, rows: ArrayLike) -> Array:
-        """`predict`, for targets that are already centred and multiplied by √p."""
-        (predicted,) = score("rows", rows, self.kernel, _readout(self, columns))
-        assert predicted is not None
-        return predicted
 
     def _targets(self, targets: ArrayLike) -> Array:
         columns, valid = checked_rows("targets", targets, Linear())
@@ -134,6 +131,13 @@ def whiten_posed(problem: Problem) -> WhitenedView:
         usable, view.effective_dimension, lambda: find_problems({given.name: view.diagnostics}, {})
     )
     return view
+
+
+def extend(view: WhitenedView, columns: Array, rows: ArrayLike) -> Array:
+    """`view.predict`, for targets that are already centred and multiplied by √p."""
+    (predicted,) = score("rows", rows, view.kernel, _readout(view, columns))
+    assert predicted is not None
+    return predicted
 
 
 def cross_covariance(
@@ -199,5 +203,4 @@ def _readout(view: WhitenedView, columns: Array) -> Readout:
         return Readout(mapped, form.expansion(form.resolve(columns)), jnp.zeros_like(columns[0]))
     assert not isinstance(mapped, Sections)
     whitened = matmul(form.whitener.T, matmul(form.centred.T, columns))
-    coefficients = matmul(form.whitener, whitened)
-    return Readout(*mapped.expand(coefficients), matmul(view.feature_means, coefficients))
+    return feature_readout(mapped, view.feature_means, matmul(form.whitener, whitened))

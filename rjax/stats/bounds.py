@@ -15,8 +15,8 @@ from rjax.numerics.control import nan_unless
 from rjax.numerics.display import showing
 from rjax.numerics.pytree import pytree
 from rjax.routing.fitted_rows import checked_routing, fitted_provenance
-from rjax.routing.problem import row_shares
 from rjax.routing.results import Routing
+from rjax.routing.weights import row_shares
 
 
 @pytree

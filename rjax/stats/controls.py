@@ -1,6 +1,5 @@
 """`probe`: linear probes beside the controls without which they mislead."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -140,7 +139,7 @@ def probe(
     return _collect(trained, score("untrained", untrained), setup, left, valid, tuple(untrained))
 
 
-@functools.partial(jax.jit, static_argnames="ngram")
+@jax.jit(static_argnames="ngram")
 def _prepare(
     targets: Array,
     decoy: Array,
@@ -205,7 +204,7 @@ def _score_layer(features: Array, setup: _Setup, left: Array) -> Array:
     return jnp.concatenate([plain, explained(parts[0][1:].sum(1), left)])
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@jax.jit(static_argnums=5)
 def _collect(
     trained: Array, untrained: Array, setup: _Setup, left: Array, valid: Valid, layers: tuple
 ) -> Probes:

@@ -1,6 +1,5 @@
 """`evaluate`: the evidence for each mode, on rows that the routing has not seen."""
 
-import functools
 import math
 from typing import Any
 
@@ -15,13 +14,15 @@ from rjax.numerics import linalg
 from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import Valid, require_count
 from rjax.numerics.control import nan_unless
-from rjax.numerics.display import show
+from rjax.numerics.display import showing
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.shards import gathered
 from rjax.routing.covariates import checked_covariates, covariate_basis
-from rjax.routing.problem import aligned_views, checked_weights, row_shares
+from rjax.routing.fitted_rows import checked_routing
+from rjax.routing.problem import aligned_views
 from rjax.routing.results import CCA, Routing, Scores
+from rjax.routing.weights import checked_weights, row_shares
 from rjax.stats import nulls
 from rjax.stats.groups import group_codes
 
@@ -49,9 +50,7 @@ class Evaluation:
     testable_encoder: Bool[Array, " k1"]
     testable_decoder: Bool[Array, " k2"]
 
-    def __repr__(self) -> str:
-        names = ("encoder", "p_encoder", "decoder", "p_decoder")
-        return show(type(self).__name__, **{name: getattr(self, name) for name in names})
+    __repr__ = showing("encoder", "p_encoder", "decoder", "p_decoder")
 
     def significant(self, *, level: float = SIGNIFICANCE) -> tuple[Array, Array]:
         """Which encoder modes, and which decoder modes, have p ≤ `level`."""
@@ -84,8 +83,7 @@ def evaluate(
         covariates: Those of the new rows, as for `route`. They are regressed out of the scores.
         key: Chooses the draws. None is a fixed key.
     """
-    if not isinstance(routing, Routing):
-        raise ValueError(f"routing must be the result of route, not {type(routing).__name__}")
+    checked_routing(routing)
     views = aligned_views({"x": x, "h": h, "y": y})
     return evaluate_scores(
         routing,
@@ -155,7 +153,7 @@ def evaluate_pair(
     return found.encoder, found.p_encoder
 
 
-@functools.partial(jax.jit, static_argnames=("count", "shifts", "permutations"))
+@jax.jit(static_argnames=("count", "shifts", "permutations"))
 def _evaluate(
     scores: Scores,
     strengths: tuple[Array, Array],

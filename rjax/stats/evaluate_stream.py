@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rjax.kernels.dot import Linear
 from rjax.kernels.fitted import FittedKernel
-from rjax.kernels.rows import find_origin
 from rjax.numerics import linalg
 from rjax.numerics.arguments import checked_key
 from rjax.numerics.checks import require_concrete, require_count
+from rjax.routing.covariates import covariate_reader
 from rjax.routing.featurizer import COVARIATES
 from rjax.routing.fitted_rows import checked_routing
 from rjax.routing.problem import seed_from
@@ -117,8 +116,7 @@ class HeldOut:
         if "covariates" in piece:
             table, dtype = piece["covariates"], self.routing.sigma.dtype
             if self.covariates is None:
-                origin = find_origin(table, Linear(), dtype)
-                self.covariates = FittedKernel(Linear(), origin, table.shape[1], dtype.name)
+                self.covariates = covariate_reader(table, dtype)
             scored["covariates"] = self.covariates.accept("covariates", table)[0]
         elif self.routing.provenance.covariates is not None:
             raise ValueError("routing was fitted with covariates; pass those of the new rows")

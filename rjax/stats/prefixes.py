@@ -1,6 +1,5 @@
 """Rows that follow prefixes of token sequences, and folds that keep alike rows together."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -67,7 +66,7 @@ def make_folds(tokens: Array | np.ndarray, positions: int, key: Any) -> tuple[Fo
     return folds, require_all(owners >= 2 * FOLDS, owners, message)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _folds(tokens: Array, positions: int, key: Array) -> tuple[Folds, Array]:
     """Also the number of sequences that own a prefix."""
     # A prefix's signature is the sum of three random words for each (position, token) in it.

@@ -1,7 +1,5 @@
 """Principal component analysis."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -14,10 +12,11 @@ from rjax.numerics import linalg
 from rjax.numerics.arguments import compute_dtype
 from rjax.numerics.checks import Valid, require_count
 from rjax.numerics.control import nan_unless
-from rjax.numerics.display import show
+from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
-from rjax.routing.problem import aligned_views, checked_weights, normalize
+from rjax.routing.problem import aligned_views
+from rjax.routing.weights import checked_weights, row_shares
 from rjax.solvers.svd import top_triplets
 from rjax.stats.regression import centre
 
@@ -34,8 +33,7 @@ class PCA:
     directions: Float[Array, "d k"]
     mean: Float[Array, " d"]
 
-    def __repr__(self) -> str:
-        return show("PCA", variances=self.variances, shares=self.shares)
+    __repr__ = showing("variances", "shares")
 
     def scores(self, rows: ArrayLike) -> Float[Array, "n k"]:
         """The coordinates of any rows."""
@@ -61,10 +59,9 @@ def pca(rows: ArrayLike, *, k: int = 8, weights: ArrayLike | None = None) -> PCA
     return _pca(checked.astype(dtype), shares, valid & weights_valid, require_count("k", k))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def _pca(rows: Array, weights: Array | None, valid: Valid, count: int) -> PCA:
-    shares = normalize(jnp.ones(len(rows)) if weights is None else weights, rows.dtype)
-    assert shares is not None
+    shares = row_shares(weights, len(rows), rows.dtype)
     centred = centre(rows, shares)
     # The SVD of the rows resolves variances that their covariance matrix would round away.
     scaled = centred * linalg.safe_sqrt(shares)[:, None]

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from rjax.numerics import factorize, linalg
 from rjax.numerics.checks import Valid, require_scalar
 from rjax.numerics.control import nan_unless
-from rjax.numerics.display import show
+from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.stats.prefixes import (
@@ -40,8 +40,7 @@ class LinearProbe:
     r2_by_target: Float[Array, " targets"]
     predictions: Float[Array, "sequences positions targets"]
 
-    def __repr__(self) -> str:
-        return show("LinearProbe", r2=self.r2, r2_by_target=self.r2_by_target)
+    __repr__ = showing("r2", "r2_by_target")
 
 
 def linear_probe(

@@ -2,19 +2,18 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 from rjax.calculus.comparison import compare
 from rjax.io.arrays import Header, open_arrays
+from rjax.numerics.memory import free_bytes, too_large
 from rjax.report.content import ComparisonReport
-from rjax.routing.diagnostics import ConvergenceWarning
+from rjax.routing.diagnostics import unannounced
 from rjax.routing.plan import ViewShape, make_plan
 from rjax.workflows import advice
 from rjax.workflows.dataset import as_text, assemble, row_shape_of
@@ -41,7 +40,7 @@ def compare_files(
         {n: s.header(n) for n in own.array_names()} for s, own in zip(sources, each, strict=True)
     ]
     rows = _require_comparable(paths, headers, each)
-    _require_room(headers, settings, rows, memory or psutil.virtual_memory().available)
+    _require_room(headers, settings, rows, memory or free_bytes())
     arrays = [{n: s.read(n) for n in named} for s, named in zip(sources, headers, strict=True)]
     _require_same_inputs(
         paths, settings.x, *(named[settings.x].reshape(rows, -1) for named in arrays)
@@ -59,8 +58,7 @@ def compare_files(
             notes += found if name == own.x else [f"In {letter}: {note}" for note in found]
 
     progress("Comparing the two systems")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # the report says so itself
+    with unannounced():
         comparison = compare(
             views[0][settings.x],
             *((named[h], named[settings.y]) for named, h in zip(views, settings.h, strict=True)),
@@ -156,8 +154,5 @@ def _require_room(
         # Each view is held as its features, whitened and not, and one more copy on the way.
         needed += plan.working_bytes(np.dtype("f4")) + 12 * count * plan.views[0].features
     if needed > memory:
-        raise MemoryError(
-            f"comparing {rows:,} rows needs about {needed / 1e9:,.1f} GB of memory, and "
-            f"{memory / 1e9:,.1f} GB is available; use --method nystrom with fewer --landmarks, "
-            "or bring fewer rows"
-        )
+        remedy = "use --method nystrom with fewer --landmarks, or bring fewer rows"
+        raise too_large(f"comparing {rows:,} rows", needed, memory, remedy)

@@ -1,6 +1,5 @@
 """The whole pipeline, twice: a network is trained on the spot, probed and routed."""
 
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -12,7 +11,7 @@ from rjax.kernels.dot import Linear
 from rjax.kernels.labels import Delta
 from rjax.models.run import Log
 from rjax.report.content import BeliefGeometry, Circuit, Curves, Grokking, Layer, Report
-from rjax.routing.diagnostics import ConvergenceWarning
+from rjax.routing.diagnostics import unannounced
 from rjax.routing.results import Routing
 from rjax.routing.route import route
 from rjax.stats.validate import Validation
@@ -55,8 +54,7 @@ def grokking(seed: int, progress: Progress) -> Report:
         progress(f"Probing and routing the {name} network")
         hidden, logits = table["hidden.0"], table["logits"]
         logits = logits - logits.mean(1, keepdims=True)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)  # the report says so itself
+        with unannounced():
             routing = route(
                 task.pairs, hidden, logits, k=ranks, kernel=(Delta(), Linear(), Linear())
             )

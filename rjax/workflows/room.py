@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rjax.io.arrays import Header
+from rjax.numerics.memory import too_large
 from rjax.routing.methods import Exact
 from rjax.routing.plan import ViewShape, make_plan
 from rjax.routing.streaming.reservoir import sample_size
@@ -85,7 +86,4 @@ def _size(job: tuple[Need, str]) -> int:
 
 
 def _refusal(rows: int, layer: str, need: Need, memory: float, remedy: str) -> MemoryError:
-    return MemoryError(
-        f"routing {rows:,} rows of {layer} needs about {sum(need) / 1e9:,.1f} GB of memory, "
-        f"and {memory / 1e9:,.1f} GB is available; {remedy}"
-    )
+    return too_large(f"routing {rows:,} rows of {layer}", sum(need), memory, remedy)

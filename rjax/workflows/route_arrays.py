@@ -1,6 +1,5 @@
 """From named arrays to a report."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 from rjax.calculus.depth import across_layers
 from rjax.report.content import DepthView, Layer, Report
 from rjax.routing.covariates import regress_out
-from rjax.routing.diagnostics import ConvergenceWarning
-from rjax.routing.problem import row_shares
+from rjax.routing.diagnostics import unannounced
+from rjax.routing.weights import row_shares
 from rjax.stats.evaluate import PERMUTATIONS
 from rjax.stats.groups import FEWEST_GROUPS
 from rjax.stats.intervals import FEWEST_UNITS, intervals
@@ -44,8 +43,7 @@ def route_arrays(
     shifts = settings.shifts or few_groups
 
     layers = []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # the report says so itself
+    with unannounced():
         validations, grid = validate_layers(data, settings, shifts, progress)
         for name, validation in zip(settings.h, validations, strict=True):
             layer = describe_layer(name, validation, data, about(name, h_kernel) + shared)

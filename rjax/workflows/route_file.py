@@ -3,11 +3,9 @@
 import os
 from pathlib import Path
 
-import psutil
-
 from rjax.io.arrays import open_arrays
 from rjax.io.atomic import write_files
-from rjax.numerics.memory import host_bytes
+from rjax.numerics.memory import free_bytes
 from rjax.report.content import ComparisonReport, Report
 from rjax.report.document import to_json
 from rjax.workflows.covariates import POSITION
@@ -35,7 +33,7 @@ def route_file(
     require_writable(out)
     source = open_arrays(path)
     headers = {name: source.header(name) for name in settings.array_names()}
-    memory = memory or min(psutil.virtual_memory().available, host_bytes())
+    memory = memory or free_bytes()
     if must_stream(headers, settings, memory, asked=stream):
         with checkpoint_folder(out) as checkpoints:
             report = stream_file(source, settings, checkpoints, progress=progress)

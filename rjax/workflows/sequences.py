@@ -25,7 +25,7 @@ def require_process(process: Any, name: str = "process") -> None:
         raise ValueError(f"{name} must come from rjax.processes, not be a {type(process).__name__}")
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jit(static_argnums=(2, 3))
 def sample_batch(process: Process, key: Array, count: int, length: int) -> Array:
     return jax.vmap(lambda key: process.sample(key, length))(jax.random.split(key, count))
 
@@ -86,6 +86,6 @@ def _ignores_the_future(found: Array, disturbed: Array) -> Array:
     return ~(moved > 1e-4 * abs(found).max())  # NaN passes, for a later check to name
 
 
-@functools.partial(jax.jit, static_argnames=("graph", "layers"))
+@jax.jit(static_argnames=("graph", "layers"))
 def _capture_nnx(graph: Any, state: Any, tokens: Array, layers: tuple[str, ...]) -> dict:
     return models.capture(nnx.merge(graph, state), tokens, layers=layers)

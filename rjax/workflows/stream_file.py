@@ -4,7 +4,6 @@ import collections
 import contextlib
 import hashlib
 import shutil
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from rjax.io.arrays import ArraySource
 from rjax.report.content import Layer, Report
-from rjax.routing.diagnostics import ConvergenceWarning
+from rjax.routing.diagnostics import unannounced
 from rjax.routing.results import Routing
 from rjax.routing.streaming import reservoir
 from rjax.routing.streaming.batches import Reader, Rows, length
@@ -38,8 +37,7 @@ def stream_file(
     for name in settings.h[1:]:  # so that no layer fails after others have run
         progress(f"Checking {name}")
         collections.deque(rows.view(name, settings.kernels()[1]), 0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # the report says so itself
+    with unannounced():
         layers = [_route_layer(rows, name, checkpoints, progress) for name in settings.h]
 
     left_out = ["intervals"] * (settings.resamples != 0) + ["depth"] * (len(layers) > 1)

@@ -86,3 +86,8 @@ def test_views_that_cannot_be_compared_get_one_line(tmp_path, changes, arguments
     assert result.exit_code == 1
     assert all(phrase in line for phrase in phrases), line
     assert not (tmp_path / "out").exists()
+
+
+def test_the_memory_limit_of_a_container_counts(monkeypatch):
+    monkeypatch.setattr("rjax.numerics.memory.host_bytes", lambda: 10_000)
+    assert "GB of memory" in run().output

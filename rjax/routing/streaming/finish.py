@@ -4,22 +4,20 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from rjax.numerics.control import is_traced, nan_unless
 from rjax.routing import engine
 from rjax.routing.diagnostics import announce
 from rjax.routing.feature_fit import ViewFacts, solve_pair, whiten_sums
-from rjax.routing.problem import NoRidge, concrete_ridge
+from rjax.routing.problem import concrete_ridge
 from rjax.routing.results import Provenance, Routing
 from rjax.routing.route import checked_ranks
 from rjax.routing.streaming.batches import VIEWS
 from rjax.routing.streaming.drift import drift
-from rjax.routing.streaming.state import State, Tally
+from rjax.routing.streaming.state import State
 from rjax.routing.streaming.steps import checked_state
 from rjax.routing.streaming.totals import given_covariates
-from rjax.solvers.modes import overlaps
-from rjax.solvers.ridge import Penalty, Relative, Ridge
 
 
 def finalize(state: State, *, k: int | tuple[int, int] = 8) -> Routing:
@@ -52,44 +50,28 @@ def _solve(state: State, ranks: tuple[int, int]) -> Routing:
     valid = tally.valid & (tally.present.astype(frame.dtype) >= 2)
     whole = nan_unless(valid, tally.totals.moments)
     sums = given_covariates(whole)
+    # The default ridge goes by the whole stream's N, counted as `route` counts it.
+    rows = jnp.maximum(tally.totals.weight, tally.present.astype(frame.dtype))
     whitened, views = {}, {}
     for name, form in zip(VIEWS, frame.forms, strict=True):
         options = state.choices.views[name]
         varies = tally.varies[name].any() | ~valid
-        facts = ViewFacts(_penalty(options.ridge, tally), varies, frame.fourier_errors[name])
+        ridge = concrete_ridge(options.ridge, rows, None, frame.dtype)
+        facts = ViewFacts(ridge, varies, frame.fourier_errors[name])
         whitened[name] = whiten_sums(name, form, frame.featurizer.maps[name], facts, sums, whole)
         moved = drift(name, whole, tally.varies[name], state.baselines[name], options, form)
         views[name] = dataclasses.replace(whitened[name].diagnostics, drift=moved)
 
     encoder = solve_pair(whitened, sums, "x", "h", ranks[0])
     decoder = solve_pair(whitened, sums, "y", "h", ranks[1])
-    solved = engine.is_trustworthy(views.values(), [encoder.modes, decoder.modes])
+    summary = engine.summarize(views, encoder.modes, decoder.modes, frame.method)
+    drifted = jnp.stack([view.drift.poor for view in views.values()]).any()
     return Routing(
-        sigma=encoder.modes.correlations,
-        R=overlaps(encoder.modes, decoder.modes),
-        tau=decoder.modes.correlations,
-        converged=solved & valid & ~jnp.stack([view.drift.poor for view in views.values()]).any(),
-        encoder=encoder.modes.diagnostics,
-        decoder=decoder.modes.diagnostics,
-        **views,
-        method=frame.method,
+        **vars(dataclasses.replace(summary, converged=summary.converged & valid & ~drifted)),
         kernels=frame.kernels,
-        readouts={
-            "u": encoder.outer,
-            "w": encoder.inner,
-            "w_tilde": decoder.inner,
-            "v": decoder.outer,
-        },
+        readouts=engine.readouts(encoder, decoder),
         provenance=_provenance(state),
     )
-
-
-def _penalty(ridge: Ridge | NoRidge | None, tally: Tally) -> Penalty:
-    """The default ridge goes by the whole stream's N, counted as `route` counts it."""
-    weight = tally.totals.weight
-    if ridge is None:
-        ridge = Relative(0.1 * lax.rsqrt(jnp.maximum(weight, tally.present.astype(weight.dtype))))
-    return concrete_ridge(ridge, 1, None, weight.dtype)
 
 
 def _provenance(state: State) -> Provenance:

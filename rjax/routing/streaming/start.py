@@ -9,10 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from rjax.kernels.dot import Linear
-from rjax.kernels.fitted import FittedKernel
-from rjax.kernels.rows import find_origin
 from rjax.routing import engine
+from rjax.routing.covariates import covariate_reader
 from rjax.routing.devices import across_devices
 from rjax.routing.feature_fit import view_facts
 from rjax.routing.featurizer import fit_featurizer
@@ -75,9 +73,7 @@ def start(sample: Rows, choices: Choices) -> State:
     problem = _pose(sample, choices)
     frame = _fit_frame(problem)
     if "covariates" in sample:
-        table = sample["covariates"]
-        origin = find_origin(table, Linear(), problem.dtype)
-        reader = FittedKernel(Linear(), origin, table.shape[1], problem.dtype.name)
+        reader = covariate_reader(sample["covariates"], problem.dtype)
         frame = dataclasses.replace(frame, covariates=reader)
     empty = empty_tally(frame, problem.valid)
     landmarks = tuple(plan.size * (plan.form == "nystrom") for plan in problem.plan.views)

@@ -19,6 +19,7 @@ from rjax.numerics.shards import RowSplit, find_split, on_shards
 from rjax.routing.streaming.batches import VIEWS, Rows, as_rows, counting_from, length, padded
 from rjax.routing.streaming.state import Frame, State, Tally
 from rjax.routing.streaming.totals import Count, Totals, in_units, no_totals, with_covariates
+from rjax.routing.weights import require_weights
 from rjax.solvers import moments
 from rjax.solvers.moments import Moments
 
@@ -89,8 +90,7 @@ def piece_weights(piece: Rows, count: int, dtype: np.dtype) -> tuple[Array | np.
         return real.astype(dtype), True
     with np.errstate(over="ignore"):
         weights = piece["weights"].astype(dtype)
-    valid = checks.require_finite("weights", weights)
-    valid &= checks.require_entries("weights", weights, "a negative value", jnp.greater_equal, 0)
+    valid = require_weights(weights)
     return weights if real.all() else np.where(real, weights, 0), valid
 
 

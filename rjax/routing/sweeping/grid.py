@@ -17,7 +17,6 @@ from rjax.routing.diagnostics import ViewDiagnostics
 from rjax.routing.methods import Method
 from rjax.routing.readout import Readout, SolvedPair
 from rjax.routing.results import Summary
-from rjax.solvers.modes import overlaps
 from rjax.solvers.ridge import Penalty
 
 T = TypeVar("T")
@@ -57,18 +56,9 @@ class Solved(NamedTuple):
 def cell_of(
     views: Mapping[str, ViewDiagnostics], pairs: Mapping[str, SolvedPair], method: Method
 ) -> Cell:
-    (encoder, u, w), (decoder, v, w_tilde) = (engine.spoil(pairs[name], True) for name in "xy")
-    summary = Summary(
-        sigma=encoder.correlations,
-        R=overlaps(encoder, decoder),
-        tau=decoder.correlations,
-        converged=engine.is_trustworthy(views.values(), [encoder, decoder]),
-        encoder=encoder.diagnostics,
-        decoder=decoder.diagnostics,
-        **views,
-        method=method,
-    )
-    readouts = {"u": u, "w": w, "w_tilde": w_tilde, "v": v}
+    encoder, decoder = (engine.spoil(pairs[name], True) for name in "xy")
+    summary = engine.summarize(views, encoder.modes, decoder.modes, method)
+    readouts = engine.readouts(encoder, decoder)
     return Cell(summary, {n: dataclasses.replace(r, basis=None) for n, r in readouts.items()})
 
 

@@ -1,7 +1,6 @@
 """Solving the pieces of a sweep, and reading single routings back from them."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +53,7 @@ def solve_piece(posed: Posed, piece: Piece, work: Work) -> Solved:
     return _solve(problem, posed.scales, ridges, valid, sizes, work)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@jax.jit(static_argnums=(4, 5))
 def _solve(
     problem: Problem, scales: list, ridges: list, valid: tuple, sizes: tuple[int, ...], work: Work
 ) -> Solved:

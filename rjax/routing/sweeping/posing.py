@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -28,6 +26,7 @@ from rjax.routing.problem import (
     View,
     ViewOptions,
     aligned_views,
+    checked_kernel,
     checked_ridge,
     checked_view,
     one_each,
@@ -75,8 +74,7 @@ def pose_sweep(
     """Errors call the layers by their keys. `options` are those of `pose`."""
     arrays = aligned_views({"x": x, "y": y, **layers})
     kernels = one_each("kernel", kernel, dict.fromkeys("xhy"))
-    if not isinstance(kernels["h"], BaseKernel):
-        raise ValueError(f"kernel must be a kernel such as RBF(), not {kernels['h']!r}")
+    checked_kernel(kernels["h"])
     weights = None if options["weights"] is None else as_numbers("weights", options["weights"])
     dtype = compute_dtype(*arrays.values(), weights)
     outer = {name: arrays.pop(name) for name in "xy"}
@@ -172,9 +170,7 @@ def _checked_ridges(ridges: Any, finite: bool) -> tuple[list[Any], list[Valid]]:
     for place, given in enumerate(_as_list("ridges", ridges)):
         if isinstance(given, tuple | list):
             raise ValueError(f"ridges[{place}] must be one ridge for all views, not {given!r}")
-        ridge, ok = checked_ridge(f"every view, ridges[{place}],", given)
-        if is_traced(ridge) and not finite:
-            ok &= jnp.asarray(jax.tree.leaves(ridge)[0]) > 0
+        ridge, ok = checked_ridge(f"every view, ridges[{place}],", given, finite=finite)
         values.append(ridge)
         valid.append(ok)
     return values, valid

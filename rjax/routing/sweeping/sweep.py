@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from rjax.numerics.checks import require_count
 from rjax.numerics.control import is_traced
-from rjax.numerics.memory import device_bytes
+from rjax.numerics.memory import device_bytes, too_large
 from rjax.routing.diagnostics import ConvergenceWarning
 from rjax.routing.methods import Method
 from rjax.routing.problem import KernelOption, seed_from
@@ -130,9 +130,7 @@ def _cells_that_fit(posed: Posed, piece: Piece, memory: int) -> int:
     each = plan.working_bytes(posed.problem.dtype)
     held = sum(held_bytes(posed, piece))
     if max(each, held) > memory and not is_traced((posed.problem, posed.layers)):
-        raise MemoryError(
-            f"a sweep by {plan.method} on {plan.rows:,} rows needs about "
-            f"{max(each, held) / 1e9:,.0f} GB of memory, and there are {memory / 1e9:,.0f}; "
-            "use fewer scales, or method=Nystrom(m) with a smaller m"
-        )
+        job = f"a sweep by {plan.method} on {plan.rows:,} rows"
+        remedy = "use fewer scales, or method=Nystrom(m) with a smaller m"
+        raise too_large(job, max(each, held), memory, remedy)
     return (memory - held) // each
