@@ -42,8 +42,8 @@ def measure() -> dict[str, list[float]]:
 def draw(times: dict[str, list[float]]) -> Figure:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.add_subplot(xlabel="rows", ylabel="seconds for one routing")
-    for name, (_, sizes, colour, style) in SERIES.items():
-        axes.loglog(sizes, times[name], style, color=colour, label=name)
+    for name, (_, sizes, color, style) in SERIES.items():
+        axes.loglog(sizes, times[name], style, color=color, label=name)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.spines[["top", "right"]].set_visible(False)

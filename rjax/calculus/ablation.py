@@ -22,7 +22,7 @@ from rjax.numerics.whitening import whitening
 from rjax.routing.covariates import covariate_basis, regress_out
 from rjax.routing.fitted_rows import any_scores
 from rjax.routing.results import Routing
-from rjax.stats.regression import centre
+from rjax.stats.regression import center
 
 
 @pytree
@@ -94,16 +94,16 @@ def ablate(
         )
         measure = _reproduced(intact, shares)
     rho = routing.h.relative_ridge
-    centred, basis, white = _prepare(rows, modes, covariates, shares, rho)
+    centered, basis, white = _prepare(rows, modes, covariates, shares, rho)
     spanned = basis.any(0).sum()  # a control has only as many directions as the modes really span
 
     def change(part: Array) -> tuple[Array, Array]:
-        removed = centred - part if keep else part
-        moved, total = (matmul(shares, jnp.sum(a**2, 1)) for a in (removed, centred))
+        removed = centered - part if keep else part
+        moved, total = (matmul(shares, jnp.sum(a**2, 1)) for a in (removed, centered))
         return run(rows - removed), moved * linalg.safe_reciprocal(total)
 
     def explained_by(basis: Array) -> Array:
-        return matmul(basis, matmul(basis.T * shares, centred))
+        return matmul(basis, matmul(basis.T * shares, centered))
 
     def random(key: Array) -> Array:
         vectors = jax.random.normal(key, (rows.shape[1], modes.shape[1]), rows.dtype)
@@ -113,7 +113,7 @@ def ablate(
     def controls(keys: Array) -> list[tuple[Any, Array]]:
         vectors = random(keys[0])
         parts = (
-            matmul(matmul(centred, vectors), vectors.T),
+            matmul(matmul(centered, vectors), vectors.T),
             explained_by(covariate_basis(matmul(white, random(keys[1])), shares)),
         )
         return [(measure(outputs), moved) for outputs, moved in map(change, parts)]
@@ -160,7 +160,7 @@ def _pick(name: str, chosen: Any, scores: Array) -> tuple[Array, Valid]:
 
 def _reproduced(intact: Array, shares: Array) -> Callable[[Array], Array]:
     table = intact.reshape(len(shares), -1).astype(shares.dtype)
-    variance = matmul(shares, jnp.sum(centre(table, shares) ** 2, 1))
+    variance = matmul(shares, jnp.sum(center(table, shares) ** 2, 1))
     return lambda outputs: (
         1 - matmul(shares, jnp.sum((outputs.reshape(table.shape) - table) ** 2, 1)) / variance
     )
@@ -170,7 +170,7 @@ def _reproduced(intact: Array, shares: Array) -> Callable[[Array], Array]:
 def _prepare(
     rows: Array, modes: Array, covariates: Array | None, shares: Array, rho: Array
 ) -> tuple[Array, Array, Array]:
-    centred = regress_out(centre(rows, shares), covariates, shares)
-    covariance = matmul(centred.T * shares, centred)
+    centered = regress_out(center(rows, shares), covariates, shares)
+    covariance = matmul(centered.T * shares, centered)
     whitener = whitening(covariance, rho * jnp.trace(covariance)).matrix
-    return centred, covariate_basis(modes, shares), matmul(centred, whitener)
+    return centered, covariate_basis(modes, shares), matmul(centered, whitener)

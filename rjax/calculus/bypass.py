@@ -29,7 +29,7 @@ from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
 from rjax.routing.route import DEFAULT_KERNEL
 from rjax.stats.correlation import standard_error
 from rjax.stats.leave_one_out import regress
-from rjax.stats.regression import centre
+from rjax.stats.regression import center
 from rjax.stats.splits import Part, fold_parts, independent_units, take
 
 _MOST_FEATURES, _FEWEST_UNITS = 4096, 4
@@ -173,7 +173,7 @@ def _summarize(
     flags: list[Array],
 ) -> Bypass:
     before, after = jnp.sum(residuals**2, 2)
-    spread = jnp.sum(centre(targets, shares) ** 2, 1)
+    spread = jnp.sum(center(targets, shares) ** 2, 1)
     variance = matmul(shares, spread)
     per_variance = linalg.safe_reciprocal(variance)
     share = matmul(shares, before - after) * per_variance

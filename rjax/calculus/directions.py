@@ -17,11 +17,11 @@ from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.covariates import regress_out
-from rjax.routing.fitted_rows import Centred, any_scores
+from rjax.routing.fitted_rows import Centered, any_scores
 from rjax.routing.results import Routing
 from rjax.stats.correlation import correlation_matrix, correlations
 from rjax.stats.principal import PCA, pca
-from rjax.stats.regression import centre
+from rjax.stats.regression import center
 
 
 @pytree
@@ -102,25 +102,25 @@ def _is_linear(kernel: BaseKernel) -> bool:
 
 @jax.jit
 def _directions(
-    routing: Routing, rows: Array, scores: Centred, shares: Array, covariates: Array | None
+    routing: Routing, rows: Array, scores: Centered, shares: Array, covariates: Array | None
 ) -> Directions:
     exact = _is_linear(routing.kernels["h"])
-    centred = regress_out(centre(rows, shares), covariates, shares)
+    centered = regress_out(center(rows, shares), covariates, shares)
 
     def describe(name: str) -> tuple[Array, Array, Array]:
         modes = getattr(scores, name)
-        vectors = patterns = matmul(centred.T * shares, modes)
+        vectors = patterns = matmul(centered.T * shares, modes)
         if exact:
             vectors = jax.jacrev(lambda row: routing.readouts[name](row[None])[0])(rows[0]).T
         vectors = vectors * linalg.safe_reciprocal(linalg.safe_sqrt(jnp.sum(vectors**2, 0)))
-        return vectors, correlations(matmul(centred, vectors), modes, shares)[0] ** 2, patterns
+        return vectors, correlations(matmul(centered, vectors), modes, shares)[0] ** 2, patterns
 
     pairs = zip(describe("w"), describe("w_tilde"), strict=True)
     return Directions(*(part for pair in pairs for part in pair), exact=exact)
 
 
 @jax.jit(static_argnums=3)
-def _pca_baseline(rows: Array, scores: Centred, shares: Array, count: int) -> PCABaseline:
+def _pca_baseline(rows: Array, scores: Centered, shares: Array, count: int) -> PCABaseline:
     found = pca(rows, k=count, weights=shares)
     components = found.scores(rows)
     encoder, decoder = (

@@ -21,7 +21,7 @@ from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing.covariates import covariate_basis, unexplained
-from rjax.routing.fitted_rows import Centred, any_scores
+from rjax.routing.fitted_rows import Centered, any_scores
 from rjax.routing.results import Routing, Scores
 from rjax.stats.blocks import BlockMass, mass_in_blocks
 from rjax.stats.regression import standardize
@@ -157,7 +157,7 @@ def _orthonormal(blocks: Array, covariates: Array | None, shares: Array) -> Arra
 
 
 @jax.jit(static_argnums=2)
-def _top_rows(scores: Centred, shares: Array, count: int) -> TopRows:
+def _top_rows(scores: Centered, shares: Array, count: int) -> TopRows:
     def top(columns: Array) -> Array | None:
         if not columns.size:
             return None
@@ -171,7 +171,7 @@ def _top_rows(scores: Centred, shares: Array, count: int) -> TopRows:
 @jax.jit
 def _profiles(
     features: Array,
-    scores: Centred,
+    scores: Centered,
     sigma: Array,
     tau: Array,
     covariates: Array | None,

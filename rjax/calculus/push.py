@@ -18,7 +18,7 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing.fitted_rows import any_scores
 from rjax.routing.results import Routing
-from rjax.stats.regression import centre
+from rjax.stats.regression import center
 
 
 @pytree
@@ -62,7 +62,7 @@ def push(
     def mean_scores(shift: Array) -> Array:
         return matmul(shares, cast(Array, routing.scores(y=run(rows + shift)).v))
 
-    patterns = matmul(scores.w.T * shares, centre(rows, shares))
+    patterns = matmul(scores.w.T * shares, center(rows, shares))
     measured = lax.map(lambda p: jax.jvp(mean_scores, (jnp.zeros_like(p),), (p,))[1], patterns)
     predicted = routing.R * routing.tau
     mismatch = linalg.safe_norm(measured - predicted) / linalg.safe_norm(predicted)

@@ -23,7 +23,7 @@ from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
 from rjax.routing.weights import row_shares
 from rjax.routing.whitened import extend
 from rjax.stats.correlation import correlations
-from rjax.stats.regression import centre
+from rjax.stats.regression import center
 from rjax.stats.splits import concrete_codes, take
 from rjax.stats.validate import plan_split
 
@@ -135,7 +135,7 @@ def _summarize(
 ) -> Translation:
     encoder, own_encoder, decoder = pairs
     per_sigma, per_own_sigma, per_tau = (linalg.safe_reciprocal(p.correlations) for p in pairs)
-    w_tilde = centre(scores[3][1], shares) * per_tau
+    w_tilde = center(scores[3][1], shares) * per_tau
     input_overlap = matmul(encoder.outer.T, own_encoder.inner) * per_own_sigma
     result = Translation(
         *(correlations(*pair, shares)[0] for pair in scores),

@@ -18,7 +18,7 @@ from rjax.workflows.compare_files import compare_files
 from rjax.workflows.route_file import require_writable, route_file, write_report
 from rjax.workflows.settings import KERNELS, Settings
 
-MOST_MODES, MOST_RESAMPLES, MOST_IN_GRID = 512, 10_000, 64
+_MOST_MODES, _MOST_RESAMPLES, _MOST_IN_GRID = 512, 10_000, 64
 
 app = typer.Typer(
     help="Show how a computation X -> H -> Y routes information through its hidden state.",
@@ -96,8 +96,8 @@ def route(
     All axes of H but the last are rows. With two or more of them, the first marks the sequences.
     """
     with terminal.working() as progress:
-        if resamples and not 2 <= resamples <= MOST_RESAMPLES:
-            raise ValueError(f"--resamples takes 0, or 2 to {MOST_RESAMPLES:,}, not {resamples}")
+        if resamples and not 2 <= resamples <= _MOST_RESAMPLES:
+            raise ValueError(f"--resamples takes 0, or 2 to {_MOST_RESAMPLES:,}, not {resamples}")
         settings = Settings(
             x=x,
             h=tuple(dict.fromkeys(h)),
@@ -191,8 +191,8 @@ def main() -> None:
 
 def _ranks(text: str) -> tuple[int, int]:
     parts = [part.strip() for part in text.split(",")]
-    if len(parts) > 2 or not all(p.isdecimal() and 1 <= int(p) <= MOST_MODES for p in parts):
-        raise ValueError(f"--k takes one or two numbers from 1 to {MOST_MODES}, not {text!r}")
+    if len(parts) > 2 or not all(p.isdecimal() and 1 <= int(p) <= _MOST_MODES for p in parts):
+        raise ValueError(f"--k takes one or two numbers from 1 to {_MOST_MODES}, not {text!r}")
     return int(parts[0]), int(parts[-1])
 
 
@@ -201,8 +201,8 @@ def _numbers(option: str, text: str | None, *, zero_ok: bool = True) -> tuple[fl
         values = () if text is None else tuple(map(float, text.split(",")))
     except ValueError as error:
         raise ValueError(f"{option} takes numbers between commas, not {text!r}") from error
-    if len(values) > MOST_IN_GRID:
-        raise ValueError(f"{option} takes at most {MOST_IN_GRID} numbers, not {len(values)}")
+    if len(values) > _MOST_IN_GRID:
+        raise ValueError(f"{option} takes at most {_MOST_IN_GRID} numbers, not {len(values)}")
     for value in values:
         require_scalar(f"each of {option}", value, zero_ok=zero_ok)
     return values

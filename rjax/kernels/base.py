@@ -14,7 +14,10 @@ from rjax.numerics.pytree import pytree
 
 
 class BaseKernel(abc.ABC):
-    """A kernel is an immutable pytree. `fit` returns one that has nothing left to learn."""
+    """A kernel is an immutable pytree. `fit` returns one that has nothing left to learn.
+
+    These methods serve the solvers, and are not public: `rjax.fit_kernel` and `rjax.gram` are.
+    """
 
     @property
     def compares_labels(self) -> bool:

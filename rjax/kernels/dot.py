@@ -70,8 +70,8 @@ class Polynomial(BaseKernel):
 
     def fit_span(self, sample: Sample) -> Affine:
         # With all lower powers present, centring keeps the span, and stops x² from mimicking x.
-        centre = jnp.where(jnp.asarray(self.offset) > 0, sample.column_means(), 0)
-        return Affine(self, lax.stop_gradient(centre)).fit_inner(sample)
+        center = jnp.where(jnp.asarray(self.offset) > 0, sample.column_means(), 0)
+        return Affine(self, lax.stop_gradient(center)).fit_inner(sample)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         products = matmul(self._scaled(a, dtype), self._scaled(b, dtype).T)

@@ -55,12 +55,12 @@ class Sections:
     means: Array
 
     def __call__(self, rows: Array, dtype: np.dtype) -> Array:
-        return self.centre(self.gram(rows, dtype))[0]
+        return self.center(self.gram(rows, dtype))[0]
 
     def gram(self, rows: Array, dtype: np.dtype) -> Array:
         return self.kernel.gram(rows, self.anchors, dtype, reduced=True)
 
-    def centre(self, gram: Array) -> tuple[Array, Array]:
+    def center(self, gram: Array) -> tuple[Array, Array]:
         """The centred values, and the mean that centring took from each row."""
         values = gram - self.means
         levels = matmul(values, self.weights)
@@ -88,8 +88,8 @@ class Landmarks:
         return self.from_gram(rows, self.sections.gram(rows, dtype))
 
     def from_gram(self, rows: Array, gram: Array) -> Features:
-        (centred, levels), dtype = self.sections.centre(gram), gram.dtype
-        values = linalg.times_upper(centred, self.whitener)
+        (centered, levels), dtype = self.sections.center(gram), gram.dtype
+        values = linalg.times_upper(centered, self.whitener)
         norms = self.sections.kernel.diagonal(rows, dtype) - 2 * levels - self.sections.means.mean()
         return Features(values, norms - squared_norms(values))
 
@@ -109,13 +109,13 @@ def nystrom(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Landm
 def on_landmarks(kernel: BaseKernel, anchors: Array, gram: Array) -> Landmarks:
     """`gram` is the reduced Gram matrix of the anchors."""
     means = gram.mean(0)
-    centred = gram - means - means[:, None] + means.mean()
+    centered = gram - means - means[:, None] + means.mean()
 
-    size = linalg.nonzero(jnp.maximum(jnp.diag(centred).mean(), jnp.abs(jnp.diag(gram)).mean()))
+    size = linalg.nonzero(jnp.maximum(jnp.diag(centered).mean(), jnp.abs(jnp.diag(gram)).mean()))
     jitter = len(anchors) * linalg.epsilon(gram.dtype)
     # Centring leaves the constant vector null; adding a multiple of 11ᵀ changes nothing else.
     unit = linalg.unit_of(size)
-    padded = centred / unit + 1 / len(anchors)
+    padded = centered / unit + 1 / len(anchors)
     factor = factorize.cholesky(
         linalg.add_diagonal(linalg.symmetrize(padded), jitter * size / unit)
     )
@@ -133,10 +133,10 @@ def gram_error(kernel: BaseKernel, features: Explicit, sample: Sample) -> Array:
     index, weights = subsample.by_radius(sample, _AUDIT_ROWS)
     kernel, features, rows = lax.stop_gradient((kernel, features, sample.take(index)))
     root = jnp.sqrt(weights / weights.sum())
-    centring = jnp.diag(root) - jnp.outer(root, root**2)
+    centering = jnp.diag(root) - jnp.outer(root, root**2)
     exact = matmul(
-        centring, matmul(kernel.gram(rows, rows, sample.dtype, reduced=True), centring.T)
+        centering, matmul(kernel.gram(rows, rows, sample.dtype, reduced=True), centering.T)
     )
-    values = matmul(centring, features(rows, sample.dtype))
+    values = matmul(centering, features(rows, sample.dtype))
     error = (exact - matmul(values, values.T)) / linalg.nonzero(jnp.trace(exact))
     return jnp.abs(factorize.eigh(error)[0]).sum()

@@ -6,9 +6,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.kernels.bandwidth import median_mismatches
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.distances import mismatches
+from rjax.kernels.median import median_mismatches
 from rjax.kernels.radial import Decaying
 from rjax.kernels.sample import Sample
 from rjax.numerics.checks import Valid, require_count, require_entries
@@ -71,7 +71,7 @@ class Hamming(Decaying):
 
     def fit(self, sample: Sample) -> BaseKernel:
         bandwidth = median_mismatches(sample) if self.bandwidth is None else self.bandwidth
-        return self.frozen_at(bandwidth, sample.dtype)
+        return self._frozen_at(bandwidth, sample.dtype)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         exponent = self.exponent(a, b, dtype)

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rjax.kernels import distances
-from rjax.kernels.bandwidth import median_distance
 from rjax.kernels.base import BaseKernel
+from rjax.kernels.median import median_distance
 from rjax.kernels.rescaled import Affine
 from rjax.kernels.sample import Sample
 from rjax.numerics import linalg
@@ -43,7 +43,7 @@ class Decaying(BaseKernel):
     def diagonal(self, rows: Array, dtype: np.dtype) -> Array:
         return jnp.zeros(len(rows), dtype)
 
-    def frozen_at(self, bandwidth: ArrayLike, dtype: np.dtype) -> BaseKernel:
+    def _frozen_at(self, bandwidth: ArrayLike, dtype: np.dtype) -> BaseKernel:
         scaled = jnp.asarray(bandwidth, dtype) * jnp.asarray(self.scale, dtype)
         return dataclasses.replace(self, bandwidth=scaled, scale=1.0)  # pyright: ignore[reportArgumentType]
 
@@ -61,18 +61,18 @@ class Radial(Decaying):
     def profile(self, squared: Array, *, reduced: bool) -> Array:
         """The kernel, less 1 if `reduced`, from squared distances in bandwidths."""
 
-    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
         return jax.random.normal(key, shape, jnp.float32)
 
     def fit(self, sample: Sample) -> Affine:
         means = lax.stop_gradient(sample.column_means())
         # A mean that a few outliers made is no offset, and taking it off would round the rest.
         is_offset = sample.mean(lambda rows: (rows - means) ** 2) < 9 * means**2
-        centring = Affine(self, jnp.where(is_offset, means, 0))
+        centering = Affine(self, jnp.where(is_offset, means, 0))
         bandwidth = self.bandwidth
         if bandwidth is None:
-            bandwidth = median_distance(sample.then(lambda x: centring.apply(x, sample.dtype)))
-        return Affine(self.frozen_at(bandwidth, sample.dtype), centring.centre)
+            bandwidth = median_distance(sample.then(lambda x: centering.apply(x, sample.dtype)))
+        return Affine(self._frozen_at(bandwidth, sample.dtype), centering.centre)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         return self.profile(self.squared_bandwidths(a, b, dtype), reduced=reduced)
@@ -94,7 +94,7 @@ class Radial(Decaying):
     def with_fourier_features(
         self, key: Array, width: int, size: int, dtype: np.dtype
     ) -> "Sinusoids":
-        frequencies = self.frequencies(key, (width, (size + 1) // 2)).astype(dtype)
+        frequencies = self._frequencies(key, (width, (size + 1) // 2)).astype(dtype)
         return Sinusoids(frequencies, jnp.asarray(self.bandwidth, dtype))
 
 
@@ -142,11 +142,11 @@ class Matern(Radial):
         near = _horner(series, jnp.minimum(radius, 2 * _SERIES_RADIUS))
         return jnp.where(radius < _SERIES_RADIUS, near, value - 1)
 
-    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
         normal_key, spread_key = jax.random.split(key)
         # Student's t with 2ν degrees of freedom.
         spread = jax.random.normal(spread_key, (int(2 * self.nu), shape[1]), jnp.float32)
-        return super().frequencies(normal_key, shape) * lax.rsqrt(jnp.mean(spread**2, 0))
+        return super()._frequencies(normal_key, shape) * lax.rsqrt(jnp.mean(spread**2, 0))
 
 
 @pytree

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.kernels.base import BaseKernel
-from rjax.kernels.sample import Ranking, Sample, centred_rows
+from rjax.kernels.sample import Ranking, Sample, centered_rows
 from rjax.numerics import linalg
 from rjax.numerics.checks import Valid
 from rjax.numerics.linalg import matmul
@@ -47,7 +47,7 @@ class Affine(Wrapper):
     With `reduced_only`, the centre is there to save digits and is no part of the kernel's value.
     """
 
-    centre: Array
+    centre: Array  # spelled as in saved files
     factor: Array | None = None
     reduced_only: bool = static(default=False)
 
@@ -87,19 +87,19 @@ class Rescaling(Wrapper):
             raise ValueError(f"kernel: {name} cannot rescale the labels of {self.kernel!r}")
 
     @abc.abstractmethod
-    def factor(self, centred: Sample, scaling: Array) -> Array:
+    def _factor(self, centered: Sample, scaling: Array) -> Array:
         """The map to apply after centring, given the one that z-scores each column."""
 
-    def ranking(self, fitted: Affine) -> Ranking | None:
+    def _ranking(self, fitted: Affine) -> Ranking | None:
         """The stand-in for the fitted map by which a subsample orders its rows; see `Sample`."""
         return lambda rows, weights: fitted.apply(rows, weights.dtype)
 
     def fit(self, sample: Sample) -> Affine:
-        centre = sample.column_means()
-        scaling = linalg.safe_reciprocal(sample.column_deviations(centre))
-        centred = sample.then(lambda rows: rows.astype(sample.dtype) - centre)
-        fitted = Affine(self.kernel, centre, self.factor(centred, scaling))
-        return fitted.fit_inner(sample, self.ranking(fitted))
+        center = sample.column_means()
+        scaling = linalg.safe_reciprocal(sample.column_deviations(center))
+        centered = sample.then(lambda rows: rows.astype(sample.dtype) - center)
+        fitted = Affine(self.kernel, center, self._factor(centered, scaling))
+        return fitted.fit_inner(sample, self._ranking(fitted))
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must be fitted first")
@@ -109,10 +109,10 @@ class Rescaling(Wrapper):
 class Standardized(Rescaling):
     """`kernel` on z-scored columns, so that no few coordinates dominate. Constant ones drop out."""
 
-    def factor(self, centred: Sample, scaling: Array) -> Array:
+    def _factor(self, centered: Sample, scaling: Array) -> Array:
         return scaling
 
-    def ranking(self, fitted: Affine) -> Ranking:
+    def _ranking(self, fitted: Affine) -> Ranking:
         return _own_zscores
 
 
@@ -120,11 +120,11 @@ class Standardized(Rescaling):
 class Normalized(Rescaling):
     """`kernel` on centred rows whose variances sum to 1."""
 
-    def factor(self, centred: Sample, scaling: Array) -> Array:
+    def _factor(self, centered: Sample, scaling: Array) -> Array:
         total = jnp.sum(linalg.safe_reciprocal(scaling) ** 2)
         return jnp.ones_like(scaling) * linalg.safe_reciprocal(linalg.safe_sqrt(total))
 
-    def ranking(self, fitted: Affine) -> None:
+    def _ranking(self, fitted: Affine) -> None:
         return None
 
 
@@ -135,25 +135,25 @@ class Whitened(Rescaling):
     Directions that hold only noise are amplified as much as the rest.
     """
 
-    def factor(self, centred: Sample, scaling: Array) -> Array:
+    def _factor(self, centered: Sample, scaling: Array) -> Array:
         # The second pass removes the error of the first, which grows with the condition number.
-        return _whiten_further(centred, _whiten_further(centred, jnp.diag(scaling)))
+        return _whiten_further(centered, _whiten_further(centered, jnp.diag(scaling)))
 
 
 def _own_zscores(rows: Array, weights: Array) -> Array:
     live = weights[:, None] > 0
     rows = rows.astype(weights.dtype)
-    centred = jnp.where(live, centred_rows(rows - rows[jnp.argmax(weights)], weights), 0)
-    centred = centred / linalg.unit_of(jnp.abs(centred).max(0))
-    return centred * linalg.safe_reciprocal(jnp.sqrt(matmul(weights, centred**2)))
+    centered = jnp.where(live, centered_rows(rows - rows[jnp.argmax(weights)], weights), 0)
+    centered = centered / linalg.unit_of(jnp.abs(centered).max(0))
+    return centered * linalg.safe_reciprocal(jnp.sqrt(matmul(weights, centered**2)))
 
 
-def _whiten_further(centred: Sample, factor: Array) -> Array:
+def _whiten_further(centered: Sample, factor: Array) -> Array:
     def second_moment(rows: Array, weights: Array) -> Array:
         mapped = jnp.hstack([matmul(rows, factor), jnp.ones_like(rows[:, :1])])
         return matmul(mapped.T * weights, mapped)
 
     # The column of ones measures what rounding left of the mean.
-    moment = centred.total(second_moment)
+    moment = centered.total(second_moment)
     covariance = moment[:-1, :-1] - jnp.outer(moment[-1, :-1], moment[-1, :-1])
     return matmul(factor, whitening(covariance).matrix)

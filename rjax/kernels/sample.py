@@ -94,10 +94,10 @@ class Sample:
         """Standard deviations, in units where squaring neither overflows nor underflows."""
 
         def squares(batch: Batch) -> tuple[Array, Array]:
-            centred = self._floats(self.transform(batch.rows)) - means
-            centred = jnp.where(batch.weights[:, None] > 0, centred, 0)
-            reach = lax.stop_gradient(jnp.abs(centred).max(0))
-            return reach, matmul(batch.weights, (centred / linalg.unit_of(reach)) ** 2)
+            centered = self._floats(self.transform(batch.rows)) - means
+            centered = jnp.where(batch.weights[:, None] > 0, centered, 0)
+            reach = lax.stop_gradient(jnp.abs(centered).max(0))
+            return reach, matmul(batch.weights, (centered / linalg.unit_of(reach)) ** 2)
 
         size = light_batch_rows(self.data)
         reach, total = fold_batches(
@@ -119,7 +119,7 @@ def _merge_squares(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
     return reach, first + second
 
 
-def centred_rows(rows: Array, weights: Array) -> Array:
+def centered_rows(rows: Array, weights: Array) -> Array:
     """A few rows less their mean, twice, so that a large offset leaves nothing behind."""
     rows = rows.astype(weights.dtype)
     rows = rows - jnp.sum(weights[:, None] * rows, 0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rjax.kernels.sample import Sample, centred_rows
+from rjax.kernels.sample import Sample, centered_rows
 from rjax.numerics import linalg
 from rjax.numerics.collectives import Axes, max_across, sum_across, sum_before, take_rows
 
@@ -54,9 +54,9 @@ def _distinct_pool(sample: Sample, offsets: Array) -> tuple[Array, Array, Array]
     weights = weights / weights.sum()
 
     rows = take_rows(lax.stop_gradient(sample.data), index, axes)
-    centred = centred_rows(lax.stop_gradient(sample.ranking(rows, weights)), weights)
+    centered = centered_rows(lax.stop_gradient(sample.ranking(rows, weights)), weights)
     tie_break = np.cos(np.arange(1, rows.shape[1] + 1) ** 2.0).astype(dtype)
-    order = jnp.lexsort((weights == 0, jnp.sum(centred * tie_break, 1), jnp.sum(centred**2, 1)))
+    order = jnp.lexsort((weights == 0, jnp.sum(centered * tie_break, 1), jnp.sum(centered**2, 1)))
 
     ranked = rows[order]
     is_new = jnp.any(ranked != jnp.roll(ranked, 1, 0), 1)

@@ -10,7 +10,7 @@ from flax import linen, nnx
 
 from rjax.models import linen_taps, nnx_taps
 
-OUTPUT = "output"
+_OUTPUT = "output"
 _HIDDEN = (
     "it was not called, or it runs inside a transformation that hides it, such as jax.checkpoint "
     "or a scan; use nnx.remat or nn.remat, and give nn.scan variable_axes={'intermediates': 0}"
@@ -86,16 +86,16 @@ def _run(
     applied: set[str] = set()
     edits = {name: _edit(name, new, applied) for name, new in replace.items()}
     output, calls = taps.run(subject, inputs, options, layers, edits)
-    found = {OUTPUT: output} | {name: c[0] if len(c) == 1 else c for name, c in calls.items()}
+    found = {_OUTPUT: output} | {name: c[0] if len(c) == 1 else c for name, c in calls.items()}
 
     missing = [name for name in layers or () if name not in found]
     for name in (*missing, *(name for name in edits if name not in applied)):
         modules, sown = taps.names(subject, inputs, options)
         if name in modules:
             raise ValueError(f"{name!r} was not reached: {_HIDDEN}")
-        if name in (*sown, OUTPUT):
+        if name in (*sown, _OUTPUT):
             raise ValueError(f"{name!r} can be read but not replaced; it is no submodule's output")
-        known = ", ".join([*sorted({*modules, *sown} - {OUTPUT}), OUTPUT])
+        known = ", ".join([*sorted({*modules, *sown} - {_OUTPUT}), _OUTPUT])
         raise ValueError(f"the model has no activation {name!r}; it has {known}")
     return output, found if layers is None else {name: found[name] for name in layers}
 

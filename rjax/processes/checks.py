@@ -14,7 +14,7 @@ from rjax.numerics.control import is_traced
 from rjax.processes.operators import Values
 
 SUM_TOLERANCE = 1e-5
-MOST_WORDS = 2**24
+_MOST_WORDS = 2**24
 
 
 def as_parameters(name: str, matrices: Any, **vectors: Any) -> tuple[list[Values], Valid]:
@@ -69,7 +69,7 @@ def checked_tokens(tokens: Any, symbols: int) -> tuple[Array | np.ndarray, Valid
     return array, valid
 
 
-def require_words(symbols: int, length: Any, limit: int = MOST_WORDS) -> int:
+def require_words(symbols: int, length: Any, limit: int = _MOST_WORDS) -> int:
     length = require_count("length", length, 0)
     if length > longest_word(symbols, limit):
         raise ValueError(

@@ -11,7 +11,7 @@ from rjax.calculus.attribution import Attribution
 from rjax.calculus.linearity import NonlinearGain
 from rjax.calculus.push import Push
 from rjax.calculus.truncation import Truncation
-from rjax.report.marks import GREY, INK, MODE_AXES, STRONG, bars, finish, heat_map, whole_ticks
+from rjax.report.marks import GRAY, INK, MODE_AXES, STRONG, bars, finish, heat_map, whole_ticks
 from rjax.stats.blocks import BlockMass
 from rjax.stats.intervals import Intervals
 from rjax.stats.selection import Selection
@@ -56,7 +56,7 @@ def draw_ablation(figure: FigureBase, found: Ablation) -> None:
 
 def draw_push(figure: FigureBase, found: Push) -> None:
     axes = figure.add_subplot()
-    axes.axline((0, 0), slope=1, color=GREY)
+    axes.axline((0, 0), slope=1, color=GRAY)
     axes.scatter(np.ravel(found.predicted), np.ravel(found.measured), 18, STRONG, zorder=3)
     title = f"Mismatch {found.mismatch:.2f}"
     finish(axes, title=title, xlabel="predicted, Rτ", ylabel="measured response")

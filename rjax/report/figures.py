@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
 from rjax.report.marks import (
-    GREY,
+    GRAY,
     INK,
     MODE_AXES,
     NEGATIVE,
@@ -24,7 +24,7 @@ from rjax.routing.results import Summary
 from rjax.stats.evaluate import Evaluation
 from rjax.stats.intervals import Intervals
 
-_MOST_LABELLED = 16
+_MOST_LABELED = 16
 _MOST_RIBBONS = 400
 _MOST_HATCHED = 64
 
@@ -39,8 +39,8 @@ class Side(NamedTuple):
     significant: np.ndarray
 
     @property
-    def colours(self) -> list[str]:
-        return [STRONG if flag else GREY for flag in self.significant]
+    def colors(self) -> list[str]:
+        return [STRONG if flag else GRAY for flag in self.significant]
 
 
 def unvalidated(title: str, symbol: str, fitted: ArrayLike) -> Side:
@@ -66,8 +66,8 @@ def draw_flow(axes: Axes, routing: Summary, encoder: Side, decoder: Side) -> Non
     for side, height, edge, outward in ((encoder, heights[0], 0, -1), (decoder, heights[1], 1, 1)):
         lengths = outward * 0.32 * side.fitted
         thickness = 0.6 / max(len(height), 6)
-        axes.barh(height, lengths, thickness, left=edge, color=side.colours, zorder=3)
-        if len(height) <= _MOST_LABELLED:
+        axes.barh(height, lengths, thickness, left=edge, color=side.colors, zorder=3)
+        if len(height) <= _MOST_LABELED:
             for number, (level, value) in enumerate(zip(height, side.fitted, strict=True), 1):
                 label = f"{side.symbol}{number}  {value:.2f}"
                 align = "right" if outward < 0 else "left"
@@ -80,10 +80,10 @@ def draw_flow(axes: Axes, routing: Summary, encoder: Side, decoder: Side) -> Non
     widest = 120 / max(*matrix.shape, 6)
     for j, k in ribbons:
         shown = encoder.significant[j] and decoder.significant[k]
-        colour = GREY if not shown else POSITIVE if matrix[j, k] > 0 else NEGATIVE
+        color = GRAY if not shown else POSITIVE if matrix[j, k] > 0 else NEGATIVE
         curve = np.column_stack([along, heights[0][j] + ease * (heights[1][k] - heights[0][j])])
         size = float(abs(matrix[j, k]))
-        style = {"color": colour, "alpha": min(0.12 + size, 0.85), "zorder": 1 + shown}
+        style = {"color": color, "alpha": min(0.12 + size, 0.85), "zorder": 1 + shown}
         axes.add_collection(LineCollection([curve], linewidths=widest * size, **style))
 
     for position, text in ((-0.16, "X → H"), (0.5, "R, inside H"), (1.16, "H → Y")):
@@ -122,8 +122,8 @@ def draw_spectrum(axes: Axes, side: Side) -> None:
         axes.bar(modes, side.fitted, 0.7, color=STRONG)
         axes.set_ylabel(f"in-sample {side.symbol}")
     else:
-        axes.bar(modes - 0.2, side.fitted, 0.36, color="white", edgecolor=side.colours)
-        axes.bar(modes + 0.2, np.nan_to_num(side.held_out), 0.36, color=side.colours)
+        axes.bar(modes - 0.2, side.fitted, 0.36, color="white", edgecolor=side.colors)
+        axes.bar(modes + 0.2, np.nan_to_num(side.held_out), 0.36, color=side.colors)
         untestable = modes[np.isnan(side.held_out)]
         axes.plot(untestable + 0.2, np.full(len(untestable), 0.04), "x", color=INK)
         keys = {
@@ -131,7 +131,7 @@ def draw_spectrum(axes: Axes, side: Side) -> None:
                 (0, 0), 1, 1, facecolor="white", edgecolor=STRONG
             ),
             "held-out correlation": Rectangle((0, 0), 1, 1, color=STRONG),
-            "not significant": Rectangle((0, 0), 1, 1, color=GREY),
+            "not significant": Rectangle((0, 0), 1, 1, color=GRAY),
             **(
                 {"not testable": Line2D([], [], ls="", marker="x", c=INK)}
                 if len(untestable)

@@ -5,7 +5,7 @@ from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
-from rjax.report.marks import GREY, INK, heat_map
+from rjax.report.marks import GRAY, INK, heat_map
 from rjax.routing.sweeping.result import Sweep
 
 _MOST_LABELS = 24
@@ -25,10 +25,10 @@ def _draw_grid(axes: Axes, values: ArrayLike, scales: np.ndarray, label: str) ->
     heat_map(
         axes, table, label, signed=False, written=bool(np.isfinite(table).all()), ylabel="layer"
     )
-    axes.set_facecolor(GREY)
+    axes.set_facecolor(GRAY)
     step = -(-len(scales) // _MOST_LABELS)
-    centres = np.arange(len(scales)) * ridges + (ridges + 1) / 2
-    axes.set_xticks(centres[::step], [f"{scale:g}" for scale in scales[::step]])
+    centers = np.arange(len(scales)) * ridges + (ridges + 1) / 2
+    axes.set_xticks(centers[::step], [f"{scale:g}" for scale in scales[::step]])
     axes.set_xlabel("scale" if ridges == 1 else f"scale, and within each the {ridges} ridges")
     if ridges > 1:
         axes.vlines(np.arange(1, len(scales)) * ridges + 0.5, 0.5, layers + 0.5, INK, linewidth=1)

@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-POSITIVE, NEGATIVE, STRONG, GREY, INK = "#b2182b", "#2166ac", "#1b6b5f", "#b8bcc2", "#22262b"
-SERIES = STRONG, "#d08a00", NEGATIVE, GREY
+POSITIVE, NEGATIVE, STRONG, GRAY, INK = "#b2182b", "#2166ac", "#1b6b5f", "#b8bcc2", "#22262b"
+SERIES = STRONG, "#d08a00", NEGATIVE, GRAY
 MODE_AXES: dict[str, Any] = {"xlabel": "decoder mode", "ylabel": "encoder mode"}
 _MOST_WRITTEN = 12
 
@@ -41,9 +41,9 @@ def heat_map(
     axes.figure.colorbar(image, ax=axes, ticks=ticks, fraction=0.05).set_label(label)
     if written and max(rows, columns) <= _MOST_WRITTEN:
         for (j, k), value in np.ndenumerate(matrix):
-            colour = "white" if abs(value) > 0.6 * top else INK
+            color = "white" if abs(value) > 0.6 * top else INK
             number = f"{value:z.2f}".replace("-", "−")
-            axes.text(k + 1, j + 1, number, ha="center", va="center", color=colour, fontsize=7.5)
+            axes.text(k + 1, j + 1, number, ha="center", va="center", color=color, fontsize=7.5)
     axes.set(**text)
     axes.xaxis.set_major_locator(whole_ticks())
     axes.yaxis.set_major_locator(whole_ticks())
@@ -52,10 +52,10 @@ def heat_map(
 def bars(axes: Axes, series: Mapping[str, ArrayLike], **text: Any) -> None:
     """A group of bars for each mode."""
     width = 0.8 / len(series)
-    for place, ((name, values), colour) in enumerate(zip(series.items(), SERIES, strict=False)):
+    for place, ((name, values), color) in enumerate(zip(series.items(), SERIES, strict=False)):
         heights = np.asarray(values)
-        centres = np.arange(1, len(heights) + 1) - 0.4 + (place + 0.5) * width
-        axes.bar(centres, heights, 0.92 * width, color=colour, label=name)
+        centers = np.arange(1, len(heights) + 1) - 0.4 + (place + 0.5) * width
+        axes.bar(centers, heights, 0.92 * width, color=color, label=name)
     axes.axhline(0, color=INK, linewidth=0.8)
     finish(axes, legend=len(series) > 1, **{"xlabel": "mode"} | text)
     axes.xaxis.set_major_locator(whole_ticks())

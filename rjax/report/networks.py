@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rjax.report.content import BeliefGeometry, Circuit, Curves
-from rjax.report.marks import GREY, INK, NEGATIVE, POSITIVE, STRONG
+from rjax.report.marks import GRAY, INK, NEGATIVE, POSITIVE, STRONG
 from rjax.stats.controls import Probes
 from rjax.stats.fourier import CosineFit
 
@@ -18,8 +18,8 @@ _MOST_POLYGONS = 7
 
 
 def draw_accuracy(axes: Axes, curves: Curves) -> None:
-    for name, colour in (("train", GREY), ("test", STRONG)):
-        axes.plot(curves.steps, curves.history[f"{name}_accuracy"], color=colour, label=name, lw=2)
+    for name, color in (("train", GRAY), ("test", STRONG)):
+        axes.plot(curves.steps, curves.history[f"{name}_accuracy"], color=color, label=name, lw=2)
     axes.set(xlabel="step", ylabel="accuracy", xscale="log", ylim=(-0.02, 1.03))
     _finish(axes)
 
@@ -34,7 +34,7 @@ def draw_loss(axes: Axes, curves: Curves) -> None:
 
 def draw_cosines(axes: Axes, fit: CosineFit) -> None:
     frequencies, keys = 1 + np.arange(len(fit.shares)), fit.key_frequencies()
-    axes.bar(frequencies, fit.shares, color=[STRONG if f in keys else GREY for f in frequencies])
+    axes.bar(frequencies, fit.shares, color=[STRONG if f in keys else GRAY for f in frequencies])
     axes.set(xlabel="frequency", ylabel="share of the logits' variance")
     axes.xaxis.set_major_locator(_frequency_ticks())
     axes.spines[["top", "right"]].set_visible(False)
@@ -48,9 +48,9 @@ def draw_polygons(figure: Figure, p: int, frequencies: np.ndarray, circuits: lis
     for row, circuit in zip(grid, circuits, strict=True):
         for axes, frequency in zip(row, shown, strict=True):
             points = np.asarray(circuit.polygons.predictions)[:, frequency - 1]
-            axes.plot(np.cos(around), np.sin(around), color=GREY, lw=0.7, zorder=0)
-            colours = {"c": sums * frequency % p, "cmap": "hsv", "vmin": 0, "vmax": p}
-            axes.scatter(*points.T, s=4, lw=0, rasterized=True, **colours)
+            axes.plot(np.cos(around), np.sin(around), color=GRAY, lw=0.7, zorder=0)
+            colors = {"c": sums * frequency % p, "cmap": "hsv", "vmin": 0, "vmax": p}
+            axes.scatter(*points.T, s=4, lw=0, rasterized=True, **colors)
             score = float(circuit.polygons.polygons[frequency - 1])
             axes.set_title(f"ω = {frequency},  R² {score:z.3f}".replace("-", "−"), fontsize=10)
             axes.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect=1, xticks=[], yticks=[])
@@ -59,10 +59,10 @@ def draw_polygons(figure: Figure, p: int, frequencies: np.ndarray, circuits: lis
 
 
 def draw_polygon_scores(axes: Axes, circuits: list[Circuit]) -> None:
-    for circuit, offset, colour in zip(circuits, (-0.2, 0.2), (STRONG, GREY), strict=True):
+    for circuit, offset, color in zip(circuits, (-0.2, 0.2), (STRONG, GRAY), strict=True):
         scores = np.asarray(circuit.polygons.polygons)
         label = f"{circuit.name}; simplex R² {circuit.polygons.simplex:z.2f}".replace("-", "−")
-        axes.bar(1 + np.arange(len(scores)) + offset, scores, 0.38, color=colour, label=label)
+        axes.bar(1 + np.arange(len(scores)) + offset, scores, 0.38, color=color, label=label)
     axes.axhline(0, color=INK, lw=0.8)
     axes.set(xlabel="frequency", ylabel="held-out R² of its polygon")
     axes.xaxis.set_major_locator(_frequency_ticks())
@@ -89,22 +89,22 @@ def draw_beliefs(figure: Figure, found: BeliefGeometry) -> None:
     """Beliefs over three states, in the triangle. Red, green and blue are the true belief."""
     clouds = {"true beliefs": found.beliefs} | found.probed
     for axes, (title, cloud) in zip(figure.subplots(1, len(clouds)), clouds.items(), strict=True):
-        axes.fill(*_CORNERS.T, fill=False, edgecolor=GREY, lw=0.8)
-        colours = np.clip(found.beliefs, 0, 1) * [1, 0.8, 1]
-        axes.scatter(*(cloud @ _CORNERS).T, c=colours, s=2, lw=0, rasterized=True)
+        axes.fill(*_CORNERS.T, fill=False, edgecolor=GRAY, lw=0.8)
+        colors = np.clip(found.beliefs, 0, 1) * [1, 0.8, 1]
+        axes.scatter(*(cloud @ _CORNERS).T, c=colors, s=2, lw=0, rasterized=True)
         axes.set(title=title, xlim=(-0.08, 1.08), ylim=(-0.1, 0.96), aspect=1)
         axes.set_axis_off()
 
 
 def draw_probes(axes: Axes, probes: Probes) -> None:
     places = np.arange(len(probes.layers))
-    for label, scores, colour in (
+    for label, scores, color in (
         ("trained", probes.r2, STRONG),
         ("untrained", probes.untrained, POSITIVE),
         ("decoy targets", probes.decoy, NEGATIVE),
-        ("shuffled targets", probes.shuffled, GREY),
+        ("shuffled targets", probes.shuffled, GRAY),
     ):
-        axes.plot(places, np.atleast_2d(scores)[-1], "o-", color=colour, label=label, ms=4)
+        axes.plot(places, np.atleast_2d(scores)[-1], "o-", color=color, label=label, ms=4)
     axes.axhline(float(probes.ngram), color=INK, ls="--", lw=1, label="last tokens alone")
     axes.axhline(float(probes.next_token), color=INK, ls=":", lw=1, label="next-token alone")
     names = [name.replace("$", r"\$") for name in probes.layers]

@@ -10,7 +10,7 @@ from matplotlib.figure import FigureBase
 
 from rjax.calculus.depth import Depth
 from rjax.calculus.persistence import Persistence
-from rjax.report.marks import GREY, INK, SERIES, STRONG, finish, whole_ticks
+from rjax.report.marks import GRAY, INK, SERIES, STRONG, finish, whole_ticks
 
 
 def draw_by_layer(axes: Axes, spectra: ArrayLike, **text: Any) -> None:
@@ -43,7 +43,7 @@ def draw_depth(figure: FigureBase, found: Depth) -> None:
     kappa.set_prop_cycle(color=SERIES)
     for slack, values in zip(plain.slacks, plain.kappa.T, strict=True):
         kappa.plot(steps, values, "o-", markersize=4, label=f"slack {slack:.2g}")
-    kappa.axhline(1, color=GREY, linestyle="--")
+    kappa.axhline(1, color=GRAY, linestyle="--")
     kappa.set_ylim(bottom=0)
     finish(kappa, legend=True, title="Data-processing constant", ylabel="κ")
     for axes in (rotation, kappa):
@@ -67,7 +67,7 @@ def draw_persistence(figure: FigureBase, found: Persistence) -> None:
                 axes.plot(scales[s : s + 2], ends, color=STRONG, alpha=presence)
         places = np.broadcast_to(scales[:, None], heights.shape)
         axes.scatter(places[alive], heights[alive], 18, STRONG, label="significant", zorder=3)
-        axes.scatter(places[~alive], heights[~alive], 18, GREY, label="not significant")
+        axes.scatter(places[~alive], heights[~alive], 18, GRAY, label="not significant")
         axes.set_xscale("log", base=2)
         text = {"xlabel": "bandwidth on H, as a multiple", "ylabel": "held-out correlation"}
         finish(axes, legend=True, title=title, **text)

@@ -21,7 +21,7 @@ from rjax.routing.weights import checked_weights, normalize, row_shares
 _STRENGTH_TOLERANCE = 0.01
 
 
-class Centred(NamedTuple):
+class Centered(NamedTuple):
     """Scores less their mean and their fit to the covariates. A view not given has no columns."""
 
     u: Array
@@ -61,13 +61,13 @@ def require_fitted(routing: Routing, h: ArrayLike) -> Valid:
 
 def fitted_scores(
     routing: Routing, x: ArrayLike, h: ArrayLike, y: ArrayLike
-) -> tuple[Centred, Array]:
+) -> tuple[Centered, Array]:
     """The centred scores of the fitted rows, given the covariates, and the rows' shares."""
     views = aligned_views({"x": x, "h": h, "y": y})
     before = checked_routing(routing).provenance
     valid = require_fitted(routing, h)
     shares = row_shares(before.weights, before.rows, routing.sigma.dtype)
-    scores = _centred(routing.scores(**views), before.covariates, shares)
+    scores = _centered(routing.scores(**views), before.covariates, shares)
     for name, *pair in (
         ("x", scores.u, scores.w, routing.sigma),
         ("y", scores.v, scores.w_tilde, routing.tau),
@@ -79,7 +79,7 @@ def fitted_scores(
 
 def any_scores(
     routing: Routing, weights: ArrayLike | None, covariates: Any = None, **given: ArrayLike
-) -> tuple[Centred, Array, Array | None]:
+) -> tuple[Centered, Array, Array | None]:
     """As `fitted_scores`, for any rows, and then the columns of their covariates.
 
     The fitted rows keep their weights and covariates.
@@ -99,7 +99,7 @@ def any_scores(
         valid &= "h" not in views or require_fitted(routing, views["h"])
         columns = before.covariates
     shares = row_shares(weights, rows, dtype)
-    scores = _centred(routing.scores(**views), columns, shares)
+    scores = _centered(routing.scores(**views), columns, shares)
     return nan_unless(valid & finite, scores), shares, columns
 
 
@@ -117,10 +117,10 @@ def _is_fitted(given: tuple[Array, Array | None, Array]) -> Array:
 
 
 @jax.jit
-def _centred(scores: Scores, covariates: Array | None, shares: Array) -> Centred:
+def _centered(scores: Scores, covariates: Array | None, shares: Array) -> Centered:
     parts = [shares[:, None][:, :0] if part is None else part for part in vars(scores).values()]
-    centred = Centred(*(part - matmul(shares, part) for part in parts))
-    return regress_out(centred, covariates, shares)
+    centered = Centered(*(part - matmul(shares, part) for part in parts))
+    return regress_out(centered, covariates, shares)
 
 
 @jax.jit

@@ -81,8 +81,8 @@ def solve_side(outer: Unwhitened, reference: Array, inner: GramView, count: int)
 def signed_modes(outer: GramView, reference: Array, inner: GramView, count: int) -> Modes:
     """The modes of an outer view, each with a positive covariance with `reference`."""
     modes = dual_modes(outer, inner, count)
-    centred = linalg.safe_sqrt(outer.weights) * (reference - matmul(outer.weights, reference))
-    return modes.flipped(matmul(centred, modes.covectors) < 0)
+    centered = linalg.safe_sqrt(outer.weights) * (reference - matmul(outer.weights, reference))
+    return modes.flipped(matmul(centered, modes.covectors) < 0)
 
 
 def describe(view: GramView) -> ViewDiagnostics:

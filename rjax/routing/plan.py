@@ -10,7 +10,7 @@ from rjax.kernels.base import BaseKernel
 from rjax.numerics.batches import BATCH_ROWS
 from rjax.routing.methods import Exact, Fourier, Method, Nystrom
 
-QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
+_QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
 
 Form = Literal["gram", "features", "nystrom", "fourier"]
 
@@ -99,23 +99,23 @@ def _plan_view(rows: int, view: ViewShape, method: Method | None, size: int) -> 
                 f"ridge 0 on {view.name} needs finite features (Linear, Polynomial, or Delta with "
                 f"classes), which {view.kernel!r} lacks; use a positive ridge"
             )
-        if count > max(rows, 4 * QUICK_SIZE):
+        if count > max(rows, 4 * _QUICK_SIZE):
             raise ValueError(
                 f"ridge 0 on {view.name} needs its {count:,} features written out, which is more "
-                f"than its rows and than {4 * QUICK_SIZE:,}; use a positive ridge"
+                f"than its rows and than {4 * _QUICK_SIZE:,}; use a positive ridge"
             )
         return ViewPlan("features", count, count)
 
     if isinstance(method, Fourier):
         drawn = view.kernel.fourier_count(view.width, size)
-        if drawn is None or (count is not None and count > max(size, QUICK_SIZE)):
+        if drawn is None or (count is not None and count > max(size, _QUICK_SIZE)):
             raise ValueError(
                 f"method Fourier cannot serve {view.kernel!r} on {view.name}: only RBF and Matern "
                 "have Fourier features; use Nystrom"
             )
         return ViewPlan("fourier" if count is None else "features", size, drawn)
 
-    affordable = rows if isinstance(method, Exact) else QUICK_SIZE if method is None else size
+    affordable = rows if isinstance(method, Exact) else _QUICK_SIZE if method is None else size
     if count is not None and count <= min(rows, affordable):
         return ViewPlan("features", count, count)
     if rows <= affordable:

@@ -20,8 +20,8 @@ class SignReference:
     mix: Array
 
     def total(self, rows: Array) -> Array:
-        centred = lax.stop_gradient(rows).astype(self.means.dtype) - self.means
-        return linalg.matmul(centred, self.mix[:, None])
+        centered = lax.stop_gradient(rows).astype(self.means.dtype) - self.means
+        return linalg.matmul(centered, self.mix[:, None])
 
     def __call__(self, rows: Array) -> Array:
         return jnp.exp(jnp.clip(self.total(rows), -3, 3) / 2)

@@ -166,8 +166,8 @@ def _whiten(problem: Problem) -> tuple[WhitenedView, Array]:
         features, means, whitened, described = found[view.name]
         values = map_batches(lambda rows: features.features(rows, problem.dtype).values, view.rows)
         mapped, weights = features, row_weights(problem.shares(), values)
-        centred = regress_out(values - means, problem.covariates, weights)
-        form = FeatureRows(linalg.safe_sqrt(weights)[:, None] * centred, whitened.whitener)
+        centered = regress_out(values - means, problem.covariates, weights)
+        form = FeatureRows(linalg.safe_sqrt(weights)[:, None] * centered, whitened.whitener)
     reference = _weighted(weights, reference_function(problem.sample(view))(view.rows))[:, 0]
     result = WhitenedView(kernel, described, weights, form, mapped, means, reference)
     result = nan_unless(problem.valid, result)
@@ -202,5 +202,5 @@ def _readout(view: WhitenedView, columns: Array) -> Readout:
         assert isinstance(mapped, Sections)
         return Readout(mapped, form.expansion(form.resolve(columns)), jnp.zeros_like(columns[0]))
     assert not isinstance(mapped, Sections)
-    whitened = matmul(form.whitener.T, matmul(form.centred.T, columns))
+    whitened = matmul(form.whitener.T, matmul(form.centered.T, columns))
     return feature_readout(mapped, view.feature_means, matmul(form.whitener, whitened))

@@ -98,7 +98,7 @@ def gram_view(
     """
     weights = row_weights(weights, gram)
     gram = jnp.where(varies, gram, 0)
-    centred, means = center_gram(gram, weights)
+    centered, means = center_gram(gram, weights)
     diagonal = jnp.diag(gram)
     trace = matmul(weights, diagonal - means)
     scaled = scale_ridge(ridge, trace)
@@ -108,7 +108,7 @@ def gram_view(
     noise = linalg.epsilon(gram.dtype) * (1 + lax.stop_gradient(size / divisor))
 
     root = linalg.safe_sqrt(weights) * lax.rsqrt(divisor)
-    scaled_gram = centred * (1 / scaled.unit) * (root[:, None] * root)
+    scaled_gram = centered * (1 / scaled.unit) * (root[:, None] * root)
     if covariates is not None:
         along = linalg.safe_sqrt(weights)[:, None] * covariates
         for _ in range(2):

@@ -17,7 +17,7 @@ from rjax.numerics.scramble import scrambled
 from rjax.solvers.gram_view import GramView
 from rjax.solvers.modes import TIE_SHARE
 
-EXTRA_MODES = 8
+_EXTRA_MODES = 8
 CONVERGED_BELOW = 0.1
 _DEPTH = 6
 _DENSE_ROWS = 256
@@ -67,9 +67,9 @@ def pair_of(outer: GramView, inner: GramView) -> Pair:
 
 
 def top_modes(pair: Pair, count: int) -> Ritz:
-    """`count` modes and up to `EXTRA_MODES` more: orthonormal under P₂, or 0 below the floor."""
+    """`count` modes and up to `_EXTRA_MODES` more: orthonormal under P₂, or 0 below the floor."""
     rows, dtype = len(pair.factor), pair.factor.dtype
-    block = count + EXTRA_MODES
+    block = count + _EXTRA_MODES
     if rows <= max(_DENSE_ROWS, block * _DEPTH):
         everything = jnp.eye(rows, dtype=dtype)
         return _extract(pair, everything, pair.apply(everything), count)
@@ -134,7 +134,7 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     squares, rotation = _falling_eigh(jnp.where(strong[:, None] | strong, places, weak_block))
     values = lax.cummin(jnp.where(strong, by_t, jnp.maximum(squares / (1 - squares), 0)))
 
-    keep = count + EXTRA_MODES
+    keep = count + _EXTRA_MODES
     mix = matmul(frame, rotation[:, :keep])
     vectors, images = matmul(basis, mix), matmul(images, mix)
     values, strong = values[:keep], strong[:keep]

@@ -25,7 +25,7 @@ class Moments:
         return self.products[first, second] / self.weight
 
 
-class Centred(NamedTuple):
+class Centered(NamedTuple):
     """A block's mean, and √p times its centred columns, whole and in tiles."""
 
     mean: Array
@@ -33,7 +33,7 @@ class Centred(NamedTuple):
     tiles: list[Array]
 
 
-def centre(block: Array, weights: Array) -> Centred:
+def center(block: Array, weights: Array) -> Centered:
     # Measured from one of its own rows, a constant feature is exactly 0. A product picks that row,
     # because XLA fuses an index into the subtraction, which then runs ten times more slowly.
     heaviest = (jnp.arange(len(weights)) == jnp.argmax(weights)).astype(block.dtype)
@@ -41,10 +41,10 @@ def centre(block: Array, weights: Array) -> Centred:
     moved = block - origin
     shift = matmul(weights * linalg.safe_reciprocal(weights.sum()), moved)
     columns = linalg.safe_sqrt(weights)[:, None] * (moved - shift)
-    return Centred(origin + shift, columns, [columns[:, a:b] for a, b in tiles(len(shift))])
+    return Centered(origin + shift, columns, [columns[:, a:b] for a, b in tiles(len(shift))])
 
 
-def _product(first: Centred, second: Centred) -> Array:
+def _product(first: Centered, second: Centered) -> Array:
     if first is not second:
         return matmul(first.columns.T, second.columns)
     # XLA has no symmetric product, so each tile off the diagonal is computed once and mirrored.
@@ -56,14 +56,14 @@ def _product(first: Centred, second: Centred) -> Array:
 def batch_moments(
     blocks: Mapping[str, Array], weights: Array, pairs: Sequence[tuple[str, str]]
 ) -> Moments:
-    return gather({name: centre(block, weights) for name, block in blocks.items()}, weights, pairs)
+    return gather({name: center(block, weights) for name, block in blocks.items()}, weights, pairs)
 
 
 def gather(
-    centred: Mapping[str, Centred], weights: Array, pairs: Sequence[tuple[str, str]]
+    centered: Mapping[str, Centered], weights: Array, pairs: Sequence[tuple[str, str]]
 ) -> Moments:
-    products = {(a, b): _product(centred[a], centred[b]) for a, b in pairs}
-    return Moments(weights.sum(), {name: block.mean for name, block in centred.items()}, products)
+    products = {(a, b): _product(centered[a], centered[b]) for a, b in pairs}
+    return Moments(weights.sum(), {name: block.mean for name, block in centered.items()}, products)
 
 
 def merge(first: Moments, second: Moments) -> Moments:

@@ -57,18 +57,18 @@ class FeatureView:
 class FeatureRows:
     """A whitened view with its rows written out: the counterpart of `GramView` in feature space."""
 
-    centred: Array
+    centered: Array
     whitener: Array
 
     def features(self) -> Array:
-        return self.centred
+        return self.centered
 
     def principal_features(self) -> tuple[Array, Array]:
-        values, vectors = factorize.eigh(matmul(self.centred.T, self.centred))
-        return matmul(lax.stop_gradient(self.centred), vectors), jnp.maximum(values, 0)
+        values, vectors = factorize.eigh(matmul(self.centered.T, self.centered))
+        return matmul(lax.stop_gradient(self.centered), vectors), jnp.maximum(values, 0)
 
     def whitened(self) -> Array:
-        return matmul(self.centred, self.whitener)
+        return matmul(self.centered, self.whitener)
 
     def project(self, columns: Array) -> Array:
         whitened = self.whitened()

@@ -9,7 +9,7 @@ from rjax.numerics import linalg
 from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
-from rjax.routing.fitted_rows import Centred
+from rjax.routing.fitted_rows import Centered
 
 
 @pytree
@@ -32,7 +32,7 @@ class BlockMass:
 
 @jax.jit
 def mass_in_blocks(
-    scores: Centred, paths: Array, inputs: Array, outputs: Array, shares: Array
+    scores: Centered, paths: Array, inputs: Array, outputs: Array, shares: Array
 ) -> BlockMass:
     """Bases are (N, blocks, width), with columns that are orthonormal under `shares`, or zero."""
     root = linalg.safe_sqrt(shares)[:, None]

@@ -22,7 +22,7 @@ from rjax.stats.regression import explained, residuals
 
 Layers = Mapping[str, ArrayLike]
 
-REGRESSED_OUT = ("ngram", "next_token", "both")
+_REGRESSED_OUT = ("ngram", "next_token", "both")
 _MOST_WORDS, _MOST_NGRAM_FEATURES = 256, 4096
 _NOTHING_LEFT = 1e-4
 
@@ -57,7 +57,7 @@ class Probes:
 
     def __repr__(self) -> str:
         names = ("layers", "r2", "untrained", "shuffled", "decoy", "ngram", "next_token")
-        beyond = {f"beyond[{name!r}]": self.beyond[name] for name in REGRESSED_OUT}
+        beyond = {f"beyond[{name!r}]": self.beyond[name] for name in _REGRESSED_OUT}
         return show("Probes", **{name: getattr(self, name) for name in names}, **beyond)
 
 
@@ -216,8 +216,8 @@ def _collect(
         decoy=trained[2],
         ngram=alone[0],
         next_token=alone[1],
-        beyond=dict(zip(REGRESSED_OUT, trained[3:], strict=True)),
-        untrained_beyond=dict(zip(REGRESSED_OUT, untrained[3:], strict=True)),
+        beyond=dict(zip(_REGRESSED_OUT, trained[3:], strict=True)),
+        untrained_beyond=dict(zip(_REGRESSED_OUT, untrained[3:], strict=True)),
         prefixes=setup.folds.prefixes,
         layers=layers,
     )

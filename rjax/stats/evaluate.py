@@ -222,10 +222,10 @@ def is_testable(deviations: Array, strengths: Array) -> Array:
 def _standardize(scores: Array, share: Array, basis: Array, fitted: Array) -> tuple[Array, Array]:
     """Z-scores, and which columns vary."""
     scores = scores - lax.stop_gradient(scores[jnp.argmax(share)])
-    centred = scores - matmul(share, scores)
-    centred = centred - matmul(basis, matmul(basis.T * share, centred))
-    deviation = linalg.safe_sqrt(matmul(share, centred**2))
-    return centred * linalg.safe_reciprocal(deviation), is_testable(deviation, fitted)
+    centered = scores - matmul(share, scores)
+    centered = centered - matmul(basis, matmul(basis.T * share, centered))
+    deviation = linalg.safe_sqrt(matmul(share, centered**2))
+    return centered * linalg.safe_reciprocal(deviation), is_testable(deviation, fitted)
 
 
 def _p_values(

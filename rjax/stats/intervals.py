@@ -19,7 +19,7 @@ from rjax.numerics.display import showing
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.covariates import regress_out
 from rjax.routing.diagnostics import announce
-from rjax.routing.fitted_rows import Centred, fitted_scores
+from rjax.routing.fitted_rows import Centered, fitted_scores
 from rjax.routing.options import frozen_options
 from rjax.routing.problem import checked_ridge
 from rjax.routing.results import Routing, Summary
@@ -144,7 +144,7 @@ _HALF_FAILED = "a fit to half the rows failed; raise the ridge, or bring more ro
 @jax.jit(static_argnums=(6, 7))
 def _draw(
     routing: Routing,
-    scores: Centred,
+    scores: Centered,
     views: list[Array],
     options: dict[str, Any],
     units: Array,
@@ -187,14 +187,14 @@ def _ends(routing: Summary, draws: Entries, ratio: float, width: float) -> Entri
     angles = routing.principal_angles
     squares = jnp.cos(angles) ** 2
     squares -= ratio * ((jnp.cos(draws.principal_angles) ** 2).mean(0) - squares)
-    centre = lax.atan2(linalg.safe_sqrt(1 - squares), linalg.safe_sqrt(squares))
-    margin = width * _deviation(draws.principal_angles) + jnp.abs(centre - angles) / 2
+    center = lax.atan2(linalg.safe_sqrt(1 - squares), linalg.safe_sqrt(squares))
+    margin = width * _deviation(draws.principal_angles) + jnp.abs(center - angles) / 2
     # The spread is about R itself, so modes that mix between halves widen the interval.
     reach = width * linalg.safe_sqrt(((draws.R - routing.R) ** 2).mean(0))
     return Entries(
         _strength_ends(routing.sigma, draws.sigma, ratio, width),
         _strength_ends(routing.tau, draws.tau, ratio, width),
-        jnp.clip(centre + sides[:, None] * margin, 0, np.pi / 2),
+        jnp.clip(center + sides[:, None] * margin, 0, np.pi / 2),
         jnp.clip(routing.R + sides[:, None, None] * reach, -1, 1),
     )
 
@@ -205,13 +205,13 @@ def _strength_ends(fitted: Array, draws: Array, ratio: float, width: float) -> F
     information = -jnp.log1p(-(fitted**2))
     bias = ratio * (-jnp.log1p(-(draws**2)).mean(0) - information)
     share = jnp.clip(bias * linalg.safe_reciprocal(information), 0, _MOST_BIAS)
-    centre = jnp.arccosh(jnp.exp(jnp.maximum(information - bias, 1e-6) / 2))
+    center = jnp.arccosh(jnp.exp(jnp.maximum(information - bias, 1e-6) / 2))
     margin = width * _deviation(jnp.arctanh(draws))
     # The correction is of first order. Were the rest a geometric series, this would be its sum.
-    rest = jnp.abs(jnp.arctanh(fitted) - centre) * share / (1 - share)
-    high = jnp.minimum(centre + rest, jnp.maximum(centre, jnp.arctanh(fitted))) + margin
+    rest = jnp.abs(jnp.arctanh(fitted) - center) * share / (1 - share)
+    high = jnp.minimum(center + rest, jnp.maximum(center, jnp.arctanh(fitted))) + margin
     return jnp.where(fitted == 0, 0, 1) * jnp.tanh(
-        jnp.stack([jnp.maximum(centre - margin - rest, 0), high])
+        jnp.stack([jnp.maximum(center - margin - rest, 0), high])
     )
 
 

@@ -16,7 +16,7 @@ from rjax.routing.whitened import WhitenedView
 from rjax.solvers.gram_view import GramView
 from rjax.solvers.primal import FeatureRows
 from rjax.solvers.ridge import Relative
-from rjax.stats.regression import centre
+from rjax.stats.regression import center
 
 _FOLDS = 3
 _STEPS = (2.5, 1.7, 1.3)  # the bandwidth may move by each factor in turn
@@ -97,7 +97,7 @@ def _fold_errors(
 
     def errors(fold: Array) -> Array:
         seen = weights * (folds != fold)
-        rows, columns = centre(features, seen), centre(targets, seen)
+        rows, columns = center(features, seen), center(targets, seen)
         weighted = rows.T * (seen / seen.sum())
         variances, vectors = factorize.eigh(matmul(weighted, rows))
         rows, projected = matmul(rows, vectors), matmul(vectors.T, matmul(weighted, columns))

@@ -18,7 +18,7 @@ from rjax.numerics.pytree import pytree
 from rjax.routing.problem import aligned_views
 from rjax.routing.weights import checked_weights, row_shares
 from rjax.solvers.svd import top_triplets
-from rjax.stats.regression import centre
+from rjax.stats.regression import center
 
 
 @pytree
@@ -62,14 +62,14 @@ def pca(rows: ArrayLike, *, k: int = 8, weights: ArrayLike | None = None) -> PCA
 @jax.jit(static_argnums=3)
 def _pca(rows: Array, weights: Array | None, valid: Valid, count: int) -> PCA:
     shares = row_shares(weights, len(rows), rows.dtype)
-    centred = centre(rows, shares)
+    centered = center(rows, shares)
     # The SVD of the rows resolves variances that their covariance matrix would round away.
-    scaled = centred * linalg.safe_sqrt(shares)[:, None]
+    scaled = centered * linalg.safe_sqrt(shares)[:, None]
     total, kept = (scaled**2).sum(), min(count, *rows.shape)
     floor = jnp.asarray(16 * linalg.epsilon(rows.dtype), rows.dtype)
     _, values, vectors = top_triplets(scaled * linalg.nonzero(total) ** -0.5, floor, kept)
     signs = jnp.sign(vectors[jnp.abs(vectors).argmax(0), jnp.arange(kept)])
     values = jnp.pad(values[:kept] ** 2, (0, count - kept))
     directions = jnp.pad(vectors * signs, ((0, 0), (0, count - kept)))
-    result = PCA(values * total, values, directions, rows[0] - centred[0])
+    result = PCA(values * total, values, directions, rows[0] - centered[0])
     return nan_unless(valid & jnp.isfinite(total), result)

@@ -91,7 +91,7 @@ def across_folds(fit: Callable[[Array], Array], folds: Folds) -> Array:
 def residuals(features: Array, columns: Array, seen: Array, ridge: ArrayLike | None) -> Array:
     """Of a ridge regression fitted to the `seen` rows, on all rows."""
     count = seen.sum()
-    features, columns = centre(features, seen), centre(columns, seen)
+    features, columns = center(features, seen), center(columns, seen)
     weighted = features.T * (seen / count)
     covariance, cross = matmul(weighted, features), matmul(weighted, columns)
     values, vectors = factorize.eigh(covariance)
@@ -123,21 +123,21 @@ def _best_ridges(values: Array, cross: Array, variances: Array, count: Array) ->
     return jnp.asarray(ridges)[scores.argmin(0), 0]
 
 
-def centre(rows: Array, weights: Array) -> Array:
+def center(rows: Array, weights: Array) -> Array:
     rows = rows - lax.stop_gradient(rows[0])
     return rows - matmul(weights, rows) / weights.sum()
 
 
 def variances(rows: Array, weights: Array) -> Array:
     """By column, and 0 for one that differs from a constant only by rounding."""
-    variance = matmul(weights, centre(rows, weights) ** 2)
+    variance = matmul(weights, center(rows, weights) ** 2)
     noise = (_NOISE * linalg.epsilon(rows.dtype)) ** 2 * matmul(weights, rows**2)
     return jnp.where(variance <= noise, 0, variance)
 
 
 def standardize(rows: Array, weights: Array) -> Array:
     deviations = linalg.safe_sqrt(variances(rows, weights))
-    return centre(rows, weights) * linalg.safe_reciprocal(deviations)
+    return center(rows, weights) * linalg.safe_reciprocal(deviations)
 
 
 def explained(error: Array, variance: Array) -> Array:

@@ -13,7 +13,7 @@ _SHOWN = 6
 _CONTEXT_CHARACTERS = 18
 
 
-class Labelling(NamedTuple):
+class Labeling(NamedTuple):
     """How the rows lay in the file, and the text of those with given numbers."""
 
     row_shape: tuple[int, ...]
@@ -22,7 +22,7 @@ class Labelling(NamedTuple):
 
 
 def extremes(
-    scores: Array | np.ndarray | None, data: Labelling, places: np.ndarray, total: int
+    scores: Array | np.ndarray | None, data: Labeling, places: np.ndarray, total: int
 ) -> list[Extremes]:
     """For each column of scores, which are those of the rows `places` out of `total`.
 
@@ -36,7 +36,7 @@ def extremes(
     return [Extremes(top(column, -1), top(column, 1)) for column in np.asarray(scores).T]
 
 
-def _examples(scores: np.ndarray, rows: np.ndarray, data: Labelling) -> list[Example]:
+def _examples(scores: np.ndarray, rows: np.ndarray, data: Labeling) -> list[Example]:
     names = rows if data.labels is None else data.labels(rows)
     _, firsts, counts = np.unique(names, return_index=True, return_counts=True)
     examples = []
@@ -50,7 +50,7 @@ def _examples(scores: np.ndarray, rows: np.ndarray, data: Labelling) -> list[Exa
     return examples
 
 
-def _context(data: Labelling, row: int, index: list[int]) -> str:
+def _context(data: Labeling, row: int, index: list[int]) -> str:
     """The labels just before a row in its sequence."""
     if data.labels is None or len(index) < 2:
         return ""

@@ -68,10 +68,10 @@ def model_batches(
 
 @dataclasses.dataclass(frozen=True)
 class ModelBatches:
-    """It can be read as often as its `inputs` can."""
+    """An iterable of batches, which can be read as often as the `inputs` can."""
 
-    views: Callable[..., dict[str, Array]]
-    inputs: Iterable[Any]
+    _views: Callable[..., dict[str, Array]]
+    _inputs: Iterable[Any]
 
     def __iter__(self) -> Iterator[Rows]:
         return self.from_row(0)
@@ -79,12 +79,12 @@ class ModelBatches:
     def from_row(self, start: int) -> Iterator[Rows]:
         """The batches from this row on. The model is not run on the inputs before it."""
         sequences = 0
-        for given in self.inputs:
+        for given in self._inputs:
             arguments = given if isinstance(given, tuple) else (given,)
-            shape = _row_shape(jax.eval_shape(self.views, *arguments))
+            shape = _row_shape(jax.eval_shape(self._views, *arguments))
             count, in_batch = math.prod(shape), shape[0]
             if start < count:
-                rows: Rows = _flatten(self.views(*arguments), count)
+                rows: Rows = _flatten(self._views(*arguments), count)
                 if len(shape) > 1:
                     rows["groups"] = sequences + np.arange(count) // (count // in_batch)
                 yield select(on_host(rows), slice(start, None)) if start else rows

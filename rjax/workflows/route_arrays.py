@@ -18,7 +18,7 @@ from rjax.stats.splits import independent_units, take
 from rjax.stats.validate import Validation
 from rjax.workflows import advice
 from rjax.workflows.dataset import Dataset, assemble
-from rjax.workflows.examples import Labelling, extremes
+from rjax.workflows.examples import Labeling, extremes
 from rjax.workflows.settings import Settings
 from rjax.workflows.validate_layers import validate_layers
 
@@ -63,7 +63,7 @@ def describe_layer(name: str, validation: Validation, data: Dataset, notes: list
     notes = list(dict.fromkeys([*advice.about_result(validation), *notes]))
     labels = None if data.labels is None else data.labels.take
     rows = (
-        Labelling(data.row_shape, labels, data.labels_are_pieces),
+        Labeling(data.row_shape, labels, data.labels_are_pieces),
         np.arange(len(view)),
         len(view),
     )

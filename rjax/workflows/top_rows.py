@@ -7,7 +7,7 @@ from rjax.report.content import TOP_ROWS, Extremes
 from rjax.routing.results import Routing
 from rjax.routing.streaming.batches import Rows
 from rjax.workflows.dataset import as_text
-from rjax.workflows.examples import CONTEXT_ROWS, Labelling, extremes
+from rjax.workflows.examples import CONTEXT_ROWS, Labeling, extremes
 from rjax.workflows.file_rows import FileRows
 
 
@@ -22,14 +22,14 @@ class TopRows:
         self.places = np.zeros(0, np.int64)
         self.scores = np.zeros((0, sum(routing.R.shape)))
         if "covariates" in sample:
-            self.centre = sample["covariates"].mean(0, dtype=np.float64)
+            self.center = sample["covariates"].mean(0, dtype=np.float64)
             scores = _inner(vars(routing.scores(h=sample["h"])))
-            self.slopes = np.linalg.lstsq(sample["covariates"] - self.centre, scores, 1e-7)[0]
+            self.slopes = np.linalg.lstsq(sample["covariates"] - self.center, scores, 1e-7)[0]
 
     def add(self, places: np.ndarray, scored: Rows, covariates: np.ndarray | None) -> None:
         scores = _inner(scored)
         if covariates is not None:
-            scores = scores - host_matmul(covariates - self.centre, self.slopes)
+            scores = scores - host_matmul(covariates - self.center, self.slopes)
         self.seen += len(places)
         places, scores = np.append(self.places, places), np.vstack([self.scores, scores])
         kept = slice(None)
@@ -40,12 +40,12 @@ class TopRows:
 
     def extremes(self, rows: FileRows) -> tuple[list[Extremes], list[Extremes]]:
         """For the encoder's modes, and for the decoder's."""
-        found = extremes(self.scores, self._labelling(rows), self.places, self.seen)
+        found = extremes(self.scores, self._labeling(rows), self.places, self.seen)
         return found[: self.encoder_modes], found[self.encoder_modes :]
 
-    def _labelling(self, rows: FileRows) -> Labelling:
+    def _labeling(self, rows: FileRows) -> Labeling:
         if rows.settings.labels is None:
-            return Labelling(rows.row_shape, None, False)
+            return Labeling(rows.row_shape, None, False)
         wanted = np.unique(np.maximum(self.places[:, None] - np.arange(CONTEXT_ROWS + 1), 0))
         parts, start = [], 0
         for block in rows.blocks(rows.settings.labels, checked=False):
@@ -55,7 +55,7 @@ class TopRows:
             start += len(block)
         labels = as_text(np.concatenate(parts))
         pieces = bool(np.strings.startswith(labels, " ").any())
-        return Labelling(rows.row_shape, lambda at: labels[np.searchsorted(wanted, at)], pieces)
+        return Labeling(rows.row_shape, lambda at: labels[np.searchsorted(wanted, at)], pieces)
 
 
 def _inner(scored: Rows) -> np.ndarray:

@@ -55,7 +55,7 @@ def test_the_page_and_the_json_hold_the_librarys_comparison(tmp_path):
 def test_an_outlier_does_not_hide_that_the_inputs_differ():
     for name, x in (("a.npz", X), ("b.npz", X[::-1])):
         np.savez(name, **FIRST | {"x": np.vstack([np.full((1, 3), 1e6), x[1:]])})
-    assert "first in row 1" in run().output
+    assert "first in row 1" in run(second="a.npz").output
 
 
 def test_one_word_is_one_output_in_both_files(tmp_path):
@@ -90,4 +90,4 @@ def test_views_that_cannot_be_compared_get_one_line(tmp_path, changes, arguments
 
 def test_the_memory_limit_of_a_container_counts(monkeypatch):
     monkeypatch.setattr("rjax.numerics.memory.host_bytes", lambda: 10_000)
-    assert "GB of memory" in run().output
+    assert "GB of memory" in run(second="a.npz").output

@@ -5,7 +5,7 @@ import base64
 import numpy as np
 import pytest
 
-from rjax.report.marks import GREY
+from rjax.report.marks import GRAY
 from rjax.workflows.route_arrays import route_arrays
 from rjax.workflows.route_file import write_report
 from rjax.workflows.settings import Settings
@@ -59,10 +59,10 @@ def test_modes_that_are_not_significant_are_grey(page, report):
     assert report.layers[1].validation.significant()[1].tolist() == [True, False, False]
     section = page.locator("#layer-2")
     rows = section.locator("table").last.locator("tbody tr")
-    colours = rows.evaluate_all("all => all.map(row => getComputedStyle(row).color)")
-    assert colours[0] != colours[1] == colours[2]
+    colors = rows.evaluate_all("all => all.map(row => getComputedStyle(row).color)")
+    assert colors[0] != colors[1] == colors[2]
     assert f"{report.layers[1].validation.routing.tau[0]:.3f}" in rows.first.inner_text()
-    encoder, decoder = (svg(image).count(GREY) for image in section.locator("img.spectrum").all())
+    encoder, decoder = (svg(image).count(GRAY) for image in section.locator("img.spectrum").all())
     assert decoder > encoder
 
 

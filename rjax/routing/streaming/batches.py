@@ -23,11 +23,11 @@ _FIELDS = (*VIEWS, "weights", "covariates", "groups")
 
 
 def as_rows(batch: Any) -> Rows:
-    """Check the shapes of one batch, and bring it to the host unless it is `ready`."""
+    """Check the shapes of one batch, and bring it to the host unless it `_is_ready`."""
     given = _by_name(batch)
     groups = given.pop("groups", None)
     rows: Rows = {name: as_numbers(name, value) for name, value in given.items()}
-    if not is_ready(rows):
+    if not _is_ready(rows):
         rows = on_host(rows)
     rows = {name: a if name == "weights" else as_view(name, a) for name, a in rows.items()}
     if groups is not None:
@@ -49,7 +49,7 @@ def length(rows: Rows) -> int:
     return len(rows["x"])
 
 
-def is_ready(rows: Rows) -> bool:
+def _is_ready(rows: Rows) -> bool:
     """Whether a batch is best left as it is: traced, sharded, or whole chunks on a device."""
     h = rows["h"]
     if is_traced(rows):
@@ -79,7 +79,7 @@ def join(parts: Sequence[Rows]) -> Rows:
 def padded(rows: Rows, size: int | None = None) -> Iterator[tuple[int, int, Rows]]:
     """Each piece's first row, its number of real rows, and the piece. Padding repeats a row."""
     total = length(rows)
-    if is_ready(rows):
+    if _is_ready(rows):
         yield from [(0, total, rows)] if total else []
         return
     size = size or min(CHUNK_ROWS, max(_FEWEST_ROWS, 1 << (total - 1).bit_length()))
@@ -135,7 +135,7 @@ class Reader:
         """The rest of the stream, with the number of each chunk's first row."""
         while self._has_more():
             start = self.position
-            if is_ready(self._waiting[-1]):
+            if _is_ready(self._waiting[-1]):
                 self.position += length(self._waiting[-1])
                 yield start, self._waiting.pop()
             else:

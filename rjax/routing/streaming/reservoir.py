@@ -12,11 +12,11 @@ from rjax.routing.methods import Fourier, Method, Nystrom
 from rjax.routing.problem import seed_from
 from rjax.routing.streaming.batches import Reader, Rows, join, length, on_host, select
 
-SAMPLE_ROWS = 8192
+_SAMPLE_ROWS = 8192
 
 
 def sample(
-    batches: Iterable[Any], *, rows: int = SAMPLE_ROWS, key: Array | None = None
+    batches: Iterable[Any], *, rows: int = _SAMPLE_ROWS, key: Array | None = None
 ) -> dict[str, np.ndarray]:
     """`rows` rows drawn evenly from one pass over a stream, without those of weight 0.
 
@@ -49,7 +49,7 @@ def sample(
 def sample_size(method: Method | None) -> int:
     """Rows enough to choose this method's landmarks from."""
     sizes = method.m if isinstance(method, Nystrom | Fourier) else 0
-    return max(SAMPLE_ROWS, 4 * int(np.max(sizes)))
+    return max(_SAMPLE_ROWS, 4 * int(np.max(sizes)))
 
 
 def lots(labels: np.ndarray, seed: Array | np.ndarray) -> np.ndarray:

@@ -78,7 +78,7 @@ def add_rows(frame: Frame, tally: Tally, rows: Rows, size: int | None = None) ->
                     accepted[name], view_valid = kernel.accept(name, piece[name])
                     valid &= view_valid
             accepted["weights"], weights_valid = piece_weights(piece, count, frame.dtype)
-        wait_for(tally.valid)
+        _wait_for(tally.valid)
         tally = _add(frame, tally, accepted, count, valid & weights_valid, find_split(accepted))
     return tally
 
@@ -94,7 +94,7 @@ def piece_weights(piece: Rows, count: int, dtype: np.dtype) -> tuple[Array | np.
     return weights if real.all() else np.where(real, weights, 0), valid
 
 
-def wait_for(earlier: Array) -> None:
+def _wait_for(earlier: Array) -> None:
     """Keep at most one batch in flight: each that is queued holds its rows."""
     if not is_traced(earlier):
         earlier.block_until_ready()

@@ -20,7 +20,7 @@ from rjax.routing.fingerprint import fingerprint
 from rjax.routing.problem import Problem, View
 from rjax.routing.sweeping.grid import Cell, Grid, Side, Solved, at, cell_of, map_grid
 from rjax.solvers import moments
-from rjax.solvers.moments import Centred, Moments
+from rjax.solvers.moments import Centered, Moments
 
 
 class _Layers(NamedTuple):
@@ -134,7 +134,7 @@ def _accumulate(
         blocks = featurizer.blocks(rows, problem.dtype)
         if covariates is not None:
             blocks[COVARIATES] = covariates
-        outer = {name: moments.centre(block, batch.weights) for name, block in blocks.items()}
+        outer = {name: moments.center(block, batch.weights) for name, block in blocks.items()}
         own = [
             _group_moments(
                 layers, jnp.stack(each)[chosen], outer, batch.weights, grid.scales, chunk
@@ -155,7 +155,7 @@ def _accumulate(
 def _group_moments(
     layers: _Layers,
     rows: Array,
-    outer: Mapping[str, Centred],
+    outer: Mapping[str, Centered],
     weights: Array,
     scales: Array,
     chunk: int,
@@ -176,7 +176,7 @@ def _group_moments(
             else:
                 values, missed = mapped.features(own, dtype)
             blocks = {"h": values, "h missed": missed[:, None]}
-            inner = {name: moments.centre(block, weights) for name, block in blocks.items()}
+            inner = {name: moments.center(block, weights) for name, block in blocks.items()}
             return moments.gather({**outer, **inner}, weights, pairs)
 
         return map_grid(of_scale, scales.shape, chunk)

@@ -9,19 +9,19 @@ from rjax.kernels.sample import Sample
 from rjax.numerics import linalg
 from rjax.numerics.control import first_order_only
 
-MEDIAN_ROWS = 1024
+_MEDIAN_ROWS = 1024
 
 
 def median_distance(sample: Sample) -> Array:
     """The median Euclidean distance of a centred sample, or 1 if all its rows are equal."""
-    index, weights = subsample.by_radius(sample, MEDIAN_ROWS)
+    index, weights = subsample.by_radius(sample, _MEDIAN_ROWS)
     middle = _middle_squares(sample.take(index), _pair_weights(index, weights))
     return linalg.nonzero(linalg.safe_sqrt(middle).mean())
 
 
 def median_mismatches(sample: Sample) -> Array:
     """The median Hamming distance, or 1 if all rows are equal."""
-    index, weights = subsample.by_radius(sample, MEDIAN_ROWS)
+    index, weights = subsample.by_radius(sample, _MEDIAN_ROWS)
     rows = sample.take(index)
     counts = distances.mismatches(rows, rows).astype(sample.dtype)
     return linalg.nonzero(_middle_values(counts, _pair_weights(index, weights)).mean())
