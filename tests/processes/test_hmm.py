@@ -25,7 +25,7 @@ def disguised(hmm):
 CASES = {
     "mess3": processes.mess3,
     "rrxor": lambda: processes.rrxor(0.3, 0.6),
-    "rrmod": lambda: processes.rrmod(5, synchronised=False),
+    "rrmod": lambda: processes.rrmod(5, synchronized=False),
     "bloch": lambda: processes.bloch_walk(1, 2),
     "disguised": lambda: disguised(processes.z1r()),
 }

@@ -35,7 +35,7 @@ def test_known_answers(name, answers, beliefs):
 
 @pytest.mark.parametrize("p", [3, 7, 12])
 def test_unsynchronised_rrmod(p):
-    process = processes.rrmod(p, synchronised=False)
+    process = processes.rrmod(p, synchronized=False)
     states = process.mixed_states()
     assert len(states.beliefs) == (p + 1) * (5 * p + 2)
     assert len(np.unique(states.next_token.round(10), axis=0)) == 6 * p + 1
