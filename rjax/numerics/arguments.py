@@ -1,5 +1,6 @@
 """From what a user passes to arrays and keys."""
 
+import sys
 from typing import Any, cast
 
 import jax
@@ -16,7 +17,7 @@ def as_numbers(name: str, data: Any) -> Array | np.ndarray:
     if np.ma.is_masked(data):
         raise ValueError(f"{name} has masked entries; fill them, and give their rows weight 0")
     try:
-        array = data if isinstance(data, Array) else np.asarray(data)
+        array = data if isinstance(data, Array) else np.asarray(_released(data))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} is not an array: {error}") from error
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
@@ -24,6 +25,15 @@ def as_numbers(name: str, data: Any) -> Array | np.ndarray:
     if isinstance(array, np.ndarray):
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
     return array
+
+
+def _released(data: Any) -> Any:
+    """NumPy refuses a PyTorch tensor that is in a graph, on a GPU, or in bfloat16."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(data, torch.Tensor):
+        return data
+    tensor = data.detach().cpu()
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def as_array(name: str, data: Any) -> Array | np.ndarray:
