@@ -32,7 +32,7 @@ MODULES = [
 # Fields and methods that only rjax uses.
 _INNER = {
     *("Routing.readouts", "Routing.provenance", "CCA.readouts"),
-    *("EHMM.operators", "GHMM.operators", "HMM.operators", "Process.operators"),
+    *("EHMM.operators", "GHMM.operators", "HMM.operators", "Markov.operators", "Process.operators"),
     *("State.tally", "State.frame", "State.choices", "State.baselines"),
     *("WhitenedView.form", "WhitenedView.feature_map", "WhitenedView.feature_means"),
     *("WhitenedView.sign_reference", "WhitenedView.extend"),
