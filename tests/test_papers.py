@@ -21,7 +21,7 @@ def test_every_name_is_public_and_every_command_exists():
         package, *path = name.split(".")
         if package == "rjax":
             functools.reduce(public, path, rjax)
-        elif package != "analysis":
+        else:
             assert importlib.util.find_spec(name), name
 
 

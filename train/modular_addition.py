@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flax import nnx
+from jax import Array
 from jax.sharding import Mesh
 
 import rjax
@@ -45,6 +46,10 @@ class Config:
             self.p, 2, depth=1, layer_norm=False, bias=False, rngs=rngs, **sizes
         )
 
+    def penalty(self) -> Callable[[Any], Array] | None:
+        """A term to add to the loss."""
+        return None
+
 
 SMALL = Config(p=31, train_share=0.6, width=64, mlp_width=128, learning_rate=3e-3, steps=4000)
 QUICK = Config(p=7, train_share=0.8, width=16, mlp_width=32, learning_rate=1e-2, steps=200)
@@ -59,6 +64,7 @@ def run(
         steps=config.steps,
         learning_rate=config.learning_rate,
         weight_decay=config.weight_decay,
+        penalty=config.penalty(),
         seeds=config.seeds,
         log_every=config.log_every,
         checkpoint_every=config.checkpoint_every,
@@ -69,8 +75,8 @@ def run(
     )
 
 
-def load(directory: Path | str) -> tuple[Config, models.Run]:
-    config = stored_config(Config, directory)
+def load(directory: Path | str, kind: Any = Config) -> tuple[Any, models.Run]:
+    config = stored_config(kind, directory)
     stored = models.load_run(directory, config.build)
     return dataclasses.replace(config, steps=stored.checkpoints[-1]), stored
 

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,22 +56,25 @@ def run(
     config: Config, out: Path | str, *, progress: Callable | None = None, mesh: Mesh | None = None
 ) -> dict[str, models.Run]:
     return {
-        network: models.train(
-            functools.partial(config.build, network),
-            functools.partial(sample, count=config.batch),
-            squared_error,
-            optimizer=optax.adam(optax.cosine_decay_schedule(config.learning_rate, config.steps)),
-            steps=config.steps,
-            seeds=config.seeds,
-            log_every=config.log_every,
-            checkpoint_every=config.checkpoint_every,
-            directory=Path(out) / network,
-            settings=settings_of(config),
-            progress=progress,
-            mesh=mesh,
-        )
+        network: run_one(config, network, Path(out) / network, progress=progress, mesh=mesh)
         for network in NETWORKS
     }
+
+
+def run_one(config: Config, network: str, out: Path | str, **options: Any) -> models.Run:
+    return models.train(
+        functools.partial(config.build, network),
+        functools.partial(sample, count=config.batch),
+        squared_error,
+        optimizer=optax.adam(optax.cosine_decay_schedule(config.learning_rate, config.steps)),
+        steps=config.steps,
+        seeds=config.seeds,
+        log_every=config.log_every,
+        checkpoint_every=config.checkpoint_every,
+        directory=out,
+        settings=settings_of(config),
+        **options,
+    )
 
 
 def load(directory: Path | str) -> tuple[Config, dict[str, models.Run]]:

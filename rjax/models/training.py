@@ -185,7 +185,7 @@ def _compile(
         if len(seeds) > 1 and (mesh is not None or jax.default_backend() != "cpu"):
             return jax.vmap(one_seed, (0, 0, None))(state, seeds, numbers)
         # XLA's batched products are slower on a CPU than as many plain ones.
-        return lax.map(lambda one: one_seed(*one, numbers), (state, seeds))
+        return lax.map(lambda one: one_seed(one[0], one[1], numbers), (state, seeds))
 
     if mesh is None:
         return jax.jit(advance, static_argnums=3)

@@ -99,6 +99,8 @@ class _Attention(nnx.Module):
     def __call__(self, stream: Array, first: int) -> Array:
         """What attention adds, at the positions from `first` on."""
         stream = _normed(self.norm, stream)
+        if first == -1 and self.heads == 1:
+            return self._for_one_query(stream)
         queries, keys, values = (
             vectors.reshape(*vectors.shape[:-1], self.heads, vectors.shape[-1] // self.heads)
             for vectors in (
@@ -112,6 +114,14 @@ class _Attention(nnx.Module):
         pattern = self.pattern(jax.nn.softmax(jnp.where(earlier, scores, -jnp.inf)))
         mixed = jnp.einsum("...hqk,...khd->...qhd", pattern, values)
         return self.out(mixed.reshape(*mixed.shape[:-2], stream.shape[-1]))
+
+    def _for_one_query(self, stream: Array) -> Array:
+        """The same, with the key and value maps applied once instead of at every position."""
+        sought = self.query(stream[..., -1:, :]) @ self.key.kernel[...].T  # the key's bias cancels
+        scores = (sought * stream).sum(-1) * stream.shape[-1] ** -0.5
+        pattern = self.pattern(jax.nn.softmax(scores)[..., None, None, :])
+        mixed = (pattern[..., 0, 0, :, None] * stream).sum(-2, keepdims=True)
+        return self.out(self.value(mixed))
 
 
 class _FeedForward(nnx.Module):

@@ -82,14 +82,17 @@ class EHMM:
 
     @property
     def symbols(self) -> int:
+        """The size of the vocabulary."""
         return self.operators.symbols
 
     @property
     def dimension(self) -> int:
+        """The size of a predictive vector."""
         return self.operators.dimension
 
     @property
     def matrices(self) -> Values:
+        """H, indexed [symbol, from, to]."""
         return self.operators.matrices()
 
     def __repr__(self) -> str:

@@ -117,6 +117,7 @@ class Routing(Summary):
 
     @property
     def summary(self) -> Summary:
+        """The numbers and diagnostics alone, without what it takes to score rows."""
         return Summary(*(getattr(self, field.name) for field in dataclasses.fields(Summary)))
 
     def scores(

@@ -44,7 +44,7 @@ def route(
         ridge: λ itself, `Relative(rho)`, or None for `Relative(0.1 / √N)`; one, or one for each
             view. A literal 0 needs a kernel with finite features.
         method: `Exact()`, `Nystrom(m)` or `Fourier(m)`. None is exact up to 4,096 rows or finite
-            features, and `Nystrom(1024)` beyond.
+            features, and beyond that Nyström, with landmarks by each view's kernel and width.
         weights: (N,), not negative. Integers act as repeated rows, and 0 removes a row.
         covariates: (N,) or (N, c), regressed out of every view's features. Floats enter linearly.
             Integers and text are categories, so any function of them is removed.

@@ -57,7 +57,11 @@ class Probes:
 
     def __repr__(self) -> str:
         names = ("layers", "r2", "untrained", "shuffled", "decoy", "ngram", "next_token")
-        beyond = {f"beyond[{name!r}]": self.beyond[name] for name in _REGRESSED_OUT}
+        beyond = {
+            f"{field}[{name!r}]": getattr(self, field)[name]
+            for name in _REGRESSED_OUT
+            for field in ("beyond", "untrained_beyond")
+        }
         return show("Probes", **{name: getattr(self, name) for name in names}, **beyond)
 
 

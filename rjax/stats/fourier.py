@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from rjax.numerics import linalg
 from rjax.numerics.arguments import as_array
-from rjax.numerics.display import show
+from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.words import all_words
@@ -34,8 +34,7 @@ class CosineFit:
     amplitudes: Float[Array, " frequencies"]
     shares: Float[Array, " frequencies"]
 
-    def __repr__(self) -> str:
-        return show("CosineFit", amplitudes=self.amplitudes, shares=self.shares)
+    __repr__ = showing("amplitudes", "shares")
 
     def key_frequencies(self, *, least_share: float = 0.01) -> np.ndarray:
         """The frequencies ω with at least this share, strongest first. Not for traced results."""
@@ -57,8 +56,7 @@ class Polygons:
     simplex: Float[Array, ""]
     predictions: Float[Array, "pairs frequencies 2"]
 
-    def __repr__(self) -> str:
-        return show("Polygons", polygons=self.polygons, simplex=self.simplex)
+    __repr__ = showing("polygons", "simplex")
 
 
 def cosine_fit(logits: ArrayLike) -> CosineFit:
@@ -114,13 +112,13 @@ def frequency_blocks(
 @jax.jit
 def _cosine_fit(rows: Array) -> CosineFit:
     p = rows.shape[1]
-    centred = rows - rows.mean(1, keepdims=True)
+    centered = rows - rows.mean(1, keepdims=True)
     answers = (all_words(p, 2).sum(1)[:, None] - jnp.arange(p)) % p
-    by_distance = jnp.take_along_axis(centred, answers, 1).mean(0)
+    by_distance = jnp.take_along_axis(centered, answers, 1).mean(0)
     cosines = _waves(p)[..., 0].astype(rows.dtype)
     power = (cosines**2).mean(0)
     amplitudes = matmul(by_distance, cosines) / p / power
-    return CosineFit(amplitudes, amplitudes**2 * power / linalg.nonzero((centred**2).mean()))
+    return CosineFit(amplitudes, amplitudes**2 * power / linalg.nonzero((centered**2).mean()))
 
 
 def _pair_waves(p: int) -> np.ndarray:

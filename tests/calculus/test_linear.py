@@ -13,6 +13,7 @@ from scipy.linalg import subspace_angles
 from scipy.stats import ortho_group
 
 import rjax
+from analysis.systems import transducers
 from rjax import calculus
 from rjax.calculus import truncation
 from rjax.stats.alignment import alignment
@@ -258,6 +259,15 @@ def test_the_fitted_rows_keep_their_weights_and_covariates():
     with pytest.raises(ValueError, match="fitted with weights"):
         calculus.block_mass(routing, x, y, [x], [y])
 
+    # New rows bring covariates of their own, whose effect may differ from that in the fitted rows.
+    new, place = np.float32(H + np.sin(position)[:, None])[:100], position[:100]
+    left = new - np.array([new[place == p].mean(0) for p in range(10)])[place]
+    expected = np.corrcoef(routing.scores(h=left).w.T, left.T)[:3, 3:]
+    found = calculus.feature_profiles(routing, new, activations=new, covariates=place)
+    close(found.encoder, expected.T, 1e-3)
+    with pytest.raises(ValueError, match="pass those of these 100 rows"):
+        calculus.directions(routing, new)
+
 
 def test_perturbation_bounds_hold_and_use_the_gap_above():
     routing, error = route(), 0.02
@@ -300,7 +310,7 @@ def test_depth_of_a_shrinking_then_rewired_state():
 
 
 def test_algorithms_are_equal_up_to_rotation_width_and_pace():
-    x, y, carry, two_pass = systems.transducers()
+    x, y, carry, two_pass = transducers()
     options = {"kernel": rjax.Linear(), "ridge": 0}
     turn = np.float32(ortho_group.rvs(40, random_state=0)[: carry[0].shape[1]])
     slowed = [

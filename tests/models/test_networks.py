@@ -50,6 +50,18 @@ def test_the_transformer_names_its_parts_and_attends_as_jax_does():
     assert_allclose(last, found["logits"][:, -1:], atol=1e-5)
 
 
+def test_one_head_gives_the_last_position_by_its_shorter_way():
+    model = Transformer(3, 6, depth=1, width=8, rngs=nnx.Rngs(0))
+    nnx.update(model, jax.tree.map(lambda leaf: leaf + 0.1, nnx.state(model)))  # biases too
+    layers = ["blocks.0.attention.pattern", "logits"]
+    whole, last = (
+        jax.jit(lambda m, only=only: capture(m, TOKENS, layers=layers, last_only=only))(model)
+        for only in (False, True)
+    )
+    for name in layers:
+        assert_allclose(last[name], whole[name][..., -1:, :], atol=1e-5)
+
+
 def test_the_gru_is_that_of_flax():
     model, cell = GRU(3, width=5, rngs=nnx.Rngs(0)), nnx.GRUCell(5, 5, rngs=nnx.Rngs(1))
     cell.dense_i, cell.dense_h.kernel = model.hidden[0].from_input, model.hidden[0].from_state

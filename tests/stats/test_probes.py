@@ -167,3 +167,13 @@ def test_frequency_blocks_of_a_planted_circuit():
     wanted = np.zeros((5, 5))
     wanted[0, 0], wanted[3, 3], wanted[3, 1] = 2 / 3, 1 / 6, 1 / 6
     assert_allclose(blocks, wanted, atol=1e-5)
+
+
+def test_holding_the_logits_is_nothing_beyond_the_next_token(planted):
+    logits = 3 * np.random.default_rng(2).normal(size=(3000, 4, 4))
+    logits -= logits.mean(2, keepdims=True)
+    held = dict.fromkeys(planted["activations"], logits[..., :3])
+    given = {"activations": held, "targets": logits[..., :1] + planted["decoy"]}
+    found = probe(**planted | given | {"next_token": jax.nn.softmax(logits)})
+    assert found.r2.min() > 0.8
+    assert_allclose(found.beyond["next_token"], 0, atol=0.01)

@@ -1,9 +1,12 @@
+import dataclasses
+
 import numpy as np
 import pytest
+from flax import nnx
 from typer.testing import CliRunner
 
 from rjax import processes
-from train import ehmm, hmm, modular_addition, two_mlps
+from train import ehmm, hmm, modular_addition, routed_addition, two_mlps
 
 
 def invoke(recipe, out, *arguments):
@@ -31,6 +34,26 @@ def test_modular_addition_fits_and_can_be_extended(tmp_path):
         "with p 7, not 5"
         in invoke(modular_addition, tmp_path, "--seeds", 1, "--seeds", 2, "--p", 5).output
     )
+
+
+def test_the_routing_terms_are_those_of_the_definition():
+    config = routed_addition.QUICK
+    task, model = config.task(), config.build(nnx.Rngs(0))
+    h = task.capture(model, [routed_addition.HIDDEN])[routed_addition.HIDDEN][task.train_rows]
+    x, y = (np.eye(7)[v[task.train_rows]].reshape(len(h), -1) for v in (task.pairs, task.sums))
+
+    def smoother(view):
+        gram = (centered := np.float64(view) - np.mean(view, 0)) @ centered.T
+        return gram @ np.linalg.inv(gram + config.ridge * gram.trace() * np.eye(len(gram)))
+
+    px, ph, py = map(smoother, (x, h, y))
+    expected = {
+        "decoder": -np.sort(np.linalg.eigvals(ph @ py).real)[-config.modes :].mean(),
+        "paths": np.trace(px @ ph @ py @ ph) / 7,
+    }
+    for term, value in expected.items():
+        found = dataclasses.replace(config, term=term, weight=2).penalty()(model)
+        assert found == pytest.approx(2 * value, abs=1e-4)
 
 
 def test_an_hmm_from_a_file(tmp_path):

@@ -1,0 +1,3 @@
+from analysis.gpt2.study import STUDY
+
+STUDY.app()
