@@ -48,7 +48,7 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
 def _one_seed(config: Config, process: Process, run: Run, seed: int) -> Results:
     tokens, key = config.sample(process, seed), jax.random.key(seed)
     decoy = rjax.processes.random_hmm(key, process.dimension, process.symbols)
-    targets = (networks.vectors(each, tokens) for each in (process, decoy))
+    targets = (networks.vectors(each, tokens) for each in (decoy, process))
     windows = {"past": config.past, "future": config.future, "length": config.length}
 
     def route(step: int | None) -> Results:
@@ -70,7 +70,7 @@ def _one_seed(config: Config, process: Process, run: Run, seed: int) -> Results:
 
     return {
         "excess_loss": networks.excess_loss(run.at(seed=seed), process, tokens),
-        "probes": networks.probe(run, seed, process, tokens, *targets),
+        "probes": networks.probe(run, seed, process, tokens, *targets)[0],
         "trained": route(None),
         "untrained": route(0),
     }

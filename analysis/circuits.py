@@ -29,19 +29,14 @@ def circuit(task: rjax.ModularAddition, model: Any, seed: int) -> Results:
     }
 
 
-def crossing(steps: np.ndarray, curves: np.ndarray, level: Any) -> np.ndarray:
-    """For each seed, the step from which its curve stays at or above the level; NaN if none."""
-
-    def one(curve: np.ndarray, level: float) -> float:
-        if not (below := np.flatnonzero(curve < level)).size:
-            return steps[0]
-        last = slice(below[-1], below[-1] + 2)
-        return np.interp(level, curve[last], steps[last]) if curve[-1] >= level else np.nan
-
-    return np.array(list(map(one, curves, np.broadcast_to(level, len(curves)))))
+def crossing(steps: np.ndarray, curve: np.ndarray, level: float) -> float:
+    """The step from which the curve stays at or above the level; NaN if it ends below."""
+    if not (below := np.flatnonzero(curve < level)).size:
+        return steps[0]
+    last = slice(below[-1], below[-1] + 2)
+    return np.interp(level, curve[last], steps[last]) if curve[-1] >= level else np.nan
 
 
-def halfway(steps: np.ndarray, curves: np.ndarray, memorized: float) -> np.ndarray:
-    """When each curve has made half its rise from the end of memorising to the last step."""
-    start = curves[:, np.searchsorted(steps, memorized)]
-    return crossing(steps, curves, (start + curves[:, -1]) / 2)
+def halfway(steps: np.ndarray, curve: np.ndarray, start: float) -> float:
+    """When the curve has made half its rise from the step `start` to the last one."""
+    return crossing(steps, curve, (curve[np.searchsorted(steps, start)] + curve[-1]) / 2)

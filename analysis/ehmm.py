@@ -55,7 +55,7 @@ def _random(config: Config, folder: Path, progress: Progress, seed: int) -> Resu
     )
     tokens = config.sample(process, seed)
     decoy = networks.decoy_vectors(tokens, process.symbols, config.dimension, seed)
-    probes = networks.probe(run, seed, process, tokens, networks.vectors(process, tokens), decoy)
+    (probes,) = networks.probe(run, seed, process, tokens, decoy, networks.vectors(process, tokens))
     return probes | {"excess_loss": networks.excess_loss(run.model, process, tokens)}
 
 

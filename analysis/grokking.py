@@ -1,15 +1,17 @@
 """Grokking a + b mod 113 with one layer and one head: cosines, polygons, and routing over time."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import rjax
 from analysis.circuits import HIDDEN, circuit, crossing, halfway
 from analysis.claims import Claim, claim, question, spread
-from analysis.drawing import CONTROL, band, bars, cloud, panels
+from analysis.drawing import bars, cloud, panels
 from analysis.study import Progress, Results, Study, stacked
 from rjax.models import Run
 from train import modular_addition
@@ -24,53 +26,70 @@ _STREAM = ["blocks.0.resid_mid", "blocks.0.resid_post"]
 _POINTS, _HELD = 700, 0.5
 
 Config = modular_addition.Config
-FULL = Config(steps=4000, seeds=(0, 1, 2), checkpoint_every=100)
-QUICK = Config(
-    p=11,
-    train_share=0.85,
-    width=32,
-    mlp_width=32,
-    learning_rate=1e-2,
-    steps=1200,
-    checkpoint_every=300,
-)
+FULL = Config(steps=15_000, until_loss=1e-4, seeds=(0, 1, 2), checkpoint_every=200)
+QUICK = modular_addition.QUICK
 
 
 def measure(config: Config, folder: Path, progress: Progress) -> Results:
-    run = modular_addition.run(config, folder / "grokking", progress=progress)
+    # Seeds grok thousands of steps apart, so each is a run of its own.
+    runs = [
+        modular_addition.run(
+            dataclasses.replace(config, seeds=(seed,)),
+            folder / f"grokking-{seed}",
+            progress=progress,
+        )
+        for seed in config.seeds
+    ]
     task = config.task()
     return {
         "p": config.p,
-        "steps": run.steps,
-        "checkpoints": run.checkpoints,
-        "history": {name: run.history[name] for name in ("train_accuracy", "test_accuracy")},
-        "picture": _picture(task, run.model),
-    } | stacked(_one_seed(task, run, seed, progress) for seed in config.seeds)
+        "picture": _picture(task, runs[0].model),
+        "over_time": {str(run.seeds[0]): _over_time(task, run, progress) for run in runs},
+    } | stacked(_at_the_end(task, run) for run in runs)
 
 
-def _one_seed(task: rjax.ModularAddition, run: Run, seed: int, progress: Progress) -> Results:
-    trained = run.at(seed=seed)
-    fit = rjax.stats.cosine_fit(task.capture(trained, ["logits"])["logits"])
+def _spectrum(task: rjax.ModularAddition, model: Any) -> Results:
+    fit = rjax.stats.cosine_fit(task.capture(model, ["logits"])["logits"])
     is_key = np.isin(1 + np.arange(task.p // 2), fit.key_frequencies())
+    return {"shares": fit.shares, "is_key": is_key}
 
-    def probe(model: Any, layers: list[str]) -> Results:
-        tables = task.capture(model, layers)
-        found = (rjax.stats.polygon_probe(tables[name]) for name in layers)
-        return stacked({"polygons": each.polygons, "simplex": each.simplex} for each in found)
+
+def _probe(task: rjax.ModularAddition, model: Any, layers: list[str]) -> Results:
+    tables = task.capture(model, layers)
+    found = (rjax.stats.polygon_probe(tables[name]) for name in layers)
+    return stacked({"polygons": each.polygons, "simplex": each.simplex} for each in found)
+
+
+def _at_the_end(task: rjax.ModularAddition, run: Run) -> Results:
+    trained, untrained = (_probe(task, run.at(step), list(LAYERS)) for step in (None, 0))
+    return {"trained": trained, "untrained": untrained} | _spectrum(task, run.model)
+
+
+def _over_time(task: rjax.ModularAddition, run: Run, progress: Progress) -> Results:
+    is_key, (seed,) = _spectrum(task, run.model)["is_key"], run.seeds
 
     def at(step: int) -> Results:
         progress(f"Probing and routing seed {seed} at step {step}")
-        model = run.at(step, seed=seed)
-        stream = probe(model, _STREAM)
-        stream["polygons"] = stream["polygons"][:, is_key].mean(1)
+        stream = _probe(task, model := run.at(step), _STREAM)
+        stream["polygons"] = stream["polygons"][:, is_key].sum(1) / max(1, is_key.sum())
         return stream | circuit(task, model, seed)
 
+    log = {name: run.history[name][0] for name in ("train_accuracy", "test_accuracy")}
+    times = {"steps": run.steps, "checkpoints": run.checkpoints}
+    return log | times | stacked(map(at, run.checkpoints))
+
+
+def _milestones(run: Results) -> Results:
+    """One seed's first and last values, and the step by which each measure made half its rise."""
+    steps, accuracy = run["steps"], run["test_accuracy"]
+    memorized = np.nan_to_num(crossing(steps, run["train_accuracy"], 1))
     return {
-        "shares": fit.shares,
-        "is_key": is_key,
-        "trained": probe(trained, list(LAYERS)),
-        "untrained": probe(run.at(0, seed=seed), list(LAYERS)),
-        "over_time": stacked(map(at, run.checkpoints)),
+        "accuracy": accuracy[-1],
+        "perfect": crossing(steps, accuracy, 1),
+        "routed": run["routed"][[0, -1]],
+        "shuffled": run["shuffled"][-1],
+        "halfway": {"accuracy": halfway(steps, accuracy, memorized)}
+        | {n: halfway(run["checkpoints"], run[n], memorized) for n in ("routed", "cosines")},
     }
 
 
@@ -107,22 +126,18 @@ def _extra(results: Results) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def claims(results: Results) -> list[Claim]:
-    history, is_key, time = results["history"], results["is_key"], results["over_time"]
-    steps, checkpoints, count = results["steps"], results["checkpoints"], is_key.sum(1)
+    runs, is_key = stacked(map(_milestones, results["over_time"].values())), results["is_key"]
+    count, half = is_key.sum(1), runs["halfway"]
     explained = np.sum(results["shares"], 1, where=is_key)
     polygons, simplex = _on_keys(results, "trained")[:, -1], results["trained"]["simplex"][:, -1]
     predicted = 2 * count / (results["p"] - 1)
     extra, mixed, chance = _extra(results)
-    memorized = np.nan_to_num(crossing(steps, history["train_accuracy"], 1)).max()
-    accuracy = halfway(steps, history["test_accuracy"], memorized)
-    routed, cosines = (halfway(checkpoints, time[n], memorized) for n in ("routed", "cosines"))
     return [
         claim(
             "One layer and one head grok modular addition",
             "they do",
-            f"test accuracy {spread(history['test_accuracy'][:, -1], 4)}; above 0.99 from step "
-            f"{spread(crossing(steps, history['test_accuracy'], 0.99), 0)}",
-            history["test_accuracy"][:, -1] > 0.999,
+            f"test accuracy {spread(runs['accuracy'], 3)}, from step {spread(runs['perfect'], 0)}",
+            runs["accuracy"] == 1,
         ),
         claim(
             "The logits are a sum of a few cosines",
@@ -151,52 +166,46 @@ def claims(results: Results) -> list[Claim]:
         ),
         question(
             "Does routing see the circuit form?",
-            f"share within a frequency {spread(time['routed'][:, -1])}; untrained "
-            f"{spread(time['routed'][:, 0])}, shuffled {spread(time['shuffled'][:, -1], 3)}",
-            time["routed"][:, -1] > 2 * time["routed"][:, 0],
+            f"share within a frequency {spread(runs['routed'][:, 1])}; untrained "
+            f"{spread(runs['routed'][:, 0])}, shuffled {spread(runs['shuffled'], 3)}",
+            runs["routed"][:, 1] > 2 * runs["routed"][:, 0],
         ),
         question(
             "Does it see it earlier than test accuracy does?",
-            f"half its rise by step {spread(routed, 0)}; test accuracy {spread(accuracy, 0)}, the "
-            f"logits' cosines {spread(cosines, 0)}",
-            routed < accuracy,
+            f"it makes half its rise {spread(half['accuracy'] - half['routed'], 0)} steps earlier; "
+            f"the logits' cosines do {spread(half['accuracy'] - half['cosines'], 0)} earlier",
+            half["routed"] < half["accuracy"],
         ),
     ]
 
 
+def _draw_run(axes: Axes, seed: str, run: Results) -> None:
+    checkpoints = run["checkpoints"]
+    axes.plot(run["steps"], run["test_accuracy"], "k", label="test accuracy")
+    axes.plot(checkpoints, run["routed"], label="routed within a frequency")
+    axes.plot(checkpoints, run["cosines"], label="cosines' share of the logits")
+    axes.plot(checkpoints, run["polygons"][:, -1], "C2", label="key polygons' R², after MLP")
+    axes.plot(checkpoints, run["simplex"][:, -1], "C2--", label="simplex R², after MLP")
+    axes.plot(checkpoints, run["shuffled"], "C0:", label="routed, rows shuffled")
+    axes.set(title=f"Seed {seed}", xlabel="step")
+
+
 def draw(figure: Figure, results: Results) -> None:
-    (routing, probes, layers), (spectrum, *_), clouds = grid = panels(figure, 3, 3, height=2.8)
-    time, checkpoints = results["over_time"], results["checkpoints"]
-    lines = {
-        "test accuracy": (results["steps"], results["history"]["test_accuracy"]),
-        "routed within a frequency": (checkpoints, time["routed"]),
-        "cosines' share of the logits": (checkpoints, time["cosines"]),
-    }
-    for label, line in lines.items():
-        band(routing, *line, label, marker="")
-    band(routing, checkpoints, time["shuffled"], "routed, rows shuffled", **CONTROL)
-    routing.set(title="The circuit forms", xlabel="step")
-    for name, style in (("polygons", {"marker": ""}), ("simplex", CONTROL)):
-        for place, layer in enumerate(_STREAM):
-            label = f"{name}, {LAYERS[layer]}"
-            band(probes, checkpoints, time[name][..., place], label, color=f"C{1 - place}", **style)
-    probes.set(title="Probes over training", xlabel="step", ylabel="held-out R²")
+    runs, (layers, spectrum, units), clouds = panels(figure, 3, 3, height=2.9)
+    for axes, (seed, run) in zip(runs, results["over_time"].items(), strict=False):
+        _draw_run(axes, seed, run)
+    figure.legend(*runs[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     series = {"polygons": _on_keys(results, "trained"), "simplex": results["trained"]["simplex"]}
     bars(layers, list(LAYERS.values()), series | {"untrained": _on_keys(results, "untrained")})
     layers.set(title="Probes by layer", ylabel="held-out R²")
-    for axes in grid[0]:
-        axes.legend()
+    layers.legend()
 
     frequencies = 1 + np.arange(results["p"] // 2)
     spectrum.bar(frequencies, results["shares"][0])
-    spectrum.set(title="First seed: the logits' cosines", ylabel="share of the variance")
-    for axes, place in zip(grid[1, 1:], (2, 3), strict=True):
-        colors = np.where(results["is_key"][0], "C0", "C1")
-        axes.bar(frequencies, results["trained"]["polygons"][0, place], color=colors)
-        name = list(LAYERS.values())[place]
-        axes.set(title=f"Polygons, {name}; key ones blue", ylabel="held-out R²")
-    for axes in grid[1]:
-        axes.set_xlabel("frequency")
+    spectrum.set(title="First seed: share of the logits' variance", xlabel="frequency")
+    held = results["trained"]["polygons"][0, list(LAYERS).index(HIDDEN)]
+    units.bar(frequencies, held, color=np.where(results["is_key"][0], "C0", "C1"))
+    units.set(title="Polygons' R² in its MLP units; key ones blue", xlabel="frequency")
 
     picture = results["picture"]
     views = {

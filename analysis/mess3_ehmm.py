@@ -44,8 +44,8 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
         progress(f"Probing seed {seed}")
         tokens = config.sample(process, seed)
         decoy = networks.decoy_vectors(tokens, 3, config.probed_dimension, seed)
-        targets = _sphered(networks.vectors(learned, tokens)), _sphered(decoy)
-        probes = networks.probe(run, seed, process, tokens, *targets)
+        targets = _sphered(decoy), _sphered(networks.vectors(learned, tokens))
+        (probes,) = networks.probe(run, seed, process, tokens, *targets)
         return probes | {"excess_loss": networks.excess_loss(run.at(seed=seed), process, tokens)}
 
     return {

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.scipy.special import rel_entr
+from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 
 import rjax
@@ -81,24 +82,23 @@ def excess_loss(model: Any, process: Process, tokens: Array) -> Array:
 
 
 def probe(
-    run: Run, seed: int, process: Process, tokens: Array, targets: Array, decoy: Array
-) -> Results:
-    """R² by layer with every control. The decoy is also probed beyond the same controls."""
+    run: Run, seed: int, process: Process, tokens: Array, decoy: Array, *targets: ArrayLike
+) -> list[Results]:
+    """For each target, R² by layer with every control. The decoy is probed beyond those too."""
     trained, untrained = (hidden(run.at(step, seed=seed), tokens) for step in (None, 0))
-    targets, decoy = map(_widened, (targets, decoy))
     known = {"untrained": untrained, "next_token": jax.vmap(process.next_token)(tokens)}
-    found, swapped = (
-        rjax.stats.probe(trained, first, tokens, decoy=second, key=jax.random.key(seed), **known)
-        for first, second in ((targets, decoy), (decoy, targets))
+    known |= {"decoy": _widened(decoy), "key": jax.random.key(seed)}
+    for_decoy, *found = (
+        rjax.stats.probe(trained, _widened(each), tokens, **known) for each in (decoy, *targets)
     )
-    names = "r2", "untrained", "shuffled", "decoy", "ngram", "next_token", "beyond"
-    beyond = {"untrained_beyond": found.untrained_beyond, "decoy_beyond": swapped.beyond}
-    return {name: getattr(found, name) for name in names} | beyond
+    names = "r2", "untrained", "shuffled", "decoy", "ngram", "next_token"
+    names += "beyond", "untrained_beyond"
+    return [{n: getattr(f, n) for n in names} | {"decoy_beyond": for_decoy.beyond} for f in found]
 
 
-def _widened(targets: Array) -> np.ndarray:
+def _widened(targets: ArrayLike) -> np.ndarray:
     """Columns of zeros change no R², and let one compiled probe serve all targets."""
-    return np.pad(targets, ((0, 0), (0, 0), (0, -targets.shape[-1] % 12)))
+    return np.pad(targets, ((0, 0), (0, 0), (0, -np.shape(targets)[-1] % 12)))
 
 
 def decoy_vectors(tokens: Array, symbols: int, dimension: int, seed: int) -> Array:

@@ -32,7 +32,7 @@ class Config(modular_addition.Config):
 
 FULL = dataclasses.replace(
     Config(**dataclasses.asdict(modular_addition.SMALL)),
-    steps=2500,
+    steps=2000,
     seeds=(0, 1, 2),
     log_every=25,
     checkpoint_every=100,
@@ -63,8 +63,9 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
 
 def claims(results: Results) -> list[Claim]:
     def times(found: Results) -> tuple[np.ndarray, np.ndarray]:
-        formed = crossing(found["checkpoints"], found["cosines"], 0.8)
-        return formed, crossing(found["steps"], found["accuracy"], 0.99)
+        formed = [crossing(found["checkpoints"], curve, 0.8) for curve in found["cosines"]]
+        right = [crossing(found["steps"], curve, 0.99) for curve in found["accuracy"]]
+        return np.array(formed), np.array(right)
 
     def told(steps: np.ndarray) -> str:
         never = np.isnan(steps)

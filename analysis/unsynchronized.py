@@ -32,6 +32,7 @@ class Config(NetworkConfig):
     depth: int = 3
     width: int = 48
     steps: int = 6000
+    sequences: int = 1024
 
 
 QUICK = Config(**networks.QUICK_FIELDS, p=3)
@@ -77,7 +78,8 @@ def _one_seed(config: Config, process: Process, run: Run, clock: np.ndarray, see
         "sum": _running_sums(tokens, config.p),
     }
     decoy = networks.decoy_vectors(tokens, config.p, process.dimension, seed)
-    probes = {n: networks.probe(run, seed, process, tokens, t, decoy) for n, t in targets.items()}
+    found = networks.probe(run, seed, process, tokens, decoy, *targets.values())
+    probes = dict(zip(targets, found, strict=True))
     return probes | {"excess_loss": networks.excess_loss(run.at(seed=seed), process, tokens)}
 
 

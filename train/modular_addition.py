@@ -20,6 +20,8 @@ from train.command import command, settings_of, stored_config
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """Training ends before `steps` once every seed's test loss is below `until_loss`."""
+
     p: int = 113
     train_share: float = 0.3
     split_seed: int = 0
@@ -29,6 +31,7 @@ class Config:
     learning_rate: float = 1e-3
     weight_decay: float = 1.0
     steps: int = 10_000
+    until_loss: float = 0.0
     seeds: tuple[int, ...] = (0,)
     log_every: int = 100
     checkpoint_every: int = 500
@@ -65,11 +68,12 @@ def run(
         learning_rate=config.learning_rate,
         weight_decay=config.weight_decay,
         penalty=config.penalty(),
+        until=lambda log: log.metrics["test_loss"].max() < config.until_loss,
         seeds=config.seeds,
         log_every=config.log_every,
         checkpoint_every=config.checkpoint_every,
         directory=out,
-        settings=settings_of(config, "steps"),
+        settings=settings_of(config, "steps", "until_loss"),
         progress=progress,
         mesh=mesh,
     )

@@ -37,6 +37,7 @@ def train(
     steps: int,
     seeds: Sequence[int] = (0,),
     evaluate: Callable[[Any], Metrics] | None = None,
+    until: Callable[[Log], Any] | None = None,
     optimum: float | None = None,
     log_every: int = 100,
     checkpoint_every: int | None = None,
@@ -52,6 +53,7 @@ def train(
         sample: From a key to a batch. The key depends only on the seed and the step.
         loss: From the model and a batch to a number, or to (number, {name: number}).
         evaluate: From the model to {name: number}, for each entry of the log.
+        until: Given each `Log`; training ends before `steps` once it returns true.
         optimum: The least possible loss, to show beside it.
         log_every: The steps fused into one call. The log has their mean loss.
         checkpoint_every: A multiple of `log_every`. The first and last steps are always kept.
@@ -87,7 +89,16 @@ def train(
             state = states.from_arrays(store.arrays(done), state)
 
     advance = _compile(graph, sample, loss, optimizer, evaluate, mesh)
-    while done < steps:
+
+    def last_log() -> Log:
+        values = {name: np.array(log[-1]) for name, log in record["history"].items()}
+        return Log(done, steps, values, record["optimum"])
+
+    def is_over() -> bool:
+        return done == steps or bool(done and until is not None and until(last_log()))
+
+    over = is_over()
+    while not over:
         count = min(steps, (done // log_every + 1) * log_every) - done
         before = state
         state, metrics, finite = advance(state, np.array(record["seeds"], np.uint32), done, count)
@@ -99,15 +110,13 @@ def train(
         if is_new and done == 0:  # only now, so that a run that cannot start leaves nothing
             store.save(0, states.to_arrays(before), record)
         done += count
-        values = {name: np.asarray(metrics[name]) for name in dict.fromkeys(["loss", *metrics])}
         record["steps"].append(done)
-        for name, value in values.items():
-            log = record["history"].setdefault(name, [])
-            log.append(value.tolist())
-        if done == steps or (checkpoint_every and done % checkpoint_every == 0):
+        for name in dict.fromkeys(["loss", *metrics]):
+            record["history"].setdefault(name, []).append(np.asarray(metrics[name]).tolist())
+        if (over := is_over()) or (checkpoint_every and done % checkpoint_every == 0):
             store.save(done, states.to_arrays(state), record)
         if progress is not None:
-            progress(Log(done, steps, values, record["optimum"]))
+            progress(last_log())
     return Run(graph, state, store, record)
 
 

@@ -62,5 +62,5 @@ def test_figures_are_not_flattered():
 
 def test_a_crossing_counts_only_if_it_lasts():
     steps, curves = np.arange(4) * 10, np.array([[0, 1, 0, 1], [0, 1, 1, 0], [1, 1, 1, 1]])
-    np.testing.assert_array_equal(crossing(steps, curves, 0.5), [25, np.nan, 0])
-    assert halfway(steps, np.array([[0, 0.6, 0.6, 1]]), 10) == pytest.approx(25)
+    np.testing.assert_array_equal([crossing(steps, c, 0.5) for c in curves], [25, np.nan, 0])
+    assert halfway(steps, np.array([0, 0.6, 0.6, 1]), 10) == pytest.approx(25)

@@ -122,13 +122,13 @@ def test_ehmm(quick):
 
 
 def test_grokking_and_its_routing_term(quick):
-    found = quick("grokking")
-    assert found["history"]["train_accuracy"][0, -1] == 1
-    assert (found["over_time"]["shuffled"] < found["over_time"]["routed"]).all()
+    found = quick("grokking")["over_time"]["0"]
+    assert found["train_accuracy"][-1] == 1
+    assert (found["shuffled"] < found["routed"]).all()
 
     by_term = quick("routing_loss")
     plain, penalized = (by_term[name]["cosines"][0] for name in by_term)
-    assert plain[0] == penalized[0] == found["over_time"]["cosines"][0, 0]
+    assert plain[0] == penalized[0] == found["cosines"][0]
     assert plain[-1] != penalized[-1]
 
 

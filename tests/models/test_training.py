@@ -76,6 +76,16 @@ def test_a_seed_trains_the_same_alone_and_in_other_chunks():
 
 
 @pytest.mark.filterwarnings("ignore:Using 'Module.sow:DeprecationWarning")
+def test_until_ends_a_run_with_a_checkpoint_and_it_stays_ended(tmp_path):
+    logs = []
+    for _ in range(2):
+        options = {"until": lambda log: log.metrics["loss"].max() < 0.05, "progress": logs.append}
+        run = fit(line, steps=1000, directory=tmp_path, **options)
+        worst = run.history["loss"].max(0)
+        assert worst[-1] < 0.05 <= worst[:-1].min()
+        assert run.checkpoints == [0, 10 * len(logs)]
+
+
 def test_a_model_that_sows():
     class Sower(nnx.Linear):
         def __call__(self, x):
