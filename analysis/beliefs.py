@@ -2,9 +2,12 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from matplotlib.figure import Figure
 
 import rjax
@@ -20,11 +23,16 @@ from train import hmm
 NAMES = {"mess3": "Mess3", "rrxor": "RRXOR"}
 # Mess3's next-token distribution is a linear image of its belief, and so leaves nothing.
 CONTROLS = {"mess3": "ngram", "rrxor": "both"}
-_POINTS = 1500
+_POINTS, _NEAR, _SIZES = 1500, 0.002, ("depth", "heads", "width")
 
 
 @dataclasses.dataclass(frozen=True)
 class Config(NetworkConfig):
+    """Two layers stay far from RRXOR's optimum, so it has a deeper and narrower network."""
+
+    rrxor_depth: int = 4
+    rrxor_heads: int = 4
+    rrxor_width: int = 32
     processes: tuple[str, ...] = tuple(NAMES)
     past: int = 4
     future: int = 4
@@ -38,7 +46,8 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
         raise ValueError(f"processes must be among {', '.join(NAMES)}, not {', '.join(unknown)}")
     results = {}
     for name in config.processes:
-        process, run = config.train(hmm, folder / name, progress, name)
+        sizes = {n: getattr(config, f"{name}_{n}", getattr(config, n)) for n in _SIZES}
+        process, run = config.train(hmm, folder / name, progress, name, **sizes)
         progress(f"Probing and routing {NAMES[name]}")
         results[name] = stacked(_one_seed(config, process, run, seed) for seed in config.seeds)
         results[name] |= {"picture": _picture(config, process, run), "states": process.dimension}
@@ -48,15 +57,14 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
 def _one_seed(config: Config, process: Process, run: Run, seed: int) -> Results:
     tokens, key = config.sample(process, seed), jax.random.key(seed)
     decoy = rjax.processes.random_hmm(key, process.dimension, process.symbols)
-    targets = (networks.vectors(each, tokens) for each in (decoy, process))
+    targets = [networks.vectors(each, tokens) for each in (decoy, process)]
     windows = {"past": config.past, "future": config.future, "length": config.length}
+    options = windows | {"k": (16, 8), "sequences": 2 * config.sequences, "permutations": 199}
 
     def route(step: int | None) -> Results:
         model = run.at(step, seed=seed)
         by_layer = (
-            rjax.route_model(
-                model, process, layer, k=(16, 8), sequences=4 * config.sequences, key=key, **windows
-            )
+            rjax.route_model(model, process, layer, key=key, **options)
             for layer in model.hidden_layers
         )
         return stacked(
@@ -71,44 +79,63 @@ def _one_seed(config: Config, process: Process, run: Run, seed: int) -> Results:
     return {
         "excess_loss": networks.excess_loss(run.at(seed=seed), process, tokens),
         "probes": networks.probe(run, seed, process, tokens, *targets)[0],
+        "joined": networks.probe(run, seed, process, tokens, *targets, read=_joined)[0],
         "trained": route(None),
         "untrained": route(0),
     }
 
 
+def _joined(model: Any, tokens: Array) -> dict[str, Array]:
+    """The stream after each block, side by side: a later layer may drop what an earlier held."""
+    _, *layers = networks.hidden(model, tokens).values()
+    return {"joined": jnp.concatenate(layers[1::2], -1)}
+
+
 def _picture(config: Config, process: Process, run: Run) -> Results:
-    """The first seed's last layer, probed, in the beliefs' two principal directions."""
+    """The first seed's layers, joined and probed, in the beliefs' two principal directions."""
     tokens = config.sample(process, config.seeds[0])
     beliefs = networks.vectors(process, tokens)
     found = {"true": beliefs}
     for name, step in (("trained", None), ("untrained", 0)):
-        *_, last = networks.hidden(run.at(step), tokens).values()
-        found[name] = rjax.stats.linear_probe(last, beliefs, tokens).predictions
+        (joined,) = _joined(run.at(step), tokens).values()
+        found[name] = rjax.stats.linear_probe(joined, beliefs, tokens).predictions
     rows = {name: np.reshape(values, (-1, process.dimension)) for name, values in found.items()}
     plane = rjax.stats.pca(rows["true"], k=2)
-    return {name: np.round(plane.scores(values[:_POINTS]), 3) for name, values in rows.items()}
+    distinct = np.unique(rows["trained"].round(4), axis=0, return_index=True)[1]
+    shown = np.random.default_rng(0).permutation(distinct)[:_POINTS]
+    return {name: np.round(plane.scores(values[shown]), 3) for name, values in rows.items()}
 
 
 def claims(results: Results) -> list[Claim]:
     rows = []
     for name, found in results.items():
-        best, title = networks.at_best_layer(found["probes"], CONTROLS[name]), NAMES[name]
+        joined, title = found["joined"], NAMES[name]
+        best = networks.at_best_layer(joined, CONTROLS[name])
+        alone = networks.best_layer(found["probes"]["r2"])
         modes, control = (found[net]["modes"][:, -1] for net in ("trained", "untrained"))
         strength, base = (_strength(found[net])[:, -1] for net in ("trained", "untrained"))
         rows += [
+            question(
+                f"{title}: is the network within {_NEAR} nats of the optimal loss?",
+                f"{spread(found['excess_loss'], 4)} above it",
+                found["excess_loss"] < _NEAR,
+            ),
             claim(
                 f"{title}: the belief can be read linearly, better than the controls allow",
                 "often decodable",
-                f"R² {spread(best['r2'], 3)}; untrained {spread(best['untrained'])}, last three "
-                f"tokens {spread(found['probes']['ngram'])}; loss "
-                f"{spread(found['excess_loss'], 4)} above the optimum",
-                (best["r2"] > np.maximum(best["untrained"], found["probes"]["ngram"]))
+                f"R² {spread(best['r2'], 3)} from all blocks, {spread(alone, 3)} from the best "
+                f"layer; untrained {spread(best['untrained'])}, last three tokens "
+                f"{spread(joined['ngram'])}; beyond the controls {spread(best['beyond'])}, "
+                f"untrained {spread(best['untrained_beyond'])}, decoy "
+                f"{spread(best['decoy_beyond'])}",
+                (best["r2"] > np.maximum(best["untrained"], joined["ngram"]))
                 & (best["beyond"] > np.maximum(best["untrained_beyond"], best["decoy_beyond"])),
             ),
             question(
-                f"{title}: does routing to the future tell the trained network from the untrained?",
+                f"{title}: is a tenth more routed to the future than in the untrained network?",
                 f"Σ held-out² {spread(strength)}, untrained {spread(base)}; significant modes "
-                f"{spread(modes, 1)}, untrained {spread(control, 1)}, of {found['states'] - 1}",
+                f"{spread(modes, 1)}, untrained {spread(control, 1)}, of {found['states'] - 1}; "
+                f"coverage of the first {spread(found['trained']['coverage'][:, -1, 0])}",
                 strength > 1.1 * base,
             ),
         ]
@@ -137,7 +164,7 @@ def draw(figure: Figure, results: Results) -> None:
             grid[2 * row + 1], found["picture"].values(), titles, strict=True
         ):
             cloud(axes, points, angles, title, cmap="hsv")
-    grid[0, 0].legend(loc=(0.3, 0.1))
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
 
 
 STUDY = Study("beliefs", __doc__, Config(), QUICK, measure, claims, draw)

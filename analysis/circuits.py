@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 import rjax
 from analysis.study import Results
@@ -11,22 +12,38 @@ HIDDEN = "blocks.0.mlp.hidden"
 _DECODER_MODES = 8
 
 
-def circuit(task: rjax.ModularAddition, model: Any, seed: int) -> Results:
-    """The share of (σRτ)² that keeps its frequency, and of the logits that cosines explain.
+def spectrum(task: rjax.ModularAddition, model: Any) -> Results:
+    fit = rjax.stats.cosine_fit(task.capture(model, ["logits"])["logits"])
+    is_key = np.isin(1 + np.arange(task.p // 2), fit.key_frequencies())
+    return {"shares": fit.shares, "is_key": is_key}
 
-    X is the pair. Under a delta kernel on distinct rows it holds every function of H, so H stands
-    in for it, which spares a p² × p² matrix. The control pairs the rows with the wrong (a, b).
+
+def circuit(task: rjax.ModularAddition, model: Any, is_key: np.ndarray, seed: int) -> Results:
+    """The share of (σRτ)² that keeps its frequency, and of the logits that the key cosines explain.
+
+    One control routes through the logits in place of the hidden units, and one pairs the rows with
+    the wrong (a, b).
     """
     table = task.capture(model, [HIDDEN, "logits"])
     hidden, logits = table[HIDDEN], table["logits"] - table["logits"].mean(1, keepdims=True)
-    ranks, ridges = (hidden.shape[1], _DECODER_MODES), (rjax.Relative(1e-5), None, None)
-    routing = rjax.route(hidden, hidden, logits, k=ranks, kernel=rjax.Linear(), ridge=ridges)
+    through_hidden, through_logits = (_route_pairs(h, logits) for h in (hidden, logits))
     wrong = np.random.default_rng(seed).permutation(len(hidden))
-    return {
-        "routed": rjax.stats.frequency_blocks(routing, hidden, logits).trace(),
-        "shuffled": rjax.stats.frequency_blocks(routing, hidden[wrong], logits[wrong]).trace(),
-        "cosines": rjax.stats.cosine_fit(logits).shares.sum(),
+    cases = {
+        "routed": (through_hidden, hidden, logits),
+        "logits_alone": (through_logits, logits, logits),
+        "shuffled": (through_hidden, hidden[wrong], logits[wrong]),
     }
+    shares = {name: rjax.stats.frequency_blocks(*case).trace() for name, case in cases.items()}
+    return shares | {"cosines": np.asarray(rjax.stats.cosine_fit(logits).shares)[is_key].sum()}
+
+
+def _route_pairs(h: Array, y: Array) -> rjax.Routing:
+    """X is the pair (a, b), under a delta kernel, which holds every function of H.
+
+    So H with hardly any ridge stands in for it, and spares a p² × p² matrix.
+    """
+    ranks, ridges = (h.shape[1], _DECODER_MODES), (rjax.Relative(1e-5), None, None)
+    return rjax.route(h, h, y, k=ranks, kernel=rjax.Linear(), ridge=ridges)
 
 
 def crossing(steps: np.ndarray, curve: np.ndarray, level: float) -> float:

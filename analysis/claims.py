@@ -34,7 +34,9 @@ def spread(values: Any, digits: int = 2) -> str:
 def at_most(values: Any) -> str:
     """For what should be 0: the worst case, rounded up to one digit."""
     worst = float(np.abs(values).max())
-    unit = 10 ** np.floor(np.log10(worst)) if worst else 1
+    if not worst:
+        return "0"
+    unit = 10 ** np.floor(np.log10(worst))
     return f"≤ {np.ceil(worst / unit) * unit:.1g}"
 
 

@@ -63,25 +63,34 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
 
 
 def claims(results: Results) -> list[Claim]:
-    def falls(form: str, words: str) -> Claim:
-        tops = np.stack([results[form][side][..., 0] for side in ("encoder", "decoder")])
-        ratios = tops[..., -1] / tops[..., 0]
-        return claim(
-            f"Fig. 11: both unwhitened spectra fall at every layer, {words}",
-            "if layers contract",
-            f"last over first: encoder {spread(ratios[0])}, decoder {spread(ratios[1])}; largest κ "
-            f"{spread(results[form]['kappa'].max((1, 2)))}",
-            (np.diff(tops) < 0).all((0, 2)),
-        )
-
     trained, untrained = results["trained"], results["untrained"]
+    nearest = np.max([each["share_of_bound"] for each in results.values()], 0)
+    kappa = results["normalized"]["kappa"].max((1, 2))
+    tops = np.stack([trained[side][..., 0] for side in ("encoder", "decoder")])
+    ratios = tops[..., -1] / tops[..., 0]
     drift, control = (np.ptp(each["sigma"], 1).max(1) for each in (trained, untrained))
     return [
-        falls("trained", "as trained"),
-        falls("normalized", "with weights of spectral norm 1"),
         claim(
-            "Fig. 11: the canonical correlations do not change with depth",
-            "invariant",
+            "Thm 5.3: a layer raises the unwhitened spectrum by at most κ",
+            "a bound",
+            f"with κ measured, the spectra reach {spread(nearest)} of it",
+            nearest <= 1,
+        ),
+        claim(
+            "Remark 5.5: weights of spectral norm 1 make layers contract (here ReLU, under an RBF)",
+            "κ ≤ 1",
+            f"the largest κ is {spread(kappa)}; as trained, {spread(trained['kappa'].max((1, 2)))}",
+            kappa <= 1,
+        ),
+        claim(
+            "Fig. 11 on a trained network: both unwhitened spectra fall with depth",
+            "if its layers contract",
+            f"last layer over first: encoder {spread(ratios[0])}, decoder {spread(ratios[1])}",
+            (np.diff(tops) < 0).all((0, 2)),
+        ),
+        claim(
+            "Fig. 11 on a trained network: σ does not change with depth",
+            "if its layers are injective",
             f"the top {_MODES} σ move by up to {spread(drift)}; untrained {spread(control)}",
             drift < 0.02,
         ),

@@ -70,7 +70,7 @@ def _polygons(config: Config, process: rjax.processes.Process, run: Run, seed: i
 
 
 def claims(results: Results) -> list[Claim]:
-    random, soft = results["random"], results["srrmod"]
+    random, soft, hard = (results[name] for name in ("random", "srrmod", "rrmod"))
     best = networks.at_best_layer(random)
     own = np.isin(1 + np.arange(results["p"] // 2), results["frequencies"])
     polygons = soft["trained"]["polygons"]
@@ -93,8 +93,11 @@ def claims(results: Results) -> list[Claim]:
             "SRRMod: is the EHMM's vector (polygons) preferred to the HMM's (simplex)?",
             f"its polygons {spread(used)}, the others {spread(others)}; simplex "
             f"{spread(soft['trained']['simplex'])}, or "
-            f"{spread(results['rrmod']['trained']['simplex'])} when trained on RRMod",
-            (used > 0.9) & (soft["trained"]["simplex"] < 0.5),
+            f"{spread(hard['trained']['simplex'])} when trained on RRMod; losses "
+            f"{spread(soft['excess_loss'], 3)} and {spread(hard['excess_loss'], 3)} above "
+            "the optimum",
+            (used > 0.9)
+            & (soft["trained"]["simplex"] < np.minimum(0.5, hard["trained"]["simplex"])),
         ),
     ]
 
@@ -102,7 +105,7 @@ def claims(results: Results) -> list[Claim]:
 def draw(figure: Figure, results: Results) -> None:
     probes, beyond, polygons = panels(figure, 1, 3)
     networks.draw_probes(probes, results["random"], "Random EHMM: probes for its vector")
-    probes.legend(loc=(0.3, 0.1))
+    figure.legend(*probes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
     networks.draw_beyond(beyond, results["random"], "Beyond the last tokens and the output")
     series = {
         "on SRRMod": results["srrmod"]["trained"]["polygons"],

@@ -40,6 +40,9 @@ QUICK = Config(sizes=(512, 2048, 8192), gaps=(0.1, 0.2), repeats=20, landmarks=1
 
 
 def measure(config: Config, _: Path, progress: Progress) -> Results:
+    resolved = np.outer(np.square(config.gaps), config.sizes) >= _RESOLVED
+    if min(resolved.any(0).sum(), resolved.any(1).sum()) < 2:
+        raise ValueError(f"the exponents need two sizes and two gaps with N · gap² ≥ {_RESOLVED}")
     # A weight of 0 removes a row, so one program serves every size.
     most = max(config.sizes)
     masks = [np.float32(np.arange(most) < size) for size in config.sizes]
@@ -101,26 +104,28 @@ def _slopes(errors: np.ndarray, *factors: np.ndarray, where: Any = ...) -> np.nd
 def claims(results: Results) -> list[Claim]:
     sizes, gaps = results["sizes"], results["gaps"][:, None]
     (linear,), (rbf,) = (_slopes(results[name], sizes) for name in ("sigma", "rbf"))
-    by_size, by_gap = _slopes(results["R"], sizes, gaps, where=sizes * gaps**2 >= _RESOLVED)
+    inverse_gaps = 1 / gaps + 1 / (TAU[0] - TAU[1])
+    by_size, by_gap = _slopes(results["R"], sizes, inverse_gaps, where=sizes * gaps**2 >= _RESOLVED)
+    widest = (results["entry"] / results["one_sided"])[:, gaps.argmax()].max(1)
     one, two = ((results["entry"] / results[n]).max((1, 2)) for n in ("one_sided", "two_sided"))
     return [
         claim(
-            "Prop. 5.6: the error in σ falls as N^−½",
+            "Prop. 5.6: the error, seen in σ, falls as N^−½",
             "exponent −0.5",
             f"linear {spread(linear)}, RBF {spread(rbf)}",
             (np.abs(linear + 0.5) < 0.1) & (np.abs(rbf + 0.5) < 0.1),
         ),
         claim(
-            "Cor. 5.8: the error in R goes as N^−½ / gap",
-            "exponents −0.5 and −1",
+            "Cor. 5.8: the error in R goes as N^−½ (1/gap of σ + 1/gap of τ)",
+            "exponents −0.5 and 1",
             f"{spread(by_size)} and {spread(by_gap)}, once N · gap² ≥ {_RESOLVED}",
-            (np.abs(by_size + 0.5) < 0.1) & (np.abs(by_gap + 1) < 0.2),
+            (np.abs(by_size + 0.5) < 0.1) & (np.abs(by_gap - 1) < 0.2),
         ),
         claim(
             "Cor. 5.8: the gap that counts is the one below a mode",
             "error ≲ bound",
-            f"the error reaches {spread(one, 1)} times that bound, and {spread(two)} of the "
-            "two-sided one",
+            f"as the gap above closes, the error grows from {spread(widest)} to {spread(one, 1)} "
+            f"times that bound; it stays within {spread(two)} of the two-sided one",
             one <= 1,
         ),
     ]

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import rjax
-from analysis.circuits import HIDDEN, circuit, crossing, halfway
+from analysis.circuits import HIDDEN, circuit, crossing, halfway, spectrum
 from analysis.claims import Claim, claim, question, spread
 from analysis.drawing import bars, cloud, panels
 from analysis.study import Progress, Results, Study, stacked
@@ -26,7 +26,7 @@ _STREAM = ["blocks.0.resid_mid", "blocks.0.resid_post"]
 _POINTS, _HELD = 700, 0.5
 
 Config = modular_addition.Config
-FULL = Config(steps=15_000, until_loss=1e-4, seeds=(0, 1, 2), checkpoint_every=200)
+FULL = Config(steps=15_000, until_loss=2e-6, seeds=(0, 1, 2), checkpoint_every=200)
 QUICK = modular_addition.QUICK
 
 
@@ -48,12 +48,6 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
     } | stacked(_at_the_end(task, run) for run in runs)
 
 
-def _spectrum(task: rjax.ModularAddition, model: Any) -> Results:
-    fit = rjax.stats.cosine_fit(task.capture(model, ["logits"])["logits"])
-    is_key = np.isin(1 + np.arange(task.p // 2), fit.key_frequencies())
-    return {"shares": fit.shares, "is_key": is_key}
-
-
 def _probe(task: rjax.ModularAddition, model: Any, layers: list[str]) -> Results:
     tables = task.capture(model, layers)
     found = (rjax.stats.polygon_probe(tables[name]) for name in layers)
@@ -62,17 +56,17 @@ def _probe(task: rjax.ModularAddition, model: Any, layers: list[str]) -> Results
 
 def _at_the_end(task: rjax.ModularAddition, run: Run) -> Results:
     trained, untrained = (_probe(task, run.at(step), list(LAYERS)) for step in (None, 0))
-    return {"trained": trained, "untrained": untrained} | _spectrum(task, run.model)
+    return {"trained": trained, "untrained": untrained} | spectrum(task, run.model)
 
 
 def _over_time(task: rjax.ModularAddition, run: Run, progress: Progress) -> Results:
-    is_key, (seed,) = _spectrum(task, run.model)["is_key"], run.seeds
+    is_key, (seed,) = spectrum(task, run.model)["is_key"], run.seeds
 
     def at(step: int) -> Results:
         progress(f"Probing and routing seed {seed} at step {step}")
         stream = _probe(task, model := run.at(step), _STREAM)
         stream["polygons"] = stream["polygons"][:, is_key].sum(1) / max(1, is_key.sum())
-        return stream | circuit(task, model, seed)
+        return stream | circuit(task, model, is_key, seed)
 
     log = {name: run.history[name][0] for name in ("train_accuracy", "test_accuracy")}
     times = {"steps": run.steps, "checkpoints": run.checkpoints}
@@ -88,8 +82,12 @@ def _milestones(run: Results) -> Results:
         "perfect": crossing(steps, accuracy, 1),
         "routed": run["routed"][[0, -1]],
         "shuffled": run["shuffled"][-1],
+        "logits_alone": run["logits_alone"][-1],
         "halfway": {"accuracy": halfway(steps, accuracy, memorized)}
-        | {n: halfway(run["checkpoints"], run[n], memorized) for n in ("routed", "cosines")},
+        | {
+            n: halfway(run["checkpoints"], run[n], memorized)
+            for n in ("routed", "logits_alone", "cosines")
+        },
     }
 
 
@@ -102,7 +100,6 @@ def _picture(task: rjax.ModularAddition, model: Any) -> Results:
     return {
         "components": np.round(scores / scores.std(), 2),
         "polygon": np.round(rjax.stats.polygon_probe(last).predictions[shown, strongest], 2),
-        "frequency": strongest + 1,
         "sums": task.sums[shown],
     }
 
@@ -172,9 +169,15 @@ def claims(results: Results) -> list[Claim]:
         ),
         question(
             "Does it see it earlier than test accuracy does?",
-            f"it makes half its rise {spread(half['accuracy'] - half['routed'], 0)} steps earlier; "
-            f"the logits' cosines do {spread(half['accuracy'] - half['cosines'], 0)} earlier",
+            f"it makes half its rise {spread(half['accuracy'] - half['routed'], 0)} steps earlier",
             half["routed"] < half["accuracy"],
+        ),
+        question(
+            "Does it see it earlier than the logits alone show it?",
+            f"its lead is {spread(half['logits_alone'] - half['routed'], 0)} steps over routing "
+            f"through the logits, which ends at {spread(runs['logits_alone'])}, and "
+            f"{spread(half['cosines'] - half['routed'], 0)} over their key cosines",
+            half["routed"] < np.minimum(half["logits_alone"], half["cosines"]),
         ),
     ]
 
@@ -183,7 +186,8 @@ def _draw_run(axes: Axes, seed: str, run: Results) -> None:
     checkpoints = run["checkpoints"]
     axes.plot(run["steps"], run["test_accuracy"], "k", label="test accuracy")
     axes.plot(checkpoints, run["routed"], label="routed within a frequency")
-    axes.plot(checkpoints, run["cosines"], label="cosines' share of the logits")
+    axes.plot(checkpoints, run["logits_alone"], "C0--", label="routed through the logits alone")
+    axes.plot(checkpoints, run["cosines"], label="key cosines' share of the logits")
     axes.plot(checkpoints, run["polygons"][:, -1], "C2", label="key polygons' R², after MLP")
     axes.plot(checkpoints, run["simplex"][:, -1], "C2--", label="simplex R², after MLP")
     axes.plot(checkpoints, run["shuffled"], "C0:", label="routed, rows shuffled")
@@ -191,18 +195,18 @@ def _draw_run(axes: Axes, seed: str, run: Results) -> None:
 
 
 def draw(figure: Figure, results: Results) -> None:
-    runs, (layers, spectrum, units), clouds = panels(figure, 3, 3, height=2.9)
+    runs, (layers, logits, units), clouds = panels(figure, 3, 3, height=2.9)
     for axes, (seed, run) in zip(runs, results["over_time"].items(), strict=False):
         _draw_run(axes, seed, run)
-    figure.legend(*runs[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.legend(*runs[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     series = {"polygons": _on_keys(results, "trained"), "simplex": results["trained"]["simplex"]}
     bars(layers, list(LAYERS.values()), series | {"untrained": _on_keys(results, "untrained")})
     layers.set(title="Probes by layer", ylabel="held-out R²")
     layers.legend()
 
     frequencies = 1 + np.arange(results["p"] // 2)
-    spectrum.bar(frequencies, results["shares"][0])
-    spectrum.set(title="First seed: share of the logits' variance", xlabel="frequency")
+    logits.bar(frequencies, results["shares"][0])
+    logits.set(title="First seed: share of the logits' variance", xlabel="frequency")
     held = results["trained"]["polygons"][0, list(LAYERS).index(HIDDEN)]
     units.bar(frequencies, held, color=np.where(results["is_key"][0], "C0", "C1"))
     units.set(title="Polygons' R² in its MLP units; key ones blue", xlabel="frequency")
@@ -211,11 +215,13 @@ def draw(figure: Figure, results: Results) -> None:
     views = {
         "Principal components 1 and 2": picture["components"][:, :2],
         "Principal components 3 and 4": picture["components"][:, 2:],
-        f"The probed polygon of ω = {picture['frequency']}": picture["polygon"],
+        "The strongest polygon, probed": picture["polygon"],
     }
-    phases = picture["sums"] * picture["frequency"] % results["p"]
+    angles = 2 * np.pi * np.outer(1 + np.arange(results["p"] // 2), picture["sums"]) / results["p"]
     for axes, (title, points) in zip(clouds, views.items(), strict=True):
-        cloud(axes, points, phases, title, cmap="hsv", s=8)
+        best = np.linalg.norm(np.exp(1j * angles) @ points, axis=1).argmax()
+        colors = angles[best] % (2 * np.pi)
+        cloud(axes, points, colors, f"{title}, by {best + 1}(a + b)", cmap="hsv", s=8)
 
 
 STUDY = Study("grokking", __doc__, FULL, QUICK, measure, claims, draw)

@@ -81,7 +81,7 @@ def claims(results: Results) -> list[Claim]:
             narrow["d_io"] < _ROUNDING,
         ),
         claim(
-            "B.1: their routings differ",
+            "B.1: their routings differ, in more than the basis of tied modes",
             "generically",
             f"entries of R by {spread(_moved(results, 'narrow'))}, but rotating H moves them by "
             f"{spread(_moved(results, 'rotated'))}; uσRτvᵀ by {at_most(narrow['factored'])}",

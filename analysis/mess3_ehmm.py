@@ -16,7 +16,7 @@ from scipy.special import rel_entr
 import rjax
 from analysis import networks
 from analysis.claims import Claim, question, spread
-from analysis.drawing import panels
+from analysis.drawing import CONTROL, band, panels
 from analysis.networks import NetworkConfig
 from analysis.study import Progress, Results, Study, stacked
 from train import hmm
@@ -44,8 +44,10 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
         progress(f"Probing seed {seed}")
         tokens = config.sample(process, seed)
         decoy = networks.decoy_vectors(tokens, 3, config.probed_dimension, seed)
-        targets = _sphered(decoy), _sphered(networks.vectors(learned, tokens))
-        (probes,) = networks.probe(run, seed, process, tokens, *targets)
+        bent = _random_quartics(networks.vectors(process, tokens), decoy.shape[-1] - 1, seed)
+        targets = map(_sphered, (decoy, networks.vectors(learned, tokens), bent))
+        probes, of_belief = networks.probe(run, seed, process, tokens, *targets)
+        probes["bent_beyond"] = of_belief["beyond"]
         return probes | {"excess_loss": networks.excess_loss(run.at(seed=seed), process, tokens)}
 
     return {
@@ -75,7 +77,13 @@ def _errors(
     }
 
 
-def _sphered(vectors: Array) -> np.ndarray:
+def _random_quartics(beliefs: Array, count: int, seed: int) -> np.ndarray:
+    """A second decoy. The EHMM's vector is a curved function of the belief, and so are these."""
+    mixes = np.random.default_rng(seed).normal(size=(4, beliefs.shape[-1], count))
+    return np.prod(np.einsum("std,fdc->fstc", beliefs, mixes), 0)
+
+
+def _sphered(vectors: Array | np.ndarray) -> np.ndarray:
     """So that each direction counts alike, whatever basis the vectors came in."""
     rows = np.reshape(vectors, (-1, vectors.shape[-1])).astype(float)
     left, sizes, _ = np.linalg.svd(rows - rows.mean(0), full_matrices=False)
@@ -85,6 +93,7 @@ def _sphered(vectors: Array) -> np.ndarray:
 def claims(results: Results) -> list[Claim]:
     probes, values = results["probes"], results["singular_values"]
     best = networks.at_best_layer(probes)
+    bent = networks.best_layer(probes["bent_beyond"]["both"])
     pairs = zip(results["dimensions"], results["kl"], strict=True)
     return [
         question(
@@ -103,8 +112,9 @@ def claims(results: Results) -> list[Claim]:
             f"Mess3: does the network hold the vector for d = {results['probed_dimension']}, "
             "beyond the belief, the logits and the last tokens?",
             f"R² {spread(best['r2'])}; share of the rest {spread(best['beyond'])}, decoy "
-            f"{spread(best['decoy_beyond'])}, untrained {spread(best['untrained_beyond'])}",
-            best["beyond"] > np.maximum(best["decoy_beyond"], best["untrained_beyond"]),
+            f"{spread(best['decoy_beyond'])}, untrained {spread(best['untrained_beyond'])}, random "
+            f"polynomials of the belief {spread(bent)}",
+            best["beyond"] > np.max([best["decoy_beyond"], best["untrained_beyond"], bent], 0),
         ),
     ]
 
@@ -119,8 +129,11 @@ def draw(figure: Figure, results: Results) -> None:
     errors.minorticks_off()
     errors.legend()
     networks.draw_probes(probes, results["probes"], "Probes for the EHMM's vector")
-    probes.legend(loc=(0.3, 0.1))
+    figure.legend(*probes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
     networks.draw_beyond(beyond, results["probes"], "Beyond the belief, logits and last tokens")
+    bent = results["probes"]["bent_beyond"]["both"]
+    band(beyond, range(bent.shape[1]), bent, "polynomials of the belief", color="k", **CONTROL)
+    beyond.legend()
 
 
 STUDY = Study("mess3_ehmm", __doc__, Config(), QUICK, measure, claims, draw)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -82,10 +83,16 @@ def excess_loss(model: Any, process: Process, tokens: Array) -> Array:
 
 
 def probe(
-    run: Run, seed: int, process: Process, tokens: Array, decoy: Array, *targets: ArrayLike
+    run: Run,
+    seed: int,
+    process: Process,
+    tokens: Array,
+    decoy: ArrayLike,
+    *targets: ArrayLike,
+    read: Callable[[Any, Array], dict[str, Array]] = hidden,
 ) -> list[Results]:
     """For each target, R² by layer with every control. The decoy is probed beyond those too."""
-    trained, untrained = (hidden(run.at(step, seed=seed), tokens) for step in (None, 0))
+    trained, untrained = (read(run.at(step, seed=seed), tokens) for step in (None, 0))
     known = {"untrained": untrained, "next_token": jax.vmap(process.next_token)(tokens)}
     known |= {"decoy": _widened(decoy), "key": jax.random.key(seed)}
     for_decoy, *found = (
@@ -108,15 +115,16 @@ def decoy_vectors(tokens: Array, symbols: int, dimension: int, seed: int) -> Arr
     return vectors(decoy.local_distribution(), tokens)
 
 
+def best_layer(scores: np.ndarray) -> np.ndarray:
+    """Each seed's score at the layer where the mean is highest."""
+    return scores[:, scores.mean(0).argmax()]
+
+
 def at_best_layer(probes: Results, control: str = "both") -> Results:
-    """Each score at the layer where its mean is highest, so that controls get that choice too."""
-
-    def best(scores: np.ndarray) -> np.ndarray:
-        return scores[:, scores.mean(0).argmax()]
-
-    plain = {name: best(probes[name]) for name in ("r2", "untrained", "decoy")}
+    """Each control has the choice of a layer too."""
+    plain = {name: best_layer(probes[name]) for name in ("r2", "untrained", "decoy")}
     names = "beyond", "untrained_beyond", "decoy_beyond"
-    return plain | {name: best(probes[name][control]) for name in names}
+    return plain | {name: best_layer(probes[name][control]) for name in names}
 
 
 def draw_probes(axes: Axes, probes: Results, title: str) -> None:
@@ -146,5 +154,5 @@ def draw_beyond(axes: Axes, probes: Results, title: str, control: str = "both") 
 
 def layer_axis(axes: Axes, count: int) -> np.ndarray:
     names = [f"{part} {block + 1}" for block in range(count // 2) for part in ("att", "MLP")]
-    axes.set_xticks(range(count), ["input", *names])
+    axes.set_xticks(range(count), ["input", *names], rotation=45 * (count > 5))
     return np.arange(count)

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from analysis.circuits import circuit, crossing
-from analysis.claims import Claim, question, spread
+import rjax
+from analysis.circuits import circuit, crossing, spectrum
+from analysis.claims import Claim, question
 from analysis.drawing import CONTROL, band, panels
 from analysis.study import Progress, Results, Study, stacked
+from rjax.models import Run
 from train import modular_addition, routed_addition
 
 TERMS = {
@@ -21,6 +23,7 @@ TERMS = {
     "paths": "penalising σRτ from a or b alone",
     "shuffled": "rewarding τ of shuffled sums",
 }
+_FORMED, _RIGHT = 0.6, 0.99
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Config(modular_addition.Config):
 
 FULL = dataclasses.replace(
     Config(**dataclasses.asdict(modular_addition.SMALL)),
-    steps=2000,
+    steps=3000,
     seeds=(0, 1, 2),
     log_every=25,
     checkpoint_every=100,
@@ -52,40 +55,40 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
     results, task = {}, config.task()
     for term, recipe in recipes.items():
         run = modular_addition.run(recipe, folder / f"routing-loss-{term}", progress=progress)
-        results[term] = stacked(
-            stacked(circuit(task, run.at(step, seed=seed), seed) for step in run.checkpoints)
-            for seed in config.seeds
-        )
+        results[term] = stacked(_one_seed(task, run, seed) for seed in config.seeds)
         results[term] |= {"accuracy": run.history["test_accuracy"], "steps": run.steps}
         results[term]["checkpoints"] = run.checkpoints
     return results
 
 
+def _one_seed(task: rjax.ModularAddition, run: Run, seed: int) -> Results:
+    is_key = spectrum(task, run.at(seed=seed))["is_key"]
+    models = (run.at(step, seed=seed) for step in run.checkpoints)
+    return stacked(circuit(task, model, is_key, seed) for model in models) | {"keys": is_key.sum()}
+
+
 def claims(results: Results) -> list[Claim]:
-    def times(found: Results) -> tuple[np.ndarray, np.ndarray]:
-        formed = [crossing(found["checkpoints"], curve, 0.8) for curve in found["cosines"]]
-        right = [crossing(found["steps"], curve, 0.99) for curve in found["accuracy"]]
-        return np.array(formed), np.array(right)
+    def first(found: Results, times: str, measure: str, level: float) -> np.ndarray:
+        highest = np.maximum.accumulate(found[measure], 1)
+        steps = [crossing(found[times], curve, level) for curve in highest]
+        return np.nan_to_num(steps, nan=np.inf)
 
     def told(steps: np.ndarray) -> str:
-        never = np.isnan(steps)
-        missed = f"never in {never.sum()} of {len(steps)}"
-        return (
-            missed if never.all() else spread(steps[~never], 0) + f" ({missed})" * int(never.any())
-        )
+        return " / ".join("never" if np.isinf(step) else f"{step:,.0f}" for step in steps)
 
-    base = times(results["none"])
-    rows = []
-    for term in list(results)[1:]:
-        found = times(results[term])
-        sooner = np.nan_to_num(found, nan=np.inf) < np.nan_to_num(base, nan=np.inf)
+    rows, plain = [], results["none"]
+    for term, found in list(results.items())[1:]:
+        formed, right = (
+            [first(run, *goal) for run in (found, plain)]
+            for goal in (("checkpoints", "routed", _FORMED), ("steps", "accuracy", _RIGHT))
+        )
         rows.append(
             question(
                 f"Does the circuit form sooner on {TERMS[term]}?",
-                f"cosines explain 0.8 of the logits from step {told(found[0])}, against "
-                f"{told(base[0])}; test accuracy 0.99 from {told(found[1])}, against "
-                f"{told(base[1])}",
-                sooner.all(0),
+                f"by seed, {_FORMED} is first routed within a frequency at step {told(formed[0])}, "
+                f"against {told(formed[1])}; test accuracy is first {_RIGHT} at {told(right[0])}, "
+                f"against {told(right[1])}",
+                (formed[0] < formed[1]) & (right[0] < right[1]),
             )
         )
     return rows
@@ -99,7 +102,7 @@ def draw(figure: Figure, results: Results) -> None:
         band(cosines, found["checkpoints"], found["cosines"], **style)
         band(routed, found["checkpoints"], found["routed"], **style)
     accuracy.set(title="Test accuracy", xlabel="step")
-    cosines.set(title="The cosines' share of the logits", xlabel="step")
+    cosines.set(title="The key cosines' share of the logits", xlabel="step")
     routed.set(title="Share routed within a frequency", xlabel="step")
     figure.legend(loc="outside lower center", ncols=len(results))
 

@@ -45,14 +45,20 @@ class Study:
     def run(self, config: Any, out: Path, progress: Callable[[str], None]) -> str:
         if len(set(config.seeds)) < len(config.seeds) or min(config.seeds) < 0:
             raise ValueError(f"seeds must be different and not negative: {config.seeds}")
+        file, settings = (
+            out / f"{self.name}.json",
+            json.loads(json.dumps(dataclasses.asdict(config))),
+        )
+        if file.exists() and json.loads(file.read_bytes()).get("settings") != settings:
+            raise ValueError(f"{file} has results for other settings; move it, or change --out")
         out.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", rjax.ConvergenceWarning)
             results = self.measure(config, out / "checkpoints", lambda news: progress(str(news)))
         doubts = [str(warning.message) for warning in caught]
-        stored = {"format": 1, "settings": dataclasses.asdict(config), "warnings": doubts}
+        stored = {"format": 1, "settings": settings, "warnings": doubts}
         text = json.dumps(stored | {"results": _rounded(results)}, separators=(",", ":"))
-        (out / f"{self.name}.json").write_text(text + "\n", encoding="utf-8")
+        file.write_text(text + "\n", encoding="utf-8")
 
         lines = [f"{c.text}\n    {c.verdict}: {c.ours}" for c in self.present(out)]
         lines += [f"warning: {doubt}" for doubt in dict.fromkeys(doubts)]

@@ -36,6 +36,8 @@ QUICK = Config(windows=(2,), lags=(1, 2), steps=10_000)
 
 
 def measure(config: Config, *_: Path | Progress) -> Results:
+    if len(set(config.lags)) < 2:
+        raise ValueError("a rate of decay needs at least two different lags")
     process = rjax.processes.two_state(config.flip, config.error)
     series = [np.asarray(process.sample(jax.random.key(s), config.steps)) for s in config.seeds]
     shuffled = [
@@ -76,7 +78,7 @@ def measure(config: Config, *_: Path | Progress) -> Results:
 
 def claims(results: Results) -> list[Claim]:
     found, lags, flip = results["by_window"], results["lags"], results["flip"]
-    length, exact, moved = results["windows"][-1], found["exact"], results["slices"]["moved"]
+    length, exact, routed = results["windows"][-1], found["exact"], results["slices"]["R"]
     rates = (results["decay"][1:] / results["decay"][:-1]) ** (1 / np.diff(lags))
     return [
         claim(
@@ -106,10 +108,9 @@ def claims(results: Results) -> list[Claim]:
         ),
         claim(
             "D.7: R between two moments is the transition matrix",
-            f"2 × 2, off the diagonal {flip * lags[0]:.2f} at lag {lags[0]}",
-            f"R is one number, {results['slices']['R'][0]:.3f}; in the basis of states it is the "
-            f"matrix, with {moved[0]:.3f}",
-            abs(moved[0] - flip * lags[0]) < _ROUNDING,
+            f"2 × 2, with {1 - flip * lags[0]:.2f} on the diagonal",
+            f"centring leaves one number, {routed[0]:.3f}: the matrix's second eigenvalue",
+            abs(routed[0] - (1 - flip * lags[0])) < _ROUNDING,
         ),
     ]
 
@@ -130,8 +131,9 @@ def draw(figure: Figure, results: Results) -> None:
     slices.plot(lags, results["slices"]["moved"], "o-", label="chance of the other state")
     slices.plot(lags, results["flip"] * lags, "k:", label="the report's, to first order")
     slices.set(title="Between two moments", xlabel="lag", ylim=0)
-    for axes in (windows, decay, slices):
-        axes.legend()
+    windows.legend(loc=(0.03, 0.1))
+    decay.legend()
+    slices.legend()
 
 
 STUDY = Study("two_state", __doc__, Config(), QUICK, measure, claims, draw)

@@ -29,9 +29,10 @@ NAMES = {"rrmod": "RRMod", "srrmod": "SRRMod"}
 class Config(NetworkConfig):
     p: int = 5
     amplitude: float = 4.0
-    depth: int = 3
+    depth: int = 4
+    heads: int = 4
     width: int = 48
-    steps: int = 6000
+    steps: int = 4500
     sequences: int = 1024
 
 

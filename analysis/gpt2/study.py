@@ -61,7 +61,9 @@ QUICK = Config(
 def measure(config: Config, _: Path, progress: Progress) -> Results:
     if not set(config.ablated_blocks) <= set(config.blocks):
         raise ValueError(f"ablated_blocks must be among blocks, {config.blocks}")
-    tokenizer = Tokenizer.from_file(str(locate(config.model, "tokenizer.json")))
+    if config.folds < 2 or len({seed % config.folds for seed in config.seeds}) < len(config.seeds):
+        raise ValueError("there must be two or more folds, and the seeds must differ modulo folds")
+    tokenizer = Tokenizer.from_buffer(locate(config.model, "tokenizer.json").read_bytes())
     if len(token := tokenizer.encode(config.token).ids) != 1:
         raise ValueError(f"token {config.token!r} must be one token, not {len(token)}")
     folds = cut_text(config, tokenizer)

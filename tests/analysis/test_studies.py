@@ -127,8 +127,8 @@ def test_grokking_and_its_routing_term(quick):
     assert (found["shuffled"] < found["routed"]).all()
 
     by_term = quick("routing_loss")
-    plain, penalized = (by_term[name]["cosines"][0] for name in by_term)
-    assert plain[0] == penalized[0] == found["cosines"][0]
+    plain, penalized = (by_term[name]["routed"][0] for name in by_term)
+    assert plain[0] == penalized[0] == found["routed"][0]
     assert plain[-1] != penalized[-1]
 
 
@@ -140,7 +140,9 @@ def test_the_hidden_state_stands_in_for_a_delta_kernel_on_the_pairs():
     kernels = rjax.Delta(), rjax.Linear(), rjax.Linear()
     routing = rjax.route(task.pairs, hidden, logits, k=(config.mlp_width, 8), kernel=kernels)
     expected = rjax.stats.frequency_blocks(routing, task.pairs, logits).trace()
-    assert_allclose(circuits.circuit(task, model, 0)["routed"], expected, atol=2e-3)
+    assert_allclose(
+        circuits.circuit(task, model, np.ones(3, bool), 0)["routed"], expected, atol=2e-3
+    )
 
 
 def test_gpt2(quick, invoke, tmp_path):
@@ -153,6 +155,8 @@ def test_gpt2(quick, invoke, tmp_path):
         assert last["token"]["p_decoder"] == 1 / 200
         lost = found[weights]["ablation"]["token"]
         assert lost["modes"] > 2 * lost["isotropic"]
+    assert "has results for other settings" in invoke("gpt2", *model).output
+    model += "--out", str(tmp_path)
     assert "must be one token" in invoke("gpt2", *model).output
     assert "these folds need" in invoke("gpt2", *model, "--token", "e", "--fold", "99999").output
 
@@ -163,8 +167,11 @@ def test_gpt2(quick, invoke, tmp_path):
         ("beliefs", ["--processes", "even"], "processes must be among mess3, rrxor"),
         ("routing_loss", ["--terms", "other"], "terms must be among"),
         ("transducers", ["--seeds", "1", "--seeds", "1"], "seeds must be different"),
+        ("gpt2", ["--folds", "1"], "two or more folds"),
+        ("two_state", ["--lags", "1"], "two different lags"),
+        ("estimation", ["--gaps", "0.2"], "two sizes and two gaps"),
     ],
 )
-def test_bad_options(invoke, name, arguments, message):
-    result = invoke(name, *arguments)
+def test_bad_options(invoke, tmp_path, name, arguments, message):
+    result = invoke(name, *arguments, "--out", str(tmp_path))
     assert (result.exit_code, message in result.output) == (1, True)
