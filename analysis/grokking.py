@@ -26,7 +26,7 @@ _STREAM = ["blocks.0.resid_mid", "blocks.0.resid_post"]
 _POINTS, _HELD = 700, 0.5
 
 Config = modular_addition.Config
-FULL = Config(steps=15_000, until_loss=2e-6, seeds=(0, 1, 2), checkpoint_every=200)
+FULL = Config(steps=10_000, until_loss=2e-6, seeds=(0, 1, 2), checkpoint_every=200)
 QUICK = modular_addition.QUICK
 
 

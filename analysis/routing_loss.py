@@ -4,6 +4,7 @@ The same seeds are trained without a term, and with each term of train.routed_ad
 """
 
 import dataclasses
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -76,21 +77,15 @@ def claims(results: Results) -> list[Claim]:
     def told(steps: np.ndarray) -> str:
         return " / ".join("never" if np.isinf(step) else f"{step:,.0f}" for step in steps)
 
-    rows, plain = [], results["none"]
-    for term, found in list(results.items())[1:]:
-        formed, right = (
-            [first(run, *goal) for run in (found, plain)]
-            for goal in (("checkpoints", "routed", _FORMED), ("steps", "accuracy", _RIGHT))
-        )
-        rows.append(
-            question(
-                f"Does the circuit form sooner on {TERMS[term]}?",
-                f"by seed, {_FORMED} is first routed within a frequency at step {told(formed[0])}, "
-                f"against {told(formed[1])}; test accuracy is first {_RIGHT} at {told(right[0])}, "
-                f"against {told(right[1])}",
-                (formed[0] < formed[1]) & (right[0] < right[1]),
-            )
-        )
+    goals = {
+        f"is {_FORMED} routed within a frequency": ("checkpoints", "routed", _FORMED),
+        f"does test accuracy reach {_RIGHT}": ("steps", "accuracy", _RIGHT),
+    }
+    rows = []
+    for term, (words, goal) in itertools.product(list(results)[1:], goals.items()):
+        steps, plain = (first(results[name], *goal) for name in (term, "none"))
+        ours = f"by seed, at step {told(steps)}; with no term {told(plain)}"
+        rows.append(question(f"On {TERMS[term]}, {words} sooner?", ours, steps < plain))
     return rows
 
 

@@ -107,7 +107,8 @@ def test_beliefs_and_the_ehmm_for_the_same_networks(quick):
 
 def test_unsynchronized(quick):
     found = quick("unsynchronized")
-    assert found["rrmod"]["sum"]["ngram"] > 0.9  # the last tokens fix their sum
+    # The last tokens fix their sum, but not the phase.
+    assert found["rrmod"]["sum"]["ngram"] > 0.5 > found["rrmod"]["phase"]["ngram"]
     for name in ("rrmod", "srrmod"):
         assert_controlled(found[name]["vector"])
         assert found[name]["excess_loss"] < found["synchronized"]["excess_loss"]

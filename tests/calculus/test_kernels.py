@@ -122,7 +122,9 @@ def test_the_translation_gap_is_what_the_target_cannot_carry():
     assert_drawn(found, found.R)
 
 
-@pytest.mark.parametrize("method", [None, rjax.Nystrom(150)], ids=repr)
+@pytest.mark.parametrize(
+    "method", [None, pytest.param(rjax.Nystrom(150), marks=pytest.mark.slow)], ids=repr
+)
 def test_bypass_finds_a_skip_and_nothing_in_a_chain(method):
     found = rjax.bypass(*systems.skip(0.3, N), method=method)
     assert abs(found.share - 0.3) < 3 * found.error < 0.1
@@ -150,6 +152,7 @@ def test_bypass_of_rows_that_nearly_repeat_within_groups(worth):
     assert abs(found.share - rjax.bypass(*distinct).share) < 0.01 + found.error
 
 
+@pytest.mark.slow
 def test_bypass_is_blind_to_the_units_of_h_and_follows_those_asked_of_y():
     h = np.float32(X * [1000, 1, 0])
     for kernel in ({}, {"kernel": rjax.Linear()}):

@@ -58,9 +58,17 @@ def tied_chain():
     ("views", "options"),
     [
         (systems.circle(300), {"kernel": rjax.RBF(1.3), "k": 4}),
-        (tied_chain(), {"kernel": rjax.Kernel(jnp.dot), "k": 5, "ridge": 0.1}),
+        pytest.param(
+            tied_chain(),
+            {"kernel": rjax.Kernel(jnp.dot), "k": 5, "ridge": 0.1},
+            marks=pytest.mark.slow,
+        ),
         (tied_chain(), {"kernel": LINEAR, "k": 5, "ridge": 0}),
-        (systems.network(300, dtype=np.float64), {"kernel": rjax.Kernel(jnp.dot), "k": 5}),
+        pytest.param(
+            systems.network(300, dtype=np.float64),
+            {"kernel": rjax.Kernel(jnp.dot), "k": 5},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["krylov ties", "dual ties and rank", "primal ties and rank", "krylov rank"],
 )

@@ -53,6 +53,7 @@ def test_standardized_ignores_the_unit_of_each_column(seed):
     assert_same_routing(*(rjax.route(X, h, Y, k=3, kernel=kernel) for h in (H, H * units)))
 
 
+@pytest.mark.slow
 def test_the_order_of_rows_beyond_the_medians_subsample():
     views = systems.network(1300)
     order = np.random.default_rng(0).permutation(1300)
@@ -70,7 +71,11 @@ def test_bounds_hold(seed):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"kernel": rjax.Standardized(rjax.Polynomial(2))}, {"method": rjax.Nystrom(40)}],
+    [
+        {},
+        {"kernel": rjax.Standardized(rjax.Polynomial(2))},
+        pytest.param({"method": rjax.Nystrom(40)}, marks=pytest.mark.slow),
+    ],
     ids=repr,
 )
 def test_integer_weights_are_repeated_rows_and_zero_removes(options):

@@ -99,6 +99,7 @@ def test_a_fine_nystrom_is_the_exact_answer():
     assert_matches_reference(r, reference.route(*VIEWS, k=4), strengths=8e-4)
 
 
+@pytest.mark.slow
 def test_a_mix_of_kernels_agrees_between_exact_and_nystrom():
     x, h, y = VIEWS
     words = np.digitize(x, [0]).astype(np.int32)

@@ -29,7 +29,11 @@ def test_scores_equal_the_reference_on_fitted_and_new_rows():
     assert (only_x.w, only_x.w_tilde, only_x.v) == (None, None, None)
 
 
-@pytest.mark.parametrize("method", [None, rjax.Nystrom(30), rjax.Fourier(30)], ids=repr)
+@pytest.mark.parametrize(
+    "method",
+    [None, rjax.Nystrom(30), pytest.param(rjax.Fourier(30), marks=pytest.mark.slow)],
+    ids=repr,
+)
 class TestEachMethod:
     def fit(self, y, method, **options):
         return rjax.route(X, H, y, method=method, weights=WEIGHTS, **{"k": 3} | options)
@@ -51,6 +55,7 @@ class TestEachMethod:
         assert_allclose(observed.scores(y=OTHER).v, routed.scores(y=OTHER).v, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_observe_with_other_options_and_another_solver():
     linear = rjax.Linear()
     r = rjax.route(X, H, Y, k=3, kernel=linear)

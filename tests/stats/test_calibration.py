@@ -70,6 +70,7 @@ def test_unequal_groups_keep_their_power():
     assert decoder < 0.15
 
 
+@pytest.mark.slow
 def test_padding_of_weight_zero_takes_no_part():
     views, groups = grouped([8] * 32)
     weights = np.concatenate([np.arange(8) < 3 + g % 6 for g in range(32)])

@@ -55,6 +55,7 @@ def test_low_coverage_says_whether_raising_k_can_help():
     assert "will not help" in warnings_for(views[0][:, :1], *views[1:], k=(2, 1))
 
 
+@pytest.mark.slow
 def test_ties():
     text = warnings_for(h=np.hstack([X, H[:, :3]]), k=(2, 2), ridge=0.0)
     assert "Ties in the encoder: modes 1 and 2" in text

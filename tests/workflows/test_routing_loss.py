@@ -12,6 +12,7 @@ from rjax import models, processes
 PROCESS = processes.mess3()
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_routing_matches_finite_differences(x64):
     model = models.Transformer(3, 5, depth=1, width=8, activation=jax.nn.gelu, rngs=nnx.Rngs(0))
     graph, params = nnx.split(model)
