@@ -58,14 +58,18 @@ def _one_seed(config: Config, process: Process, run: Run, seed: int) -> Results:
     tokens, key = config.sample(process, seed), jax.random.key(seed)
     decoy = rjax.processes.random_hmm(key, process.dimension, process.symbols)
     targets = [networks.vectors(each, tokens) for each in (decoy, process)]
-    windows = {"past": config.past, "future": config.future, "length": config.length}
-    options = windows | {"k": (16, 8), "sequences": 2 * config.sequences, "permutations": 199}
+    options: dict[str, Any] = {"past": config.past, "future": config.future, "key": key}
+    options |= {
+        "length": config.length,
+        "k": (16, 8),
+        "sequences": 2 * config.sequences,
+        "permutations": 199,
+    }
 
     def route(step: int | None) -> Results:
         model = run.at(step, seed=seed)
         by_layer = (
-            rjax.route_model(model, process, layer, key=key, **options)
-            for layer in model.hidden_layers
+            rjax.route_model(model, process, layer, **options) for layer in model.hidden_layers
         )
         return stacked(
             {

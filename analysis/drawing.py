@@ -29,7 +29,8 @@ def panels(figure: Figure, rows: int, columns: int, height: float = 3, **options
 
 def band(axes: Axes, x: Any, values: np.ndarray, label: str | None = None, **style: Any) -> None:
     """The mean over seeds as a line, and their range as a shade."""
-    (line,) = axes.plot(x, values.mean(0), label=label, **{"marker": "."} | style)
+    style.setdefault("marker", ".")
+    (line,) = axes.plot(x, values.mean(0), label=label, **style)
     axes.fill_between(x, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, lw=0)
 
 

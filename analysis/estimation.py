@@ -77,9 +77,10 @@ def _errors(sigma: Array, x: Array, h: Array, y: Array, weights: Array) -> Resul
     """Squared: the errors, and the bounds on that of R₂₁."""
     routing = rjax.route(x, h, y, k=R.shape, kernel=rjax.Linear(), ridge=0, weights=weights)
     # The true modes are the columns of X and Y, which sets the signs.
-    steps = [jnp.eye(count + 1, count) for count in R.shape]
-    u, v = routing.scores(x=steps[0]).u, routing.scores(y=steps[1]).v
-    signs = jnp.outer(*(jnp.sign(jnp.diag(s - s[-1])) for s in (u, v)))
+    u, v = routing.scores(x=jnp.eye(4, 3)).u, routing.scores(y=jnp.eye(3, 2)).v
+    assert u is not None
+    assert v is not None
+    signs = jnp.sign(jnp.outer(jnp.diag(u - u[-1]), jnp.diag(v - v[-1])))
     missed = (signs * routing.R - R) ** 2
     bounds = rjax.stats.perturbation_bounds(routing)
     one_sided = bounds.errors[0] / (sigma[1] - sigma[2]) + bounds.errors[1] / (TAU[0] - TAU[1])

@@ -62,7 +62,7 @@ class NetworkConfig:
 
 
 @nnx.jit
-def activations(model: Any, tokens: Array) -> dict[str, Array]:
+def activations(model: Any, tokens: ArrayLike) -> dict[str, Array]:
     return rjax.models.capture(model, tokens, layers=[*model.hidden_layers, "logits"])
 
 
@@ -76,7 +76,7 @@ def vectors(process: Process, tokens: Array) -> Array:
     return jax.vmap(process.predictive_vectors)(tokens) @ process.predictive_basis()
 
 
-def excess_loss(model: Any, process: Process, tokens: Array) -> Array:
+def excess_loss(model: Any, process: Process, tokens: ArrayLike) -> Array:
     """Nats per token above the optimum, with no noise from drawing the next token."""
     predicted = jax.nn.softmax(activations(model, tokens)["logits"])
     return jnp.mean(rel_entr(jax.vmap(process.next_token)(tokens), predicted).sum(-1))

@@ -49,9 +49,9 @@ def measure(config: Config, folder: Path, progress: Progress) -> Results:
         raise ValueError(f"terms must be among {', '.join(allowed)}, not {', '.join(unknown)}")
     fields = dataclasses.asdict(config)
     shared = {f.name: fields[f.name] for f in dataclasses.fields(modular_addition.Config)}
+    routed = routed_addition.Config(**shared, weight=config.weight, modes=config.modes)
     recipes = {"none": modular_addition.Config(**shared)} | {
-        term: routed_addition.Config(**shared, term=term, weight=config.weight, modes=config.modes)
-        for term in config.terms
+        term: dataclasses.replace(routed, term=term) for term in config.terms
     }
     results, task = {}, config.task()
     for term, recipe in recipes.items():

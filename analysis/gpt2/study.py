@@ -14,6 +14,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from tokenizers import Tokenizer
@@ -105,7 +106,7 @@ def _route_seeds(
     config: Config, observer: Observer, folds: np.ndarray, seeds: tuple[int, ...], say: Progress
 ) -> list[Results]:
     def read(tokens: np.ndarray) -> Views:
-        return read_views(observer, tokens, tuple(config.layers))
+        return read_views(observer, jnp.asarray(tokens), tuple(config.layers))
 
     # Seeds are tested on the first batch of a fold, so the scalings come from a last one.
     sample = read(folds[-1, -config.batch :])
@@ -145,7 +146,7 @@ def _route_seeds(
             for key in empty
         }
         tests = folds[held, : config.batch]
-        views, few, key = read(tests), tests[: config.ablated], jax.random.key(seed)
+        views, few, key = read(tests), jnp.asarray(tests[: config.ablated]), jax.random.key(seed)
 
         def tested(layer: str, name: str) -> Results:
             return _test(routings[layer, name], views, layer, name, key)
