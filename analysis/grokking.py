@@ -127,6 +127,7 @@ def claims(results: Results) -> list[Claim]:
     count, half = is_key.sum(1), runs["halfway"]
     explained = np.sum(results["shares"], 1, where=is_key)
     polygons, simplex = _on_keys(results, "trained")[:, -1], results["trained"]["simplex"][:, -1]
+    units = _on_keys(results, "trained")[:, list(LAYERS).index(HIDDEN)]
     predicted = 2 * count / (results["p"] - 1)
     extra, mixed, chance = _extra(results)
     return [
@@ -143,9 +144,10 @@ def claims(results: Results) -> list[Claim]:
             explained > 0.9,
         ),
         claim(
-            "After the MLP, a + b lies on those frequencies' polygons",
+            "After the MLP, a + b lies on those frequencies' polygons, at R² ≥ 0.95",
             "R² ≈ 0.99",
-            f"{spread(polygons, 3)}; untrained {spread(_on_keys(results, 'untrained')[:, -1], 3)}",
+            f"{spread(polygons, 3)}; in the MLP's units {spread(units, 3)}; untrained "
+            f"{spread(_on_keys(results, 'untrained')[:, -1], 3)}",
             polygons >= 0.95,
         ),
         claim(
@@ -169,7 +171,7 @@ def claims(results: Results) -> list[Claim]:
         ),
         question(
             "Does it see it earlier than test accuracy does?",
-            f"it makes half its rise {spread(half['accuracy'] - half['routed'], 0)} steps earlier",
+            f"its lead, at half its rise, is {spread(half['accuracy'] - half['routed'], 0)} steps",
             half["routed"] < half["accuracy"],
         ),
         question(

@@ -109,6 +109,7 @@ def claims(results: Results) -> list[Claim]:
         {target: networks.at_best_layer(results[name][target])["r2"] for target in TARGETS}
         for name in ("rrmod", "synchronized")
     )
+    untrained = networks.best_layer(results["rrmod"]["sum"]["untrained"])
     return [
         *rows,
         question(
@@ -117,9 +118,10 @@ def claims(results: Results) -> list[Claim]:
             adrift["vector"] > 0.9,
         ),
         question(
-            "RRMod, unsynchronised: is the sum of the last two tokens held at every phase?",
-            f"R² {spread(adrift['sum'])}; trained synchronised {spread(aligned['sum'])}",
-            adrift["sum"] > 0.9,
+            "RRMod, unsynchronised: is the sum of the last two tokens held, pooled over phases?",
+            f"R² {spread(adrift['sum'])}; trained synchronised {spread(aligned['sum'])}, "
+            f"untrained {spread(untrained)}",
+            adrift["sum"] > np.maximum(0.9, untrained),
         ),
     ]
 
