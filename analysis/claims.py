@@ -20,8 +20,8 @@ def claim(text: str, paper: str, ours: str, held: Any) -> Claim:
 
 
 def question(text: str, ours: str, yes: Any) -> Claim:
-    """What the papers leave open."""
-    return Claim(text, "open", ours, _verdict(yes, "yes", "no"))
+    """What the papers do not say."""
+    return Claim(text, "–", ours, _verdict(yes, "yes", "no"))
 
 
 def spread(values: Any, digits: int = 2) -> str:
