@@ -262,9 +262,9 @@ def test_the_fitted_rows_keep_their_weights_and_covariates():
     # New rows bring covariates of their own, whose effect may differ from that in the fitted rows.
     new, place = np.float32(H + np.sin(position)[:, None])[:100], position[:100]
     left = new - np.array([new[place == p].mean(0) for p in range(10)])[place]
-    expected = np.corrcoef(routing.scores(h=left).w.T, left.T)[:3, 3:]
+    expected = (left / left.std(0)).T @ routing.scores(h=left).w / 100
     found = calculus.feature_profiles(routing, new, activations=new, covariates=place)
-    close(found.encoder, expected.T, 1e-3)
+    close(found.encoder, expected, 1e-3)
     with pytest.raises(ValueError, match="pass those of these 100 rows"):
         calculus.directions(routing, new)
 
