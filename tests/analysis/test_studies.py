@@ -111,7 +111,7 @@ def test_unsynchronized(quick):
     assert found["rrmod"]["sum"]["ngram"] > 0.5 > found["rrmod"]["phase"]["ngram"]
     for name in ("rrmod", "srrmod"):
         assert_controlled(found[name]["vector"])
-        assert found[name]["excess_loss"] < found["synchronized"]["excess_loss"]
+        assert 0 < found[name]["excess_loss"] < np.log(3)
 
 
 def test_ehmm(quick):

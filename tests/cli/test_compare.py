@@ -55,7 +55,7 @@ def test_the_page_and_the_json_hold_the_librarys_comparison(tmp_path):
 def test_an_outlier_does_not_hide_that_the_inputs_differ():
     for name, x in (("a.npz", X), ("b.npz", X[::-1])):
         np.savez(name, **FIRST | {"x": np.vstack([np.full((1, 3), 1e6), x[1:]])})
-    assert "first in row 1" in run(second="a.npz").output
+    assert "first in row 1" in run().output
 
 
 def test_one_word_is_one_output_in_both_files(tmp_path):

@@ -75,7 +75,6 @@ def test_a_seed_trains_the_same_alone_and_in_other_chunks():
     assert np.abs(alone.model.layers[1].mean[...]).max() > 0
 
 
-@pytest.mark.filterwarnings("ignore:Using 'Module.sow:DeprecationWarning")
 def test_until_ends_a_run_with_a_checkpoint_and_it_stays_ended(tmp_path):
     logs = []
     for _ in range(2):
@@ -86,6 +85,7 @@ def test_until_ends_a_run_with_a_checkpoint_and_it_stays_ended(tmp_path):
         assert run.checkpoints == [0, 10 * len(logs)]
 
 
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow:DeprecationWarning")
 def test_a_model_that_sows():
     class Sower(nnx.Linear):
         def __call__(self, x):
