@@ -17,17 +17,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="Turn off XLA's code optimiser. Compiling is most of the suite's time.",
     )
-    parser.addoption("--slow", action="store_true", help="Run the tests marked slow too.")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: left out unless --slow is given, to keep CI short")
     os.environ["MPLBACKEND"] = "agg"
     if config.getoption("numprocesses", None):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and slow other workers

@@ -41,6 +41,7 @@ class GramView:
     means: Array
     ridge: Scaled
     noise: Array
+    along: Array | None
 
     def resolve(self, columns: Array) -> Array:
         """(I + K)⁻¹ columns."""
@@ -81,6 +82,8 @@ class GramView:
 
     def expansion(self, coefficients: Array) -> Array:
         """Weights on the centred k(·, rowᵢ) that extend K `coefficients` / √p to new rows."""
+        if self.along is not None:  # K is blind to rounding there, but k(·, rowᵢ) magnifies it
+            coefficients = coefficients - matmul(self.along, matmul(self.along.T, coefficients))
         scale = linalg.safe_sqrt(self.weights) / linalg.nonzero(self.ridge.ridge) / self.ridge.unit
         return scale[:, None] * coefficients
 
@@ -109,13 +112,13 @@ def gram_view(
 
     root = linalg.safe_sqrt(weights) * lax.rsqrt(divisor)
     scaled_gram = centered * (1 / scaled.unit) * (root[:, None] * root)
-    if covariates is not None:
-        along = linalg.safe_sqrt(weights)[:, None] * covariates
+    along = None if covariates is None else linalg.safe_sqrt(weights)[:, None] * covariates
+    if along is not None:
         for _ in range(2):
             scaled_gram = (scaled_gram - matmul(along, matmul(along.T, scaled_gram))).T
         scaled_gram = linalg.symmetrize(scaled_gram)
     factor = factorize.cholesky(linalg.add_diagonal(scaled_gram, 1.0))
-    return GramView(scaled_gram, factor, weights, means, scaled, noise)
+    return GramView(scaled_gram, factor, weights, means, scaled, noise, along)
 
 
 def _least_jitter(matrix: Array, noise: Array) -> Array:

@@ -13,6 +13,7 @@ from analysis.gpt2.views import Observer, read_views
 from tests.analysis.tiny_gpt2 import write_tiny_gpt2
 
 
+@pytest.mark.slow
 def test_the_published_weights_continue_a_sequence():
     source = "openai-community/gpt2"
     tokenizer = Tokenizer.from_file(str(locate(source, "tokenizer.json")))

@@ -13,6 +13,8 @@ from analysis import circuits
 from analysis.findings import study
 from tests.analysis.tiny_gpt2 import write_tiny_gpt2
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):

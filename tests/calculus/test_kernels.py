@@ -44,7 +44,6 @@ def test_compare_matches_pooled_whitening(method, tolerance):
 
 
 @METHODS
-@pytest.mark.slow
 def test_truncation_and_composition_count_every_mode(method, tolerance):
     routing = rjax.route(*HALF, k=3, ridge=0.01, method=method)
     zx, zh, zy = (reference.whitened(reference.rbf(view), ridge=0.01) for view in HALF)
@@ -122,9 +121,7 @@ def test_the_translation_gap_is_what_the_target_cannot_carry():
     assert_drawn(found, found.R)
 
 
-@pytest.mark.parametrize(
-    "method", [None, pytest.param(rjax.Nystrom(150), marks=pytest.mark.slow)], ids=repr
-)
+@pytest.mark.parametrize("method", [None, rjax.Nystrom(150)], ids=repr)
 def test_bypass_finds_a_skip_and_nothing_in_a_chain(method):
     found = rjax.bypass(*systems.skip(0.3, N), method=method)
     assert abs(found.share - 0.3) < 3 * found.error < 0.1
@@ -143,7 +140,6 @@ def test_bypass_narrows_its_bandwidth_for_a_fast_function():
 
 
 @pytest.mark.parametrize("worth", [0, 0.5])
-@pytest.mark.slow
 def test_bypass_of_rows_that_nearly_repeat_within_groups(worth):
     groups = np.arange(N) // 3
     distinct = systems.skip(worth, N // 3)
@@ -152,7 +148,6 @@ def test_bypass_of_rows_that_nearly_repeat_within_groups(worth):
     assert abs(found.share - rjax.bypass(*distinct).share) < 0.01 + found.error
 
 
-@pytest.mark.slow
 def test_bypass_is_blind_to_the_units_of_h_and_follows_those_asked_of_y():
     h = np.float32(X * [1000, 1, 0])
     for kernel in ({}, {"kernel": rjax.Linear()}):

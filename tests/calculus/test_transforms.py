@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import pytest
 
 import rjax
 from rjax import calculus, stats
@@ -40,7 +39,6 @@ def analyses(h):
     ]
 
 
-@pytest.mark.slow
 def test_under_vmap_float32_stays_and_every_product_has_full_precision(x64):
     lowered = jax.jit(jax.vmap(analyses)).lower(jnp.stack([H, H]))
     outputs = jax.tree.leaves_with_path(lowered.out_info)

@@ -29,6 +29,7 @@ def assert_page_shows(folder, figures, text):
         assert text in page.locator(".headline").inner_text()
 
 
+@pytest.mark.slow
 def test_the_grokked_network_routes_each_frequency_to_itself(tmp_path):
     printed, document = demo(tmp_path)
     found = document["findings"]

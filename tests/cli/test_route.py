@@ -56,7 +56,6 @@ def test_the_defaults_are_those_of_validate():
     assert "Routing and testing h" in result.stderr
 
 
-@pytest.mark.slow
 def test_formats_layers_and_flat_rows_agree(tmp_path):
     expected = document(run(*NAMES, *LINEAR))["layers"][0]["R"]
     safetensors.numpy.save_file(ARRAYS | {"[bold]h2": ARRAYS["h"] ** 3}, "a.safetensors")

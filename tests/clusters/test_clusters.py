@@ -54,7 +54,6 @@ def test_on_eight_devices(one_device, tmp_path, pytestconfig):
     run_together([command], 8, one_device, tmp_path)
 
 
-@pytest.mark.slow
 def test_in_two_processes(one_device, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -41,7 +41,6 @@ def test_noise_has_no_modes_and_windows_do_not_cross_sequences():
     assert_allclose(past_future(constant_runs, past=1, future=1, k=1).held_out, 1, atol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_continuous_series():
     series = lfilter([1], [1, -0.8], np.random.default_rng(0).normal(size=STEPS))
     options = {"past": 2, "future": 2, "k": 2, "kernel": rjax.Linear()}

@@ -45,6 +45,7 @@ def test_it_is_a_notebook_of_public_names(path):
         assert not inner or inner in getattr(rjax, name).__all__
 
 
+@pytest.mark.slow
 def test_a_first_routing(run):
     n = run("first_routing")
     wiring = np.abs(n["found"].routing.R)
@@ -63,6 +64,7 @@ def test_a_first_routing(run):
     assert n["curved"].routing.coverage[0] < 0.05
 
 
+@pytest.mark.slow
 def test_sweeps_and_streams(run):
     """It follows the first tutorial, whose compiled programs it shares."""
     with pytest.warns(rjax.ConvergenceWarning, match="unlike its sample") as warned:
@@ -86,6 +88,7 @@ def test_sweeps_and_streams(run):
     assert [bool(n[name].converged) for name in ("streamed", "drifted", "mended")] == [1, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_flax_model(run):
     n = run("flax_model")
     paths, errors = n["paths"], n["errors"]
@@ -102,6 +105,7 @@ def test_a_flax_model(run):
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_activations_from_pytorch(run):
     n = run("pytorch_activations")
     held, read = ({name: np.array(row) for name, row in n[k].items()} for k in ("held", "read"))
@@ -114,8 +118,8 @@ def test_activations_from_pytorch(run):
     assert Path("echo.safetensors").is_file()
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_the_command_in_the_pytorch_tutorial(run):
     run("pytorch_activations")
     text = (NOTEBOOKS / "pytorch_activations.py").read_text(encoding="utf-8")
@@ -133,6 +137,7 @@ def test_a_tensor_in_a_graph_or_in_bfloat16_is_taken_by_value(torch):
     assert as_numbers("x", torch.tensor([2**40 + 1]))[0] == 2**40 + 1
 
 
+@pytest.mark.slow
 def test_belief_geometry(run):
     n = run("belief_geometry")
     probes = n["probes"]

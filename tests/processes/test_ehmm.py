@@ -91,7 +91,6 @@ def soft_sum_hmm(p, frequencies):
     return HMM(matrices)
 
 
-@pytest.mark.slow
 def test_srrmod_at_113_from_both_starts():
     e, hmm = processes.srrmod(113, additive=True), soft_sum_hmm(113, [38, 30, 41, 18, 36])
     synchronised = e.local_distribution()

@@ -125,7 +125,6 @@ class TestTraps:
         [{}, {"method": rjax.Nystrom(16)}, {"method": rjax.Fourier(16)}, {"ridge": 0}],
         ids=repr,
     )
-    @pytest.mark.slow
     def test_every_product_asks_for_full_precision(self, options):
         kernel = rjax.Whitened(rjax.Linear() if "ridge" in options else rjax.RBF())
 

@@ -96,9 +96,7 @@ def test_a_bad_static_option_is_refused_when_made(make):
         make()
 
 
-@pytest.mark.parametrize(
-    "method", [None, pytest.param(rjax.Nystrom(16), marks=pytest.mark.slow)], ids=repr
-)
+@pytest.mark.parametrize("method", [None, rjax.Nystrom(16)], ids=repr)
 def test_a_traced_bad_value_gives_nan_and_spares_its_neighbours(method):
     def fit(h, weights, ridge, bandwidth):
         r = rjax.route(

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import rjax
 from tests import reference, systems
@@ -65,3 +66,16 @@ def test_bad_covariates(covariates, message):
 def test_traced_categories_are_refused():
     with pytest.raises(ValueError, match="cannot be traced"):
         jax.eval_shape(lambda c: rjax.route(X, H, Y, covariates=c), POSITION)
+
+
+def test_rounding_along_the_covariates_does_not_reach_the_scores():
+    x, h, y = systems.network(300)
+    kernel = rjax.RBF(), rjax.Standardized(rjax.RBF(scale=2.0) + rjax.Linear()), rjax.RBF()
+
+    def scores(dtype):
+        views = {"x": x.astype(dtype), "h": h.astype(dtype) ** 3, "y": y.astype(dtype)}
+        options = {"kernel": kernel, "ridge": 1e-3, "covariates": views["x"][:, 0] ** 2}
+        return np.hstack(jax.tree.leaves(rjax.route(**views, k=3, **options).scores(**views)))
+
+    with jax.enable_x64():
+        assert_allclose(scores(np.float32), scores(np.float64), atol=5e-3)

@@ -22,8 +22,8 @@ def tie_safe(r):
         (300, rjax.RBF(scale=0.8), None),
         (70, rjax.Standardized(rjax.Matern(0.5, 2.0)) + LINEAR, None),
         (110, rjax.RBF(scale=0.8), rjax.Nystrom(20)),
-        pytest.param(70, rjax.Whitened(rjax.Matern(1.5)), rjax.Fourier(20), marks=pytest.mark.slow),
-        pytest.param(110, rjax.Polynomial(2), None, marks=pytest.mark.slow),
+        (70, rjax.Whitened(rjax.Matern(1.5)), rjax.Fourier(20)),
+        (110, rjax.Polynomial(2), None),
     ],
     ids=["krylov", "dense", "nystrom", "fourier", "polynomial"],
 )
@@ -58,16 +58,14 @@ def tied_chain():
     ("views", "options"),
     [
         (systems.circle(300), {"kernel": rjax.RBF(1.3), "k": 4}),
-        pytest.param(
+        (
             tied_chain(),
             {"kernel": rjax.Kernel(jnp.dot), "k": 5, "ridge": 0.1},
-            marks=pytest.mark.slow,
         ),
         (tied_chain(), {"kernel": LINEAR, "k": 5, "ridge": 0}),
-        pytest.param(
+        (
             systems.network(300, dtype=np.float64),
             {"kernel": rjax.Kernel(jnp.dot), "k": 5},
-            marks=pytest.mark.slow,
         ),
     ],
     ids=["krylov ties", "dual ties and rank", "primal ties and rank", "krylov rank"],
@@ -93,7 +91,6 @@ def test_sums_at_ties_and_above_the_rank(views, options):
     ],
     ids=repr,
 )
-@pytest.mark.slow
 def test_gradients_are_finite_on_degenerate_data(options):
     x, h, y = (np.float32(view) for view in systems.circle(60))
 
@@ -141,7 +138,6 @@ def test_second_derivatives_raise(options):
             jax.eval_shape(second, 1.0)
 
 
-@pytest.mark.slow
 def test_forward_mode_agrees_with_reverse():
     x, h, y = systems.network(300)
 

@@ -34,7 +34,6 @@ def test_rigid_motions_and_scale_of_h(seed):
     ids=repr,
 )
 @given(seeds)
-@pytest.mark.slow
 def test_any_affine_map_of_h(options, seed):
     moved = affine(np.random.default_rng(seed))
     assert_same_routing(*(rjax.route(X, h, Y, k=2, **options) for h in (H, moved)))
@@ -53,7 +52,6 @@ def test_standardized_ignores_the_unit_of_each_column(seed):
     assert_same_routing(*(rjax.route(X, h, Y, k=3, kernel=kernel) for h in (H, H * units)))
 
 
-@pytest.mark.slow
 def test_the_order_of_rows_beyond_the_medians_subsample():
     views = systems.network(1300)
     order = np.random.default_rng(0).permutation(1300)
@@ -74,7 +72,7 @@ def test_bounds_hold(seed):
     [
         {},
         {"kernel": rjax.Standardized(rjax.Polynomial(2))},
-        pytest.param({"method": rjax.Nystrom(40)}, marks=pytest.mark.slow),
+        {"method": rjax.Nystrom(40)},
     ],
     ids=repr,
 )
@@ -94,7 +92,6 @@ def test_weights_that_sum_to_one_keep_the_default_ridge():
     assert_same_routing(weighted, rjax.route(X, H, Y, k=3), 1e-5)
 
 
-@pytest.mark.slow
 def test_a_call_repeats_exactly_and_a_key_changes_it():
     def sigma(key):
         return rjax.route(X, H, Y, k=3, method=rjax.Nystrom(12), key=key).sigma

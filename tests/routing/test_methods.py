@@ -79,7 +79,6 @@ def test_moving_landmarks_to_their_neighbours_mean_lowers_the_error():
 @pytest.mark.parametrize(
     ("method", "sizes"), [(rjax.Nystrom, (12, 200)), (rjax.Fourier, (32, 512))]
 )
-@pytest.mark.slow
 def test_more_features_come_closer_and_the_reported_error_bounds_the_true_one(method, sizes):
     expected = reference.route(*VIEWS, k=4)
     mean_errors = []
@@ -99,7 +98,6 @@ def test_a_fine_nystrom_is_the_exact_answer():
     assert_matches_reference(r, reference.route(*VIEWS, k=4), strengths=8e-4)
 
 
-@pytest.mark.slow
 def test_a_mix_of_kernels_agrees_between_exact_and_nystrom():
     x, h, y = VIEWS
     words = np.digitize(x, [0]).astype(np.int32)

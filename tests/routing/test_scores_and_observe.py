@@ -31,14 +31,13 @@ def test_scores_equal_the_reference_on_fitted_and_new_rows():
 
 @pytest.mark.parametrize(
     "method",
-    [None, rjax.Nystrom(30), pytest.param(rjax.Fourier(30), marks=pytest.mark.slow)],
+    [None, rjax.Nystrom(30), rjax.Fourier(30)],
     ids=repr,
 )
 class TestEachMethod:
     def fit(self, y, method, **options):
         return rjax.route(X, H, y, method=method, weights=WEIGHTS, **{"k": 3} | options)
 
-    @pytest.mark.slow
     def test_covariances_of_scores_are_the_strengths(self, method):
         r = self.fit(Y, method)
         s, p = r.scores(x=X, h=H, y=Y), WEIGHTS / WEIGHTS.sum()
@@ -55,7 +54,6 @@ class TestEachMethod:
         assert_allclose(observed.scores(y=OTHER).v, routed.scores(y=OTHER).v, atol=2e-3)
 
 
-@pytest.mark.slow
 def test_observe_with_other_options_and_another_solver():
     linear = rjax.Linear()
     r = rjax.route(X, H, Y, k=3, kernel=linear)
@@ -87,7 +85,6 @@ def test_observe_checks_that_h_is_the_fitted_rows():
     assert np.isnan(traced(r, swapped, Y).R).all()
 
 
-@pytest.mark.slow
 def test_gradient_passes_through_route_and_observe(x64):
     x, h, y = systems.network(50, dtype=np.float64)
 

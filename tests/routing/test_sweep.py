@@ -25,7 +25,6 @@ def with_modes(layers, scales, ridges, *, k=3, chunk=None, **options):
     return sweeps.solve_sweep(posed, k, chunk=chunk, keep_modes=True)
 
 
-@pytest.mark.slow
 def test_each_exact_cell_is_the_dense_answer():
     s = rjax.sweep(X, LAYERS, Y, scales=SCALES, ridges=rjax.Relative(np.array([1e-2, 1e-3])), k=3)
     assert s.sigma.shape == s.coverage.shape == (3, 3, 2, 3)
@@ -46,7 +45,7 @@ def test_each_exact_cell_is_the_dense_answer():
 
 @pytest.mark.parametrize(
     ("method", "chunk"),
-    [(None, 4), (rjax.Nystrom(32), 2), pytest.param(rjax.Fourier(32), 1, marks=pytest.mark.slow)],
+    [(None, 4), (rjax.Nystrom(32), 2), (rjax.Fourier(32), 1)],
     ids=repr,
 )
 def test_each_cell_is_the_single_call_with_its_modes(method, chunk, monkeypatch):
@@ -100,9 +99,7 @@ def test_a_ridge_of_zero_gives_the_planted_routing_whatever_the_pieces(monkeypat
     assert len(cut) > 2
 
 
-@pytest.mark.parametrize(
-    "method", [None, pytest.param(rjax.Nystrom(16), marks=pytest.mark.slow)], ids=repr
-)
+@pytest.mark.parametrize("method", [None, rjax.Nystrom(16)], ids=repr)
 def test_the_gradient_matches_finite_differences(method, x64):
     x, h, y = systems.network(40, dtype=np.float64)
 

@@ -14,7 +14,6 @@ methods = pytest.mark.parametrize("method", [None, rjax.Nystrom(32)], ids=repr)
 
 
 @methods
-@pytest.mark.slow
 def test_nested_vmap_over_layers_and_options_equals_single_calls(method):
     def fit(h, kernel, ridge):
         return rjax.route(X, h, Y, k=3, kernel=kernel, ridge=ridge, method=method).summary
@@ -35,7 +34,6 @@ def test_nested_vmap_over_layers_and_options_equals_single_calls(method):
 
 
 @methods
-@pytest.mark.slow
 def test_vmap_and_grad_commute(method):
     def loss(ridge):
         return (
@@ -109,10 +107,7 @@ def test_float32_stays_float32_under_strict_promotion(method, enabled):
     "options",
     [
         {"kernel": rjax.Linear()},
-        pytest.param(
-            {"kernel": rjax.Standardized(rjax.RBF()), "method": rjax.Nystrom(64)},
-            marks=pytest.mark.slow,
-        ),
+        ({"kernel": rjax.Standardized(rjax.RBF()), "method": rjax.Nystrom(64)},),
     ],
     ids=repr,
 )

@@ -99,8 +99,8 @@ def test_fewer_rows_than_modes(path):
         *(options for options, _ in PATHS.values()),
         {"kernel": rjax.Polynomial(2), "ridge": 0},
         {"kernel": rjax.Kernel(lambda a, b: (1 + a @ b) ** 2)},
-        pytest.param({"method": rjax.Nystrom(16)}, marks=pytest.mark.slow),
-        pytest.param({"method": rjax.Fourier(16)}, marks=pytest.mark.slow),
+        {"method": rjax.Nystrom(16)},
+        {"method": rjax.Fourier(16)},
     ],
     ids=[*PATHS, "polynomial", "own", "nystrom", "fourier"],
 )

@@ -41,7 +41,6 @@ def test_independent_rows(rows, monkeypatch):
     assert all(LOW < share < HIGH for share in rejections(noise(rows)))
 
 
-@pytest.mark.slow
 def test_a_series_needs_shifts():
     views = lfilter([1], [1, -0.9], noise(400), axis=2)
     assert all(LOW < share < HIGH for share in rejections(views, shifts=True))
@@ -53,7 +52,6 @@ def test_a_series_needs_shifts():
     [[8] * 24, list(range(2, 34)), [1, 1, 2, 90] + [3, 5, 8, 13, 21] * 6],
     ids=["equal", "all different", "skewed"],
 )
-@pytest.mark.slow
 def test_groups(lengths):
     views, groups = grouped(lengths)
     assert all(LOW < share < HIGH for share in rejections(views, groups=groups))
@@ -70,7 +68,6 @@ def test_unequal_groups_keep_their_power():
     assert decoder < 0.15
 
 
-@pytest.mark.slow
 def test_padding_of_weight_zero_takes_no_part():
     views, groups = grouped([8] * 32)
     weights = np.concatenate([np.arange(8) < 3 + g % 6 for g in range(32)])

@@ -14,7 +14,6 @@ SIGMA, TAU = np.array([0.8, 0.5]), np.array([0.7, 0.4])
 R = np.array([[0.6, 0.3], [-0.3, 0.2]])
 
 
-@pytest.mark.slow
 def test_intervals_cover_the_truth_by_group_and_not_without():
     """Each row comes four times, so rows taken as independent give intervals half as wide."""
     groups = np.arange(1200) // 4
@@ -44,7 +43,6 @@ def test_intervals_cover_the_truth_by_group_and_not_without():
 
 
 @pytest.mark.parametrize("method", [None, rjax.Nystrom(40)], ids=repr)
-@pytest.mark.slow
 def test_an_interval_for_noise_reaches_zero_and_one_for_signal_does_not(method):
     x, h, _ = systems.network(300)
     noise = np.random.default_rng(1).normal(size=(300, 20)).astype(np.float32)

@@ -264,7 +264,7 @@ def test_what_a_stream_cannot_do_is_refused(routing):
     ("method", "message"),
     [
         (rjax.Nystrom(24), "landmarks miss .* of h, against"),
-        pytest.param(rjax.Fourier(24), "kernel on h finds", marks=pytest.mark.slow),
+        (rjax.Fourier(24), "kernel on h finds"),
     ],
 )
 def test_a_sorted_stream_is_flagged_unless_the_sample_is_drawn_from_all_of_it(method, message):

@@ -22,7 +22,6 @@ def about(view, kernel=rjax.RBF(), standardized=False):  # noqa: B008
     return "\n".join(advice.about_view("v", view, kernel, standardized))
 
 
-@pytest.mark.slow
 def test_clean_data_gets_no_warning():
     assert warnings_for() == ""
     assert about(NOISE) == about(NOISE > 0) == about(np.int8(NOISE * 20)) == ""
@@ -47,7 +46,6 @@ def test_a_constant_view():
     assert "y is the same in every row" in warnings_for(y=np.ones_like(Y))
 
 
-@pytest.mark.slow
 def test_low_coverage_says_whether_raising_k_can_help():
     views = systems.chain([0.95, 0.8, 0.6], [[0, 0], [0, 0], [0.9, 0]], [0.9, 0.1], n=2000)
     assert "Raise k for the encoder, as in --k 8,1" in warnings_for(*views, k=(2, 1))
@@ -55,14 +53,12 @@ def test_low_coverage_says_whether_raising_k_can_help():
     assert "will not help" in warnings_for(views[0][:, :1], *views[1:], k=(2, 1))
 
 
-@pytest.mark.slow
 def test_ties():
     text = warnings_for(h=np.hstack([X, H[:, :3]]), k=(2, 2), ridge=0.0)
     assert "Ties in the encoder: modes 1 and 2" in text
     assert "last encoder mode is tied with the next" in text
 
 
-@pytest.mark.slow
 def test_a_coarse_approximation():
     assert "Raise --landmarks" in warnings_for(kernel=("rbf",) * 3, method=rjax.Nystrom(6))
 

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
 
@@ -12,7 +11,6 @@ from rjax import models, processes
 PROCESS = processes.mess3()
 
 
-@pytest.mark.slow
 def test_the_gradient_of_a_routing_matches_finite_differences(x64):
     model = models.Transformer(3, 5, depth=1, width=8, activation=jax.nn.gelu, rngs=nnx.Rngs(0))
     graph, params = nnx.split(model)
@@ -38,7 +36,6 @@ def test_the_gradient_of_a_routing_matches_finite_differences(x64):
     assert_allclose(slope, (up - down) / 2e-6, rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_training_on_a_routing_term_moves_it():
     """The state is pushed to hold the first token, which the next token hardly depends on."""
 
