@@ -7,6 +7,8 @@ from importlib.metadata import version
 import pytest
 from hypothesis import settings
 
+_SUITS_HOST = "rjax.numerics.backend._suits_host"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
 
@@ -16,6 +18,11 @@ def pytest_addoption(parser):
         "--quick-compile",
         action="store_true",
         help="Turn off XLA's code optimiser. Compiling is most of the suite's time.",
+    )
+    parser.addoption(
+        "--xla",
+        action="store_true",
+        help="Compile eager calls too, as large ones are on an accelerator.",
     )
 
 
@@ -32,6 +39,21 @@ def pytest_configure(config):
         if version("jaxlib").startswith("0.10."):
             flags += " --xla_cpu_use_fusion_emitters=false"
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _engine_for_all(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("--xla"):
+            patch.setattr(_SUITS_HOST, lambda leaves: False)
+        yield
+
+
+@pytest.fixture(params=["host", "xla"])
+def engine(request, monkeypatch):
+    """Run a test twice: as eager calls run on a CPU, and as large ones run on an accelerator."""
+    if request.param == "xla":
+        monkeypatch.setattr(_SUITS_HOST, lambda leaves: False)
 
 
 @pytest.fixture

@@ -9,32 +9,36 @@ from rjax.calculus.comparison import compare
 from rjax.io.store import load, save
 from rjax.kernels.custom import Kernel
 from rjax.kernels.dot import Linear, Polynomial
-from rjax.kernels.fitted import FittedKernel
 from rjax.kernels.labels import Delta, Hamming
 from rjax.kernels.radial import RBF, Matern
-from rjax.kernels.rescaled import Standardized, Whitened
+from rjax.kernels.wrappers import FittedKernel, Standardized, Whitened
 from rjax.report.plot import plot
+from rjax.routing.building_blocks import (
+    WhitenedView,
+    center,
+    cross_covariance,
+    fit_kernel,
+    gram,
+    route_grams,
+    whiten,
+)
+from rjax.routing.definition import cca, route
 from rjax.routing.diagnostics import ConvergenceWarning
-from rjax.routing.grams import center, fit_kernel, gram, route_grams
-from rjax.routing.methods import Exact, Fourier, Nystrom
 from rjax.routing.observe import observe
+from rjax.routing.options import Exact, Fourier, Nystrom
 from rjax.routing.results import CCA, Routing, Summary
-from rjax.routing.route import cca, route
-from rjax.routing.sweeping.result import Sweep
-from rjax.routing.sweeping.sweep import sweep
-from rjax.routing.whitened import WhitenedView, cross_covariance, whiten
-from rjax.solvers.ridge import Relative
-from rjax.stats.evaluate import Evaluation, evaluate
-from rjax.stats.validate import Validation, validate
+from rjax.solvers.interface import Relative
+from rjax.stats.evaluate import Evaluation, Validation, evaluate, validate
+from rjax.stats.sweep import Sweep, sweep
 from rjax.workflows.route_stream import route_stream
 
 if TYPE_CHECKING:
     from rjax import models
-    from rjax.workflows.model_batches import model_batches
-    from rjax.workflows.modular_addition import ModularAddition
-    from rjax.workflows.next_token import train_on_process
-    from rjax.workflows.probe_model import probe_model
-    from rjax.workflows.route_model import model_views, route_model
+    from rjax.workflows.networks.model_batches import model_batches
+    from rjax.workflows.networks.modular_addition import ModularAddition
+    from rjax.workflows.networks.next_token import train_on_process
+    from rjax.workflows.networks.probe_model import probe_model
+    from rjax.workflows.networks.route_model import model_views, route_model
 
 __all__ = [
     "CCA",
@@ -107,7 +111,7 @@ def __getattr__(name: str) -> Any:
     if name == "models":
         return importlib.import_module("rjax.models")
     if name in _WORKFLOWS:
-        return getattr(importlib.import_module(f"rjax.workflows.{_WORKFLOWS[name]}"), name)
+        return getattr(importlib.import_module(f"rjax.workflows.networks.{_WORKFLOWS[name]}"), name)
     raise AttributeError(f"module 'rjax' has no attribute {name!r}")
 
 

@@ -1,5 +1,7 @@
 """Assertions that several test files share."""
 
+import contextlib
+
 import jax
 import numpy as np
 from numpy.testing import assert_allclose
@@ -30,9 +32,24 @@ def assert_same_routing(first, second, strengths=1e-4, entries=2e-3):
     assert_allclose(first.R, second.R, rtol=0, atol=entries)
 
 
+@contextlib.contextmanager
+def compilations():
+    """A list that gets the name of each program that XLA compiles in the block."""
+    found = []
+
+    def note(event, duration, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            found.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
 def assert_gradient_matches(losses, point, step=1e-6, tolerance=1e-5):
     """Each entry of `losses(point)`, along a random line in each leaf; gives the Jacobians."""
-    value = jax.jit(losses)
     jacobians = jax.tree.leaves(jax.jit(jax.jacrev(losses))(point))
     leaves, structure = jax.tree.flatten(point)
     rng = np.random.default_rng(0)
@@ -44,7 +61,7 @@ def assert_gradient_matches(losses, point, step=1e-6, tolerance=1e-5):
                 a + distance * direction * (i == place) if i == place else a
                 for i, a in enumerate(leaves)
             ]
-            return np.asarray(value(jax.tree.unflatten(structure, shifted)))
+            return np.asarray(losses(jax.tree.unflatten(structure, shifted)))
 
         numeric = (moved(step) - moved(-step)) / (2 * step)
         exact = np.tensordot(np.asarray(jacobian), direction, np.ndim(leaf))

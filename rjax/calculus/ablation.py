@@ -11,13 +11,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.calculus.directions import numeric_rows
+from rjax.inputs.arguments import Valid, as_array, checked_key, require, require_all, require_count
+from rjax.inputs.rows import require_finite
 from rjax.numerics import factorize, linalg
-from rjax.numerics.arguments import as_array, checked_key
-from rjax.numerics.checks import Valid, require, require_all, require_count, require_finite
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, showing
 from rjax.numerics.whitening import whitening
 from rjax.routing.covariates import covariate_basis, regress_out
 from rjax.routing.fitted_rows import any_scores
@@ -78,8 +77,9 @@ def ablate(
         draws: The number of random controls of each kind.
         weights, covariates: Those of these rows, unless they are the fitted ones.
     """
-    scores, shares, covariates = any_scores(routing, weights, covariates, h=h)
-    rows, origin = numeric_rows(routing, h), routing.kernels["h"].origin
+    scores, checked = any_scores(routing, weights, covariates, h=h)
+    shares, covariates = checked.all_shares(), checked.covariates
+    rows, origin = numeric_rows(routing, checked), routing.kernels["h"].origin
     picked = [_pick("encoder", encoder, scores.w), _pick("decoder", decoder, scores.w_tilde)]
     modes = jnp.hstack([columns for columns, _ in picked])
     if not modes.shape[1]:

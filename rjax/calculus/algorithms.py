@@ -9,15 +9,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
-from rjax.calculus.systems import as_layers, as_system, pool_outputs
+from rjax.calculus.systems import as_system, pool_outputs
+from rjax.inputs.arguments import as_layers
+from rjax.inputs.rows import aligned_views
 from rjax.numerics import linalg
-from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.methods import Method
-from rjax.routing.options import options_for
-from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
-from rjax.routing.route import DEFAULT_KERNEL
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.building_blocks import whiten_as
+from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
 
 Algorithm = tuple[Sequence[ArrayLike] | Mapping[str, ArrayLike], ArrayLike]
 
@@ -69,19 +68,20 @@ def compare_algorithms(
         hs, outputs[f"y of {name}"] = as_system(name, system, "(hs, y)")
         steps.append(as_layers(f"{name}'s hs", hs))
     views = aligned_views({"x": x, **steps[0], **steps[1], **outputs})
-    options = options_for(views, kernel, ridge, method, weights, key)
-    pooled = pool_outputs(options, {name: views[name] for name in outputs})
-    inputs = options.whiten("x", x)
+    options = checked_options(kernel, ridge, method, key)
+    rows = options.read(views, "x" + "h" * (len(views) - 3) + "yy", weights=weights)
+    pooled = pool_outputs(options, rows, {name: views[name] for name in outputs})
+    inputs = whiten_as(rows, options, "x")
     z, flags = inputs.z, [inputs.diagnostics.resolved, pooled.diagnostics.resolved]
 
     def signature(name: str, outputs: Array) -> Array:
-        view = options.whiten("h", views[name], name)
+        view = whiten_as(rows, options, "h", name)
         flags.append(view.diagnostics.resolved)
         return _signature(z, view.z, outputs)
 
     held = [signature(name, pooled.features[1]) for name in steps[1]]
-    rows = [_costs(signature(name, pooled.features[0]), held) for name in steps[0]]
-    costs, sizes = (jnp.stack(part) for part in zip(*rows, strict=True))
+    found = [_costs(signature(name, pooled.features[0]), held) for name in steps[0]]
+    costs, sizes = (jnp.stack(part) for part in zip(*found, strict=True))
     return _warp(costs, sizes.max(), jnp.stack(flags).all())
 
 

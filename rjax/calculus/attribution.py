@@ -7,12 +7,11 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from rjax.inputs.arguments import require, require_scalar
 from rjax.numerics import linalg
-from rjax.numerics.checks import evaluate_now, require, require_scalar
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import evaluate_now, nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, showing
 from rjax.routing.results import Summary
 from rjax.solvers.svd import top_triplets
 

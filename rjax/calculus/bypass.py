@@ -1,6 +1,5 @@
 """Does Y bypass H? The share of Y that X explains once H has been used."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -11,26 +10,30 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from rjax.calculus.composition import composition_residual
+from rjax.inputs.arguments import require
+from rjax.inputs.rows import Rows, take
 from rjax.kernels.dot import Linear
-from rjax.kernels.fitted import FittedKernel
 from rjax.kernels.joint import Joint
-from rjax.kernels.rescaled import Affine, Standardized
+from rjax.kernels.wrappers import Affine, FittedKernel, Standardized
 from rjax.numerics import linalg
-from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import evaluate_now, require
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import evaluate_now, nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.grams import fit_kernel
-from rjax.routing.methods import Fourier, Method, Nystrom
-from rjax.routing.options import Options, options_for
-from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
-from rjax.routing.route import DEFAULT_KERNEL
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.building_blocks import fit_kernel, whiten_as
+from rjax.routing.options import (
+    DEFAULT_KERNEL,
+    Fourier,
+    KernelOption,
+    Method,
+    Nystrom,
+    Options,
+    RidgeOption,
+    checked_options,
+)
 from rjax.stats.correlation import standard_error
 from rjax.stats.leave_one_out import regress
 from rjax.stats.regression import center
-from rjax.stats.splits import Part, fold_parts, independent_units, take
+from rjax.stats.splits import Part, concrete_groups, fold_parts, independent_units
 
 _MOST_FEATURES, _FEWEST_UNITS = 4096, 4
 # A loud column of H would hide the others from the first regression, and fake a bypass.
@@ -79,45 +82,42 @@ def bypass(
 
     If H determines X, a skip connection looks like a path through H; `calculus.push` can tell.
     """
-    views = aligned_views({"x": x, "h": h, "y": y})
-    options = options_for(views, kernel, ridge, method, weights, key)
-    whitened = {role: options.whiten(role, view) for role, view in views.items()}
-    kernels = {role: view.kernel for role, view in whitened.items()}
-    inputs, hidden, outputs = (kernels[role].accept(role, views[role])[0] for role in "xhy")
-    targets = _targets(kernels["y"], outputs, options.dtype)
-    given = {"x": inputs, "h": hidden}
-    joined = jnp.hstack(
-        [_as_floats(n, rows, kernels[n], options.dtype) for n, rows in given.items()]
-    )
-    on_x, on_h = (_regressor(options, n, kernels[n], rows) for n, rows in given.items())
-    joint = Joint(on_x.kernel, on_h.kernel, inputs.shape[1])
+    options = checked_options(kernel, ridge, method, key)
+    rows = options.read({"x": x, "h": h, "y": y}, weights=weights, groups=groups)
+    whitened = {role: whiten_as(rows, options, role) for role in "xhy"}
+    kernels, dtype = {role: view.kernel for role, view in whitened.items()}, rows.dtype
+    targets = _targets(kernels["y"], rows.views["y"], dtype)
+    joined = jnp.hstack([_as_floats(n, rows.views[n], kernels[n], dtype) for n in "xh"])
+    on_x, on_h = (_regressor(options, rows, role, kernels[role]) for role in "xh")
+    joint = Joint(on_x.kernel, on_h.kernel, rows.views["x"].shape[1])
     regressors = options.but(
         kernels=options.kernels | {"h": on_h, "x": joint},
         method=Nystrom(method.m) if isinstance(method, Fourier) else method,
     )
 
-    shares, units = whitened["h"].weights, independent_units(groups, shifts, len(targets))
+    shares, units = (
+        whitened["h"].weights,
+        independent_units(concrete_groups(rows), shifts, len(rows)),
+    )
     if (count := int(units.max()) + 1) < _FEWEST_UNITS:
         raise ValueError(f"bypass needs {_FEWEST_UNITS} independent rows or groups, not {count}")
     dependent = None if groups is None and not shifts else jnp.asarray(units)
-    residuals = jnp.zeros((2, *targets.shape), options.dtype)
+    known = rows.only(h="h").with_view("h", rows.views["h"], None).with_view("x", joined, None)
+    residuals = jnp.zeros((2, *targets.shape), dtype)
     flags = [view.diagnostics.resolved for view in whitened.values()]
-    for fitted, tested in fold_parts(checked_key(key), units, 2, shifts, shares):
-        left, resolved = _held_out_residuals(
-            regressors, hidden, joined, targets, dependent, fitted, tested
-        )
+    for fitted, tested in fold_parts(options.seed, units, 2, shifts, shares):
+        left, resolved = _held_out_residuals(regressors, known, targets, dependent, fitted, tested)
         residuals = residuals.at[:, tested.rows].add(left * (tested.weights > 0)[:, None])
         flags.append(resolved)
     return _summarize(residuals, targets, shares, units, [v.z for v in whitened.values()], flags)
 
 
-def _regressor(options: Options, role: str, kernel: FittedKernel, rows: Array) -> FittedKernel:
+def _regressor(options: Options, rows: Rows, role: str, kernel: FittedKernel) -> FittedKernel:
     """For rows measured from the origin. Z-scoring keeps a linear model, and resolves it better."""
     if isinstance(options.kernels[role], Linear):
-        return fit_kernel(
-            rows.astype(options.dtype), kernel=Standardized(Linear()), weights=options.weights
-        )
-    return dataclasses.replace(kernel, origin=None)
+        view = rows.views[role].astype(rows.dtype)
+        return fit_kernel(view, kernel=Standardized(Linear()), weights=rows.weights)
+    return kernel.but(origin=None)
 
 
 def _targets(kernel: FittedKernel, rows: Array, dtype: np.dtype) -> Array:
@@ -142,23 +142,18 @@ def _as_floats(name: str, rows: Array, kernel: FittedKernel, dtype: np.dtype) ->
 
 
 def _held_out_residuals(
-    options: Options,
-    hidden: Array,
-    joined: Array,
-    targets: Array,
-    units: Array | None,
-    fitted: Part,
-    tested: Part,
+    options: Options, known: Rows, targets: Array, units: Array | None, fitted: Part, tested: Part
 ) -> tuple[Array, Array]:
-    options, units = options.but(weights=fitted.weights), take(units, fitted.rows)
-    first = regress(options, "h", hidden[fitted.rows], targets[fitted.rows], units)
-    left = targets[tested.rows] - first(hidden[tested.rows])
+    """`known` has H as "h", and X beside H as "x"."""
+    rows, new, units = fitted.of(known), tested.of(known).views, take(units, fitted.rows)
+    first = regress(options, rows, "h", targets[fitted.rows], units)
+    left = targets[tested.rows] - first(new["h"])
     # Any second fit mends some of the first's faults, so one on H alone is the baseline. Both take
     # residuals of rows left out: in-sample ones have lost part of what X explains to overfitting.
-    again = options.using("x", kernel=options.kernels["h"], ridge=None)
-    baseline = regress(again, "x", hidden[fitted.rows], first.residuals, units)
-    joint = regress(options, "x", joined[fitted.rows], first.residuals, units)
-    residuals = left - baseline(hidden[tested.rows]), left - joint(joined[tested.rows])
+    again = options.using("x", options.kernels["h"], None)
+    baseline = regress(again, rows.only(x="h"), "x", first.residuals, units)
+    joint = regress(options, rows, "x", first.residuals, units)
+    residuals = left - baseline(new["h"]), left - joint(new["x"])
     flags = [fit.view.diagnostics.resolved for fit in (first, baseline, joint)]
     return jnp.stack(residuals), jnp.stack(flags).all()
 

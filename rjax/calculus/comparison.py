@@ -12,17 +12,15 @@ from jaxtyping import Bool, Float
 from rjax.calculus.attribution import LEAST_OVERLAP, Angles, column_angles
 from rjax.calculus.similarity import Representation, Similarity, represent, score_similarity
 from rjax.calculus.systems import as_system, pool_outputs
+from rjax.inputs.arguments import checked_ranks
+from rjax.inputs.rows import aligned_views
 from rjax.numerics import linalg
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.methods import Method
-from rjax.routing.options import options_for
-from rjax.routing.pairs import Pair, pair_modes
-from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
-from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
-from rjax.solvers.modes import PairDiagnostics
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.building_blocks import PairScores, pair_modes, whiten_as
+from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
+from rjax.solvers.interface import PairDiagnostics
 from rjax.solvers.svd import top_triplets
 from rjax.stats.alignment import alignment, carry
 
@@ -153,18 +151,18 @@ def _compare(
     for name, system in systems.items():
         named[f"h of {name}"], named[f"y of {name}"] = as_system(name, system)
     views = aligned_views(named)
-    options = options_for(views, *given)
-    outputs = pool_outputs(options, {f"y of {name}": views[f"y of {name}"] for name in systems})
-    inputs = options.whiten("x", x)
+    kernel, ridge, method, weights, key = given
+    options = checked_options(kernel, ridge, method, key)
+    rows = options.read(views, "x" + "hy" * len(systems), weights=weights)
+    outputs = pool_outputs(options, rows, {f"y of {n}": views[f"y of {n}"] for n in systems})
+    inputs = whiten_as(rows, options, "x")
     z, described = inputs.z, [inputs.diagnostics, outputs.diagnostics]
 
     solved: list[_Solved] = []
     hidden: list[Representation] = []
     for name, features in zip(systems, outputs.features, strict=True):
-        h, y = (
-            options.whiten(role, views[f"{role} of {name}"], f"{role} of {name}") for role in "hy"
-        )
-        hidden.append(represent(h, views[f"h of {name}"]))
+        h, y = (whiten_as(rows, options, role, f"{role} of {name}") for role in "hy")
+        hidden.append(represent(h, rows.views[f"h of {name}"]))
         encoder, decoder = pair_modes(inputs, h, ranks[0]), pair_modes(y, h, ranks[1])
         solved.append(_place(encoder, decoder, z, features))
         described += [h.diagnostics, y.diagnostics]
@@ -180,7 +178,7 @@ def _compare(
 
 
 @jax.jit
-def _place(encoder: Pair, decoder: Pair, x: Array, y: Array) -> _Solved:
+def _place(encoder: PairScores, decoder: PairScores, x: Array, y: Array) -> _Solved:
     sigma, tau = encoder.correlations, decoder.correlations
     routing = matmul(encoder.inner.T, decoder.outer) * linalg.safe_reciprocal(tau)
     written, read = matmul(x.T, encoder.inner), matmul(y.T, decoder.inner)  # uσ and vτ

@@ -1,27 +1,22 @@
 """An observable of the output, routed by composing operators."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
+from rjax.inputs.arguments import require_count
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
-from rjax.numerics.checks import require_count
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.fitted_rows import fitted_scores
-from rjax.routing.observe import AS_BEFORE
-from rjax.routing.options import frozen_options
-from rjax.routing.pairs import factor, floor_of
-from rjax.routing.problem import aligned_views
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.building_blocks import PairScores, pair_modes, whiten_as
+from rjax.routing.fitted_rows import fitted_scores, frozen_options
+from rjax.routing.observe import AS_BEFORE, with_output
 from rjax.routing.results import Routing
-from rjax.solvers.ridge import Ridge
+from rjax.solvers.interface import Ridge
 
 
 @pytree
@@ -60,20 +55,15 @@ def compose(
     The residuals are 0 for linear kernels, a linear function and λ = 0. A ridge leaves some even
     for z = y. x, h and y are the fitted rows, and the options are those of `observe`.
     """
-    scores, shares = fitted_scores(routing, x, h, y)
-    views = aligned_views({"x": x, "h": h, "y": y, "z": z})
+    scores, rows = fitted_scores(routing, x, h, y)
     count = len(routing.tau) if k is None else require_count("k", k)
-    options, before = frozen_options(routing), routing.provenance
-    whitened = [options.whiten(role, views[role]) for role in "xhy"]
-    chosen: dict[str, Any] = {
-        "kernel": before.y.kernel if kernel is None else kernel,
-        "ridge": before.y.ridge if ridge is AS_BEFORE else ridge,
-    }
-    new = options.but(method=before.method).using("y", **chosen).whiten("y", views["z"], "z")
-    w = scores.w * linalg.safe_sqrt(shares)[:, None]
-    floor = floor_of(*(view.diagnostics for view in (*whitened[1:], new)))
+    whitened = [whiten_as(rows, frozen_options(routing), role) for role in "xhy"]
+    observed, options = with_output(routing, rows, "z", z, kernel, ridge)
+    new = whiten_as(observed.only(z="y"), options, "y", "z")
+    pair = pair_modes(new, whitened[1], count, through=whitened[2])
+
     features = [view.z for view in (*whitened, new)]
-    matrix, tau, from_x, from_h = _compose(*features, w, new.sign_reference, floor, count)
+    matrix, tau, from_x, from_h = _compose(*features, scores.w, new.weights, pair)
     converged = routing.converged & new.diagnostics.resolved & jnp.isfinite(matrix).all()
     return Composition(routing.sigma, matrix, tau, from_x, from_h, converged)
 
@@ -85,12 +75,11 @@ def composition_residual(first: Array, middle: Array, last: Array) -> Array:
     return linalg.safe_norm(left) * linalg.safe_reciprocal(linalg.safe_norm(direct))
 
 
-@jax.jit(static_argnums=7)
+@jax.jit
 def _compose(
-    x: Array, h: Array, y: Array, z: Array, w: Array, reference: Array, floor: Array, count: int
+    x: Array, h: Array, y: Array, z: Array, w: Array, shares: Array, pair: PairScores
 ) -> tuple[Array, Array, Array, Array]:
-    through_y = matmul(y, matmul(y.T, z))
-    modes = factor(matmul(through_y.T, h), matmul(reference, z), floor, count)
-    matrix = matmul(w.T, matmul(through_y, modes.left)) * linalg.safe_reciprocal(modes.values)
+    through_y = matmul(y, matmul(y.T, pair.outer)) * linalg.safe_reciprocal(pair.correlations)
+    matrix = matmul(w.T * linalg.safe_sqrt(shares), through_y)
     residuals = composition_residual(x, y, z), composition_residual(h, y, z)
-    return nan_unless(jnp.isfinite(w).all(), (matrix, modes.values, *residuals))
+    return nan_unless(jnp.isfinite(w).all(), (matrix, pair.correlations, *residuals))

@@ -1,29 +1,27 @@
 """The data-processing bound on unwhitened spectra, with its constant measured."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from rjax.kernels.bandwidths import on_one_scale
+from rjax.inputs.arguments import require_scalar
+from rjax.inputs.rows import Rows
+from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
-from rjax.numerics.checks import require_scalar
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.options import frozen_options
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.building_blocks import WhitenedView, whiten_as
+from rjax.routing.fitted_rows import frozen_options
 from rjax.routing.results import Routing
-from rjax.routing.whitened import WhitenedView
-from rjax.solvers.gram_view import GramView
-from rjax.solvers.modes import pad_modes
+from rjax.solvers.dual import DualView
+from rjax.solvers.interface import Relative, pad_modes
 from rjax.solvers.primal import FeatureRows
-from rjax.solvers.ridge import Relative
-from rjax.stats.splits import take
 
 SLACKS = (1e-1, 1e-2, 1e-3)
 
@@ -53,34 +51,24 @@ class Contraction:
 
 
 def contraction(
-    routings: Sequence[Routing],
-    x: ArrayLike,
-    hs: Sequence[ArrayLike],
-    y: ArrayLike,
-    slacks: Sequence[ArrayLike],
-    subset: np.ndarray | None,
+    routings: Sequence[Routing], fitted: Sequence[Rows], slacks: Sequence[ArrayLike]
 ) -> Contraction:
+    """`fitted` has x, h and y for each layer, on the fitted rows or on some of them."""
     if not isinstance(slacks, tuple | list) or not slacks:
         raise ValueError(f"slacks must be a list of one or more numbers, not {slacks!r}")
     for slack in slacks:
         require_scalar("each of slacks", slack)
 
-    def rows(array: ArrayLike | None) -> Array:
-        return array if subset is None else take(array, subset)  # pyright: ignore[reportReturnType]
-
     frozen = [frozen_options(routing) for routing in routings]
-    frozen = [o.but(weights=rows(o.weights), covariates=rows(o.covariates)) for o in frozen]
-    outer = [frozen[0].whiten(role, rows(view)).features for role, view in (("x", x), ("y", y))]
-    kernels = on_one_scale([routing.kernels["h"] for routing in routings])
-    dtype, ranks = frozen[0].dtype, routings[0].R.shape
-    shares = jnp.asarray(slacks, dtype)
+    outer = [whiten_as(fitted[0], frozen[0], role).features for role in "xy"]
+    kernels = _on_one_scale([routing.kernels["h"] for routing in routings])
+    shares, ranks = jnp.asarray(slacks, fitted[0].dtype), routings[0].R.shape
 
     def whiten(layer: int, ridge: Relative | Array) -> WhitenedView:
-        options = frozen[layer].using("h", kernel=kernels[layer], ridge=ridge)
-        return options.whiten("h", rows(hs[layer]))
+        return whiten_as(fitted[layer], frozen[layer].using("h", kernels[layer], ridge), "h")
 
     spectra, traces, kappas, deltas = [], [], [], []
-    for layer in range(len(hs)):
+    for layer in range(len(fitted)):
         view = whiten(layer, Relative(1.0))  # so that λ is tr C
         features = view.features
         traces.append(view.diagnostics.ridge)
@@ -100,6 +88,20 @@ def contraction(
     return Contraction(encoder, decoder, shares, kappa, *bounds)
 
 
+def _on_one_scale(kernels: Sequence[BaseKernel]) -> list[BaseKernel]:
+    """Fitted kernels of one build, each with the geometric mean of their bandwidths and lengths."""
+    changes: list[dict[str, Any]] = [{} for _ in kernels]
+    if (field := kernels[0].length_field) is not None:
+        mean = jnp.exp(jnp.log(jnp.array([getattr(kernel, field) for kernel in kernels])).mean())
+        changes = [{field: mean} for _ in kernels]
+    for name in kernels[0].parts():
+        for own, part in zip(
+            changes, _on_one_scale([k.parts()[name] for k in kernels]), strict=True
+        ):
+            own[name] = part
+    return [kernel.but(**own) for kernel, own in zip(kernels, changes, strict=True)]
+
+
 @jax.jit(static_argnums=2)
 def _spectrum(left: Array, right: Array, count: int) -> Array:
     cross = matmul(left.T, right)
@@ -107,7 +109,7 @@ def _spectrum(left: Array, right: Array, count: int) -> Array:
 
 
 @jax.jit
-def _kappa(before: GramView | FeatureRows, after: Array, ridge: Array) -> Array:
+def _kappa(before: DualView | FeatureRows, after: Array, ridge: Array) -> Array:
     """Since (G + δI)⁻¹ = (I − P) / δ, for the smoother P at that ridge."""
     return linalg.safe_sqrt(_spectrum(after, after - before.project(after), 1)[0] / ridge)
 

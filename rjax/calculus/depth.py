@@ -13,16 +13,14 @@ from jaxtyping import Bool, Float
 
 from rjax.calculus.contraction import SLACKS, Contraction, contraction
 from rjax.calculus.overlaps import Scored, outer_overlaps
-from rjax.calculus.systems import as_layers
+from rjax.inputs.arguments import as_layers, checked_ranks
+from rjax.inputs.rows import Rows
 from rjax.numerics import linalg
-from rjax.numerics.display import showing
-from rjax.numerics.pytree import pytree
-from rjax.routing.fitted_rows import fitted_scores
-from rjax.routing.methods import Method
-from rjax.routing.options import ROLES
-from rjax.routing.problem import KernelOption, RidgeOption, one_each, pose
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.fitted_rows import centered_scores
+from rjax.routing.grid import read_layers, route_layers
+from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
 from rjax.routing.results import Routing
-from rjax.routing.route import DEFAULT_KERNEL, route
 from rjax.stats.alignment import carry
 
 
@@ -66,31 +64,29 @@ def depth(
     `slacks` are the δ / N of the bound, as shares of the layers' variance. Other options are those
     of `route`.
     """
-    layers, kernels = as_layers("hs", hs), one_each("kernel", kernel, ROLES)
-    if len(layers) < 2:
+    ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
+    named = [(name, view, options.kernels["h"]) for name, view in as_layers("hs", hs).items()]
+    if len(named) < 2:
         raise ValueError("hs must hold two or more layers")
-    for name, layer in layers.items():  # so that no layer fails after others have run
-        pose({"x": x, name: layer}, kernel=(kernels["x"], kernels["h"]))
-    options: dict[str, Any] = {"k": k, "kernel": kernel, "ridge": ridge, "method": method}
-    options |= {"weights": weights, "covariates": covariates, "key": key}
-    routings = [route(x, layer, y, **options) for layer in layers.values()]
-    return across_layers(routings, x, list(layers.values()), y, slacks=slacks)
+    rows, layers = read_layers(options, x, named, y, weights=weights, covariates=covariates)
+    routings = [each[0] for each in route_layers(rows, layers, options, ranks)]
+    return across_layers(routings, rows, slacks=slacks)
 
 
 def across_layers(
     routings: Sequence[Routing],
-    x: ArrayLike,
-    hs: Sequence[ArrayLike],
-    y: ArrayLike,
+    rows: Rows,
     *,
     slacks: Sequence[ArrayLike] = SLACKS,
     subset: np.ndarray | None = None,
 ) -> Depth:
-    """`depth`, from routings of these rows. `subset` limits the rows of the unwhitened part."""
-    fitted = [fitted_scores(r, x, h, y) for r, h in zip(routings, hs, strict=True)]
-    steps = [(Scored(r.sigma, r.tau, s), r.R) for r, (s, _) in zip(routings, fitted, strict=True)]
-    rotation = [_rotation(*a, *b, fitted[0][1]) for a, b in itertools.pairwise(steps)]
-    unwhitened = contraction(routings, x, hs, y, slacks, subset)
+    """`depth`, from routings of the `rows` of `read_layers`. `subset` limits the unwhitened part."""
+    fitted = [rows.only(x="x", h=f"h[{place}]", y="y") for place in range(len(routings))]
+    scores = map(centered_scores, routings, fitted)
+    steps = [(Scored(r.sigma, r.tau, s), r.R) for r, s in zip(routings, scores, strict=True)]
+    rotation = [_rotation(*a, *b, rows.all_shares()) for a, b in itertools.pairwise(steps)]
+    some = fitted if subset is None else [each.take(subset) for each in fitted]
+    unwhitened = contraction(routings, some, slacks)
     return Depth(
         sigma=jnp.stack([routing.sigma for routing in routings]),
         R=jnp.stack([routing.R for routing in routings]),

@@ -8,16 +8,16 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from rjax.inputs.arguments import require_count
+from rjax.inputs.rows import Rows
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear
-from rjax.kernels.rescaled import Wrapper
+from rjax.kernels.wrappers import Wrapper
 from rjax.numerics import linalg
-from rjax.numerics.checks import require_count
-from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree, static
+from rjax.numerics.pytree import pytree, showing, static
 from rjax.routing.covariates import regress_out
-from rjax.routing.fitted_rows import Centered, any_scores
+from rjax.routing.fitted_rows import CenteredScores, any_scores
 from rjax.routing.results import Routing
 from rjax.stats.correlation import correlation_matrix, correlations
 from rjax.stats.principal import PCA, pca
@@ -69,8 +69,9 @@ def directions(
     routing: Routing, h: ArrayLike, *, weights: ArrayLike | None = None, covariates: Any = None
 ) -> Directions:
     """Each mode as a direction in H, measured on the rows `h`."""
-    scores, shares, covariates = any_scores(routing, weights, covariates, h=h)
-    return _directions(routing, numeric_rows(routing, h), scores, shares, covariates)
+    scores, checked = any_scores(routing, weights, covariates, h=h)
+    shares, covariates = checked.all_shares(), checked.covariates
+    return _directions(routing, numeric_rows(routing, checked), scores, shares, covariates)
 
 
 def pca_baseline(
@@ -82,18 +83,18 @@ def pca_baseline(
     covariates: Any = None,
 ) -> PCABaseline:
     """The modes beside the top `k` principal components of `h`. None is the larger of the ranks."""
-    scores, shares, covariates = any_scores(routing, weights, covariates, h=h)
+    scores, checked = any_scores(routing, weights, covariates, h=h)
+    shares, covariates = checked.all_shares(), checked.covariates
     count = max(routing.R.shape) if k is None else require_count("k", k)
-    rows = regress_out(numeric_rows(routing, h), covariates, shares)
+    rows = regress_out(numeric_rows(routing, checked), covariates, shares)
     return _pca_baseline(rows, scores, shares, count)
 
 
-def numeric_rows(routing: Routing, h: ArrayLike) -> Array:
-    """`h` as floats, measured from the fitted kernel's origin."""
-    kernel = routing.kernels["h"]
-    if kernel.compares_labels:
+def numeric_rows(routing: Routing, rows: Rows) -> Array:
+    """H as floats, measured from the fitted kernel's origin."""
+    if routing.kernels["h"].compares_labels:
         raise ValueError("routing has a kernel for labels on h, which have no directions")
-    return kernel.accept("h", h)[0].astype(routing.R.dtype)
+    return rows.views["h"].astype(routing.R.dtype)
 
 
 def _is_linear(kernel: BaseKernel) -> bool:
@@ -102,7 +103,7 @@ def _is_linear(kernel: BaseKernel) -> bool:
 
 @jax.jit
 def _directions(
-    routing: Routing, rows: Array, scores: Centered, shares: Array, covariates: Array | None
+    routing: Routing, rows: Array, scores: CenteredScores, shares: Array, covariates: Array | None
 ) -> Directions:
     exact = _is_linear(routing.kernels["h"])
     centered = regress_out(center(rows, shares), covariates, shares)
@@ -120,7 +121,7 @@ def _directions(
 
 
 @jax.jit(static_argnums=3)
-def _pca_baseline(rows: Array, scores: Centered, shares: Array, count: int) -> PCABaseline:
+def _pca_baseline(rows: Array, scores: CenteredScores, shares: Array, count: int) -> PCABaseline:
     found = pca(rows, k=count, weights=shares)
     components = found.scores(rows)
     encoder, decoder = (

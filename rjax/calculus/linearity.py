@@ -9,21 +9,19 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
+from rjax.inputs.arguments import checked_ranks
+from rjax.inputs.rows import take
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear
-from rjax.kernels.rescaled import Normalized, Rescaling
-from rjax.numerics.display import showing
-from rjax.numerics.pytree import pytree
-from rjax.routing.covariates import regress_out
-from rjax.routing.methods import Method
-from rjax.routing.options import ROLES
-from rjax.routing.problem import KernelOption, RidgeOption, one_each, pose
-from rjax.routing.results import Scores
-from rjax.routing.route import DEFAULT_KERNEL
-from rjax.routing.weights import row_shares
+from rjax.kernels.wrappers import Normalized, Rescaling
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.definition import route_rows
+from rjax.routing.diagnostics import announced
+from rjax.routing.fitted_rows import CenteredScores, centered_scores
+from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
 from rjax.stats.correlation import correlations, standard_error
-from rjax.stats.splits import independent_units, take
-from rjax.stats.validate import Validation, validate
+from rjax.stats.evaluate import Validation, evidence_on, validation
+from rjax.stats.splits import hold_out, independent_units
 
 _KERNELS = (Linear(), DEFAULT_KERNEL, Linear())
 
@@ -71,28 +69,25 @@ def nonlinear_gain(
     scaled to a total variance of 1 for the linear part. Options are those of `validate`, but X
     and Y are linear by default: were they not, even H = X would gain, through x² and h².
     """
-    kernels, ridges = one_each("kernel", kernel, ROLES), one_each("ridge", ridge, ROLES)
-    checked = pose({"x": x, "h": h, "y": y}, kernel=kernel, weights=weights, covariates=covariates)
-    options: dict[str, Any] = {"groups": groups, "shifts": shifts, "held_out": held_out, "k": k}
-    options |= {"method": method, "weights": weights, "covariates": covariates, "key": key}
+    ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
+    plain, both = _nested_kernels(options.kernels["h"])
+    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    rows = options.using("h", both, None).read({"x": x, "h": h, "y": y}, **given)
+    split, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
 
     def fit(on_h: BaseKernel, ridge: Any) -> Validation:
-        kernel = kernels["x"], on_h, kernels["y"]
-        return validate(x, h, y, kernel=kernel, ridge=(ridges["x"], ridge, ridges["y"]), **options)
+        own = options.using("h", on_h, ridge).but(seed=split.fit_seed)
+        routing = announced(route_rows(fitted, own, ranks))
+        return validation(evidence_on(routing, tested, split.test_seed, shifts), routing, split)
 
-    plain, both = _nested_kernels(kernels["h"])
-    linear = fit(plain, ridges["h"])
+    linear = fit(plain, options.ridges["h"])
     described = linear.routing.h
     constant = described.effective_dimension == 0  # then λ is 0, and any other gives the same
     nonlinear = fit(both, described.ridge + constant)
 
-    tested = linear.held_out_rows
-    new = {name: take(view, tested) for name, view in (("x", x), ("h", h), ("y", y))}
-    shares = row_shares(take(checked.weights, tested), len(tested), checked.dtype)
-    scores = [found.routing.scores(**new) for found in (linear, nonlinear)]
-    scores = regress_out(scores, take(checked.covariates, tested), shares)
-    units = take(independent_units(groups, shifts, checked.plan.rows), tested)
-    errors = _errors(*scores, shares, units)
+    scores = [centered_scores(found.routing, tested) for found in (linear, nonlinear)]
+    units = take(independent_units(rows.groups, shifts, len(rows)), split.tested)
+    errors = _errors(*scores, tested.all_shares(), units)
     return NonlinearGain(
         nonlinear.encoder - linear.encoder,
         nonlinear.decoder - linear.decoder,
@@ -115,7 +110,9 @@ def _nested_kernels(kernel: BaseKernel) -> tuple[BaseKernel, BaseKernel]:
 
 
 @jax.jit
-def _errors(linear: Scores, nonlinear: Scores, shares: Array, units: Array) -> tuple[Array, Array]:
+def _errors(
+    linear: CenteredScores, nonlinear: CenteredScores, shares: Array, units: Array
+) -> tuple[Array, Array]:
     units = jnp.unique(units, return_inverse=True, size=len(units))[1]
 
     def error(outer: str, inner: str) -> Array:

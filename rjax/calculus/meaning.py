@@ -12,16 +12,14 @@ from jaxtyping import Float
 
 from rjax.calculus.attribution import attribution
 from rjax.calculus.directions import numeric_rows
-from rjax.kernels.dot import Linear
-from rjax.kernels.rows import as_view, checked_rows, find_origin
+from rjax.inputs.arguments import require_count
+from rjax.inputs.rows import NUMBERS, SHIFTABLE, checked_view
 from rjax.numerics import linalg
-from rjax.numerics.checks import require_count
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, showing
 from rjax.routing.covariates import covariate_basis, unexplained
-from rjax.routing.fitted_rows import Centered, any_scores
+from rjax.routing.fitted_rows import CenteredScores, any_scores
 from rjax.routing.results import Routing, Scores
 from rjax.stats.blocks import BlockMass, mass_in_blocks
 from rjax.stats.regression import standardize
@@ -71,7 +69,8 @@ def top_rows(
     views = {name: view for name, view in {"x": x, "h": h, "y": y}.items() if view is not None}
     if not views:
         raise ValueError("give at least one of x, h and y")
-    scores, shares, _ = any_scores(routing, weights, covariates, **views)
+    scores, checked = any_scores(routing, weights, covariates, **views)
+    shares = checked.all_shares()
     if require_count("count", count) > len(shares):
         raise ValueError(f"count is {count}, but there are {len(shares)} rows")
     return _top_rows(scores, shares, count)
@@ -93,11 +92,12 @@ def feature_profiles(
     """
     if (activations is None) == (directions is None):
         raise ValueError("give either activations or directions")
-    scores, shares, covariates = any_scores(routing, weights, covariates, h=h)
+    scores, checked = any_scores(routing, weights, covariates, h=h)
+    shares, covariates = checked.all_shares(), checked.covariates
     if activations is not None:
         features = _columns("activations", activations, len(shares), shares.dtype)
     else:
-        rows = numeric_rows(routing, h)
+        rows = numeric_rows(routing, checked)
         features = matmul(
             rows, _columns("directions", directions, rows.shape[1], rows.dtype, shift=False)
         )
@@ -119,7 +119,8 @@ def block_mass(
     Each of `inputs` and `outputs` is a block of functions evaluated on the rows, (N, m) or (N,).
     Only a block's span matters. Modes are projected, not labelled, so ties and mixing do no harm.
     """
-    scores, shares, covariates = any_scores(routing, weights, covariates, x=x, y=y)
+    scores, checked = any_scores(routing, weights, covariates, x=x, y=y)
+    shares, covariates = checked.all_shares(), checked.covariates
     bases = [
         _basis(*given, covariates, shares) for given in (("inputs", inputs), ("outputs", outputs))
     ]
@@ -130,8 +131,8 @@ def _columns(
     name: str, data: ArrayLike | None, rows: int, dtype: np.dtype, *, shift: bool = True
 ) -> Array:
     """With `shift`, an offset that would swamp a column in `dtype` is taken off first."""
-    origin = find_origin(as_view(name, data), Linear(), dtype) if shift else None
-    columns, valid = checked_rows(name, data, Linear(), origin)
+    expected = SHIFTABLE if shift else NUMBERS
+    columns, _, valid = checked_view(name, data, expected, dtype if shift else None)
     if len(columns) != rows:
         raise ValueError(f"{name} must have {rows} rows, not {len(columns)}")
     return nan_unless(valid, columns.astype(dtype))
@@ -157,7 +158,7 @@ def _orthonormal(blocks: Array, covariates: Array | None, shares: Array) -> Arra
 
 
 @jax.jit(static_argnums=2)
-def _top_rows(scores: Centered, shares: Array, count: int) -> TopRows:
+def _top_rows(scores: CenteredScores, shares: Array, count: int) -> TopRows:
     def top(columns: Array) -> Array | None:
         if not columns.size:
             return None
@@ -171,7 +172,7 @@ def _top_rows(scores: Centered, shares: Array, count: int) -> TopRows:
 @jax.jit
 def _profiles(
     features: Array,
-    scores: Centered,
+    scores: CenteredScores,
     sigma: Array,
     tau: Array,
     covariates: Array | None,

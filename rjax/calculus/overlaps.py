@@ -6,7 +6,7 @@ from jax import Array
 
 from rjax.numerics import linalg
 from rjax.numerics.linalg import matmul
-from rjax.routing.fitted_rows import Centered
+from rjax.routing.fitted_rows import CenteredScores
 
 
 class Scored(NamedTuple):
@@ -14,7 +14,7 @@ class Scored(NamedTuple):
 
     sigma: Array
     tau: Array
-    scores: Centered
+    scores: CenteredScores
 
 
 def outer_overlaps(first: Scored, second: Scored, shares: Array) -> tuple[Array, Array]:

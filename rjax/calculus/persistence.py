@@ -11,19 +11,15 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from rjax.calculus.overlaps import Scored, outer_overlaps
-from rjax.kernels.bandwidths import has_bandwidth, widened
-from rjax.numerics.arguments import as_array
-from rjax.numerics.checks import require, require_scalar
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
-from rjax.numerics.pytree import pytree
-from rjax.routing.fitted_rows import fitted_scores
-from rjax.routing.methods import Method
-from rjax.routing.options import ROLES
-from rjax.routing.problem import KernelOption, RidgeOption, one_each
-from rjax.routing.route import DEFAULT_KERNEL
-from rjax.stats.splits import take
-from rjax.stats.validate import Validation, validate
+from rjax.inputs.arguments import as_array, checked_ranks, require, require_scalar
+from rjax.numerics.backend import nan_unless
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.fitted_rows import centered_scores
+from rjax.routing.grid import Choice, read_layers, route_layers
+from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
+from rjax.routing.results import Routing
+from rjax.stats.evaluate import evidence_on
+from rjax.stats.splits import hold_out
 
 _SCALES = (0.25, 0.5, 1.0, 2.0, 4.0)
 # Stricter than usual: every scale is a test, and noise that passes at one passes at the next.
@@ -89,9 +85,9 @@ def persistence(
     scale if the significant modes there span `least_presence` of it, however they are ordered or
     mixed.
     """
-    kernels = one_each("kernel", kernel, ROLES)
-    if not has_bandwidth(kernels["h"]):
-        raise ValueError(f"kernel on h must have a bandwidth to vary, not be {kernels['h']!r}")
+    ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
+    if not (on_h := options.kernels["h"]).has_bandwidth:
+        raise ValueError(f"kernel on h must have a bandwidth to vary, not be {on_h!r}")
     factors = as_array("scales", scales).astype(np.float32)
     if factors.ndim != 1 or len(factors) < 2:
         raise ValueError(f"scales must be two or more numbers, not of shape {factors.shape}")
@@ -99,21 +95,20 @@ def persistence(
     valid = require(rising, "scales must be positive and rising")
     valid &= require_scalar("least_presence", least_presence)
 
-    options: dict[str, Any] = {"groups": groups, "shifts": shifts, "held_out": held_out, "k": k}
-    options |= {"ridge": ridge, "method": method, "weights": weights, "covariates": covariates}
-    fits, scored, shares = [], [], None
-    for scale in factors:
-        chosen = kernels["x"], widened(kernels["h"], scale), kernels["y"]
-        fit = validate(x, h, y, kernel=chosen, key=key, **options)
-        rows = (take(view, fit.fitted_rows) for view in (x, h, y))
-        scores, shares = fitted_scores(fit.routing, *rows)
-        scored.append(Scored(fit.routing.sigma, fit.routing.tau, scores))
-        fits.append(_evidence(fit))
-    return _track(factors, scored, fits, shares, least_presence, valid)
+    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    rows, layers = read_layers(options, x, [("h", h, on_h)], y, **given)
+    split, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
+    choices = [Choice(factor, valid) for factor in factors]
+    (routings,) = route_layers(fitted, layers, options.but(seed=split.fit_seed), ranks, choices)
+    fitted, tested = (part.with_view("h", part.views["h[0]"], None) for part in (fitted, tested))
 
+    def evidence(routing: Routing) -> tuple[Any, ...]:
+        found = evidence_on(routing, tested, split.test_seed, shifts)
+        return (found.encoder, found.decoder), found.significant(level=_LEVEL), routing.converged
 
-def _evidence(fit: Validation) -> tuple[Any, ...]:
-    return (fit.encoder, fit.decoder), fit.significant(level=_LEVEL), fit.routing.converged
+    scored = [Scored(r.sigma, r.tau, centered_scores(r, fitted)) for r in routings]
+    tests = list(map(evidence, routings))
+    return _track(factors, scored, tests, fitted.all_shares(), least_presence, valid)
 
 
 @jax.jit

@@ -12,10 +12,9 @@ from jaxtyping import Float
 from rjax.calculus.ablation import on_fitted_scale
 from rjax.calculus.directions import numeric_rows
 from rjax.numerics import linalg
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import any_scores
 from rjax.routing.results import Routing
 from rjax.stats.regression import center
@@ -52,8 +51,9 @@ def push(
     Measured and predicted agree for a linear system, and part where a skip connection carries
     the signal. They also part where a mode is not linear in H: see `directions(...).encoder_r2`.
     """
-    scores, shares, _ = any_scores(routing, weights, covariates, h=h)
-    rows, kernel = numeric_rows(routing, h), routing.kernels["y"]
+    scores, checked = any_scores(routing, weights, covariates, h=h)
+    shares = checked.all_shares()
+    rows, kernel = numeric_rows(routing, checked), routing.kernels["y"]
     if kernel.compares_labels:
         raise ValueError("routing has a kernel for labels on y, which have no derivative")
     run = on_fitted_scale(downstream, routing.kernels["h"].origin, len(rows))

@@ -10,15 +10,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.numerics import linalg
-from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.methods import Method
-from rjax.routing.options import options_for
-from rjax.routing.problem import KernelOption, RidgeOption, aligned_views
-from rjax.routing.route import DEFAULT_KERNEL
-from rjax.routing.whitened import WhitenedView
-from rjax.solvers.modes import information
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.building_blocks import WhitenedView, whiten_as
+from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
+from rjax.solvers.interface import information
 from rjax.stats.principal import pca
 
 _SVCCA_VARIANCE = 0.99
@@ -70,17 +66,16 @@ def similarity(
         >>> print(f"{rjax.calculus.similarity(a, 3 * a[:, ::-1], kernel=rjax.Linear()).cka:.3f}")
         1.000
     """
-    views = aligned_views({"a": a, "b": b})
-    options = options_for(views, kernel, ridge, method, weights, key, roles=views)
-    return score_similarity(*(represent(options.whiten(n, v), v) for n, v in views.items()))
+    options = checked_options(kernel, ridge, method, key, "ab")
+    rows = options.read({"a": a, "b": b}, weights=weights)
+    return score_similarity(*(represent(whiten_as(rows, options, n), rows.views[n]) for n in "ab"))
 
 
 def represent(view: WhitenedView, rows: Array | np.ndarray) -> Representation:
     if view.kernel.compares_labels:
         components = jnp.full((len(rows), 1), np.nan, view.weights.dtype)
     else:
-        shifted = view.kernel.accept("rows", rows)[0].astype(view.weights.dtype)
-        components = _components(shifted, view.weights)
+        components = _components(rows.astype(view.weights.dtype), view.weights)
     return Representation(view.z, view.features, components)
 
 

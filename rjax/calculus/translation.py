@@ -9,23 +9,17 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from rjax.calculus.systems import as_system
+from rjax.inputs.arguments import checked_ranks
 from rjax.kernels.dot import Linear
 from rjax.numerics import linalg
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.methods import Method
-from rjax.routing.options import options_for
-from rjax.routing.pairs import Pair, pair_modes
-from rjax.routing.problem import KernelOption, RidgeOption, aligned_views, pose
-from rjax.routing.route import DEFAULT_KERNEL, checked_ranks
-from rjax.routing.weights import row_shares
-from rjax.routing.whitened import extend
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.building_blocks import PairScores, WhitenedView, pair_modes, regression, whiten_as
+from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
 from rjax.stats.correlation import correlations
 from rjax.stats.regression import center
-from rjax.stats.splits import concrete_codes, take
-from rjax.stats.validate import plan_split
+from rjax.stats.splits import hold_out
 
 
 @pytree
@@ -88,27 +82,23 @@ def translate(
     Options are those of `validate`. The kernel and the ridge for H serve both hidden states.
     """
     (k1, k2), (other, y) = checked_ranks(k), as_system("target", target)
-    views = aligned_views({"x": x, "h": h, "h of target": other, "y of target": y})
-    options, roles = options_for(views, kernel, ridge, method, weights, key), "xhhy"
-    # Checked before the split, so that an error names the caller's row.
-    checked = pose(views, kernel=[options.kernels[role] for role in roles], weights=weights)
-    rows = checked.plan.rows
-    fitted, tested, *_ = plan_split(key, rows, concrete_codes(groups, rows), shifts, held_out)
-    options = options.but(weights=take(options.weights, fitted))
-    whitened = [
-        options.whiten(role, take(view, fitted), name)
-        for role, (name, view) in zip(roles, views.items(), strict=True)
-    ]
+    options, roles = checked_options(kernel, ridge, method, key), "xhhy"
+    views = {"x": x, "h": h, "h of target": other, "y of target": y}
+    rows = options.read(views, roles, weights=weights, groups=groups)
+    _, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
+    whitened = [whiten_as(fitted, options, *view) for view in zip(roles, views, strict=True)]
     inputs, source, hidden, outputs = whitened
-    new_x, new_source, new_hidden, new_y = (take(view, tested) for view in views.values())
-    shares = row_shares(take(checked.weights, tested), len(tested), options.dtype)
+    new_x, new_source, new_hidden, new_y = (tested.views[name] for name in views)
+
+    def extend(view: WhitenedView, columns: Array, new: Array) -> Array:
+        return regression(view, columns).score(new)
 
     encoder, own_encoder = pair_modes(inputs, source, k1), pair_modes(inputs, hidden, k1)
     decoder = pair_modes(outputs, hidden, k2)
     root = linalg.safe_reciprocal(linalg.safe_sqrt(source.weights))[:, None]
-    translated = options.using("h", kernel=Linear(), ridge=0).whiten(
-        "h", source.smooth(decoder.inner * root), "the translated state"
-    )
+    name = "the translated state"
+    state = fitted.with_view(name, source.smooth(decoder.inner * root), None)
+    translated = whiten_as(state, options.using("h", Linear(), 0), "h", name)
     new_translated = extend(source, decoder.inner, new_source)
 
     pairs, scores = [encoder, own_encoder, decoder], []
@@ -121,12 +111,12 @@ def translate(
     flags = [pair.diagnostics.converged for pair in pairs]
     flags += [view.diagnostics.resolved for view in whitened]
     w = extend(source, encoder.outer, new_source)
-    return _summarize(pairs[:3], scores, w, shares, flags, checked.valid)
+    return _summarize(pairs[:3], scores, w, tested.all_shares(), flags, tested.valid)
 
 
 @jax.jit
 def _summarize(
-    pairs: list[Pair],
+    pairs: list[PairScores],
     scores: list[tuple[Array, Array]],
     w: Array,
     shares: Array,

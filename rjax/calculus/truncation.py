@@ -10,16 +10,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from rjax.inputs.arguments import checked_ranks
 from rjax.numerics import linalg
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree, static
-from rjax.routing.fitted_rows import fitted_scores
-from rjax.routing.options import frozen_options
-from rjax.routing.pairs import pair_modes
+from rjax.numerics.pytree import pytree, showing, static
+from rjax.routing.building_blocks import pair_modes, whiten_as
+from rjax.routing.fitted_rows import fitted_scores, frozen_options
 from rjax.routing.results import Routing, Summary
-from rjax.routing.route import checked_ranks
 
 _MOST_ENTRIES = 2**22  # subsets × modes, to enumerate
 _ALTERNATIONS = 8
@@ -57,12 +55,12 @@ def truncate(
     routing: Routing, x: ArrayLike, h: ArrayLike, y: ArrayLike, *, keep: int | tuple[int, int]
 ) -> Truncation:
     """The best `keep` modes of the routing, or (encoder, decoder). x, h, y are the fitted rows."""
-    scores, _ = fitted_scores(routing, x, h, y)
+    scores, rows = fitted_scores(routing, x, h, y)
     kept = checked_ranks(keep, "keep")
     if kept[0] > len(routing.sigma) or kept[1] > len(routing.tau):
         raise ValueError(f"keep is {kept}, but the routing has {routing.R.shape} modes")
     options = frozen_options(routing)
-    inputs, hidden, outputs = (options.whiten(*view) for view in zip("xhy", (x, h, y), strict=True))
+    inputs, hidden, outputs = (whiten_as(rows, options, role) for role in "xhy")
     following = [
         known[count] if count < len(known) else pair_modes(view, hidden, count + 1).correlations[-1]
         for known, count, view in zip(

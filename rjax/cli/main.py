@@ -10,13 +10,14 @@ from typer import Argument, Option
 
 from rjax.cli import terminal
 from rjax.cli.compile_cache import keep_compiled_programs
-from rjax.kernels.landmarks import MOST_BY_DEFAULT
-from rjax.numerics.checks import require_scalar
-from rjax.routing.methods import Exact, Fourier, Method, Nystrom
-from rjax.solvers.ridge import Relative
-from rjax.workflows.compare_files import compare_files
-from rjax.workflows.route_file import require_writable, route_file, write_report
-from rjax.workflows.settings import KERNELS, Settings
+from rjax.inputs.arguments import require_scalar
+from rjax.kernels.base import MOST_LANDMARKS
+from rjax.routing.options import Exact, Fourier, Method, Nystrom
+from rjax.solvers.interface import Relative
+from rjax.workflows.files.compare_files import compare_files
+from rjax.workflows.files.output import require_writable, write_report
+from rjax.workflows.files.route_file import route_file
+from rjax.workflows.files.settings import KERNELS, Settings, named_options
 
 _MOST_MODES, _MOST_RESAMPLES, _MOST_IN_GRID = 512, 10_000, 64
 
@@ -42,7 +43,7 @@ RelativeRidge = Annotated[
 Approximation = Annotated[MethodName, Option(help="auto is exact while that is quick.")]
 Landmarks = Annotated[
     int | None,
-    Option(help=f"Features for nystrom or fourier; at most {MOST_BY_DEFAULT} by default."),
+    Option(help=f"Features for nystrom or fourier; at most {MOST_LANDMARKS} by default."),
 ]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses everything that is random.")]
 Memory = Annotated[
@@ -106,11 +107,13 @@ def route(
             groups=groups,
             shifts=shifts,
             k=_ranks(k),
-            kernel=_kernel_names(kernel),
-            standardize=standardize,
-            ridge=_ridge(ridge, relative_ridge),
-            method=_method(method, landmarks),
-            seed=seed,
+            options=named_options(
+                _kernel_names(kernel),
+                standardize,
+                _ridge(ridge, relative_ridge),
+                _method(method, landmarks),
+                seed,
+            ),
             covariates=tuple(dict.fromkeys(covariates or ())),
             resamples=resamples,
             scales=_numbers("--scales", scales, zero_ok=False),
@@ -153,11 +156,13 @@ def compare(
             h=(h[0], h[-1]),
             y=y,
             k=_ranks(k),
-            kernel=_kernel_names(kernel),
-            standardize=standardize,
-            ridge=_ridge(ridge, relative_ridge),
-            method=_method(method, landmarks),
-            seed=seed,
+            options=named_options(
+                _kernel_names(kernel),
+                standardize,
+                _ridge(ridge, relative_ridge),
+                _method(method, landmarks),
+                seed,
+            ),
         )
         limit = memory and memory * 1e9
         report = compare_files((first, second), settings, out, progress=progress, memory=limit)
@@ -229,5 +234,5 @@ def _method(name: MethodName, landmarks: int | None) -> Method | None:
     if landmarks is None:
         if name == "auto":
             return None
-        landmarks = MOST_BY_DEFAULT
+        landmarks = MOST_LANDMARKS
     return Fourier(landmarks) if name == "fourier" else Nystrom(landmarks)

@@ -15,8 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rjax.report.content import BeliefGeometry, ComparisonReport, GridView, Grokking, Layer, Report
-from rjax.workflows.route_arrays import Progress
-from rjax.workflows.route_file import DOCUMENTS, PAGE
+from rjax.workflows.files.output import DOCUMENTS, PAGE, Progress
 
 _MOST_ROWS = 24
 

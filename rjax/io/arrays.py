@@ -7,7 +7,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -177,6 +177,20 @@ class _Safetensors(ArraySource):
             stream.seek(entry["data_offsets"][0], os.SEEK_CUR)
             kind, size = entry["dtype"], self._header(name).itemsize
             yield stream, np.dtype("bfloat16" if kind == "BF16" else f"<{kind[0].lower()}{size}")
+
+
+class Loaded:
+    """Arrays in memory, read as those of a file are."""
+
+    def __init__(self, path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+        self.path, self.names, self.read = path, sorted(arrays), arrays.__getitem__
+
+    def header(self, name: str) -> Header:
+        return Header(self.read(name).shape, self.read(name).itemsize)
+
+    def blocks(self, name: str, rows: int, size: int) -> Iterator[np.ndarray]:
+        array = self.read(name).reshape(rows, self.read(name).size // rows)
+        return (array[start : start + size] for start in range(0, rows, size))
 
 
 def _read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
+from rjax.inputs.batches import Arrays, length
+from rjax.inputs.reservoir import lots
 from rjax.numerics.linalg import host_matmul
 from rjax.numerics.pytree import pytree
-from rjax.routing.streaming.batches import VIEWS, Rows, length
-from rjax.routing.streaming.reservoir import lots
-from rjax.routing.streaming.state import State
+from rjax.routing.stream import State
 
 _PROJECTIONS = 4
 # Not a hash of the bits: recomputing activations on another machine changes their last digits.
@@ -25,11 +25,11 @@ class Digest:
     sums: dict[str, list[float]]
 
     @classmethod
-    def of(cls, rows: Rows, start: int = 0) -> Self:
+    def of(cls, rows: Arrays, start: int = 0) -> Self:
         count = length(rows)
         signs = _signs(start + np.arange(count))
         weights = np.asarray(rows.get("weights", np.ones(count)))[:, None]
-        arrays = {name: rows[name] for name in (*VIEWS, "covariates") if name in rows}
+        arrays = {name: array for name, array in rows.items() if name != "groups"}
         sums = {}
         for name, array in (arrays | {"weights": weights}).items():
             mixed = host_matmul(

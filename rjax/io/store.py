@@ -12,18 +12,16 @@ from safetensors import SafetensorError, safe_open
 
 from rjax.io.atomic import write_files
 from rjax.io.checkpoint import Checkpoint
-from rjax.io.codec import Decoder, Encoder, own_kernels
+from rjax.io.migrations import from_format_1
+from rjax.io.schema import FORMAT, Decoder, Encoder, own_kernels
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.custom import Kernel
-from rjax.numerics.control import is_traced
-from rjax.routing.results import CCA, Routing, Summary
-from rjax.routing.streaming.state import State
+from rjax.numerics.backend import is_traced
+from rjax.routing.results import CCA, Summary
+from rjax.routing.stream import State
 from rjax.stats.evaluate import Evaluation
-from rjax.stats.validate import Validation
 
-FORMAT = 1
-
-Result = Routing | Summary | CCA | Validation | Evaluation | State | Checkpoint
+Result = Summary | CCA | Evaluation | State | Checkpoint
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
@@ -31,14 +29,26 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
 
     The write is atomic. To score new rows, the file holds the fitted rows or landmarks of any
     kernel that needs them.
+
+    Args:
+        path: The file, whose folder must exist.
+        result: A concrete result of `route`, `cca`, `sweep`, `validate`, `evaluate` or a stream.
+
+    Returns:
+        Nothing.
+
+    Example:
+        >>> import pathlib, tempfile, rjax
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     rjax.save(f"{folder}/pair.safetensors", rjax.cca([0, 1, 2], [0, 2, 1]))
+        ...     print(*(file.name for file in pathlib.Path(folder).iterdir()))
+        pair.safetensors
     """
     if not isinstance(result, Result) or is_traced(result):
         raise ValueError(f"result must be a concrete result of rjax, not {type(result).__name__}")
     if not Path(path).parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
-    fitted = _fitted_kernels(result)
-    in_order = [fitted[name] for name in ("x", "h", "y", "a", "b") if name in fitted]
-    functions = [kernel.fn for kernel in _distinct(in_order)]
+    functions = [kernel.fn for kernel in _distinct(_fitted_kernels(result))]
     encoder = Encoder(functions)
     metadata = {
         "library": "rjax",
@@ -57,6 +67,17 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
         path: The file.
         kernel: Only for a result that uses `Kernel`: your function, a list of them in the order
             of the views, or the `kernel` that you gave to `route`. The params come from the file.
+
+    Returns:
+        The result as it was saved, by this release or an earlier one.
+
+    Example:
+        >>> import tempfile, rjax
+        >>> pair = rjax.cca([0, 1, 2], [0, 2, 1], k=1, kernel=rjax.Linear(), ridge=0)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     rjax.save(f"{folder}/pair.safetensors", pair)
+        ...     print(f"{rjax.load(f'{folder}/pair.safetensors').correlations[0]:.3f}")
+        0.500
     """
     try:
         with safe_open(path, "numpy") as file:
@@ -69,23 +90,29 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
                 f"kernel: {path} was fitted with your own {', '.join(names)}, and functions are "
                 "never stored; hand them back with load(path, kernel=...)"
             )
-        return Decoder(arrays, kernels).decode(json.loads(metadata["tree"]))
+        tree = json.loads(metadata["tree"])
+        tree = from_format_1(tree, arrays) if metadata["format"] == "1" else tree
+        return Decoder(arrays, kernels).decode(tree)
     except (SafetensorError, json.JSONDecodeError, KeyError) as error:
         raise ValueError(f"{path} is truncated, damaged or not safetensors ({error})") from error
 
 
-def _fitted_kernels(result: Any) -> dict[str, BaseKernel]:
-    for holder in ("routing", "state", "frame"):
-        result = getattr(result, holder, result)
-    return getattr(result, "kernels", {})
+def _fitted_kernels(result: Any) -> list[BaseKernel]:
+    """In the order of the views."""
+    result = getattr(result, "routing", getattr(result, "state", result))
+    if isinstance(result, State):
+        return [result.frame.views[name].kernel for name in result.frame.names]
+    kernels = getattr(result, "kernels", {})
+    return [kernels[name] for name in "xhyab" if name in kernels]
 
 
 def _require_readable(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
     if metadata.get("library") != "rjax":
         raise ValueError(f"{path} was not written by rjax.save")
-    if metadata["format"] != str(FORMAT):
+    if metadata["format"] not in ("1", str(FORMAT)):
         raise ValueError(
-            f"{path} has format {metadata['format']}, and this rjax reads {FORMAT}; upgrade rjax"
+            f"{path} has format {metadata['format']}, and this rjax reads up to {FORMAT}; "
+            "upgrade rjax"
         )
     if metadata["dtype"] == "float64" and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
         raise ValueError(f"{path} was fitted in float64; enable jax_enable_x64 to load it")

@@ -1,36 +1,46 @@
 """Kernels of the dot product. Both have finite features."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from rjax.inputs.arguments import Valid, require_count, require_scalar
 from rjax.kernels.base import BaseKernel
-from rjax.kernels.distances import squared_norms
-from rjax.kernels.rescaled import Affine
 from rjax.kernels.sample import Sample
+from rjax.kernels.wrappers import Affine
 from rjax.numerics import linalg
-from rjax.numerics.checks import Valid, require_count, require_scalar
-from rjax.numerics.linalg import matmul
+from rjax.numerics.backend import stop_gradient, xp
+from rjax.numerics.linalg import matmul, squared_norms
 from rjax.numerics.pytree import pytree, static
 
 
 @pytree
 class Linear(BaseKernel):
-    """k(a, b) = a·b, which gives classical CCA."""
+    """k(a, b) = a·b, which gives classical CCA.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> print(np.asarray(rjax.gram([1.0, 3.0], kernel=rjax.Linear())[1]))
+        [3. 9.]
+    """
+
+    stored_as = "linear"
+
+    @property
+    def has_bandwidth(self) -> bool:
+        return False
 
     @property
     def ignores_offsets(self) -> bool:
         return True
 
     def fit(self, sample: Sample) -> Affine:
-        return Affine(self, lax.stop_gradient(sample.column_means()), reduced_only=True)
+        return Affine(self, stop_gradient(sample.column_means), reduced_only=True)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         return matmul(a.astype(dtype), b.astype(dtype).T)
@@ -39,16 +49,25 @@ class Linear(BaseKernel):
         return width
 
     def features(self, rows: Array, dtype: np.dtype) -> Array:
-        return rows.astype(dtype)
+        return xp.asarray(rows, dtype)
 
 
 @pytree
 class Polynomial(BaseKernel):
     """k(a, b) = (a·b / length² + offset)^degree.
 
-    A `length` of None is the root mean square norm of the rows, so that their unit does not matter.
+    Args:
+        degree: The highest power.
+        offset: Weights the lower powers; 0 leaves them out.
+        length: None is the root mean square norm of the rows, so that their unit does not matter.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> print(np.asarray(rjax.gram([1.0, 3.0], kernel=rjax.Polynomial(2, length=1.0))[0]))
+        [ 4. 16.]
     """
 
+    stored_as, length_field = "polynomial", "length"
     degree: int = static(default=2)
     offset: ArrayLike = 1.0
     length: ArrayLike | None = None
@@ -56,7 +75,11 @@ class Polynomial(BaseKernel):
     def __post_init__(self) -> None:
         require_count("kernel: the degree of Polynomial", self.degree)
 
-    def check(self, name: str, rows: Array) -> Valid:
+    @property
+    def has_bandwidth(self) -> bool:
+        return False
+
+    def check(self, name: str) -> Valid:
         valid = require_scalar(f"the offset of the kernel on {name}", self.offset, zero_ok=True)
         if self.length is None:
             return valid
@@ -66,29 +89,29 @@ class Polynomial(BaseKernel):
         if self.length is not None:
             return self
         mean_square = sample.mean(lambda rows: squared_norms(rows)[:, None])[0]
-        return dataclasses.replace(self, length=linalg.nonzero(linalg.safe_sqrt(mean_square)))
+        return self.but(length=linalg.nonzero(linalg.safe_sqrt(mean_square)))
 
     def fit_span(self, sample: Sample) -> Affine:
         # With all lower powers present, centring keeps the span, and stops x² from mimicking x.
-        center = jnp.where(jnp.asarray(self.offset) > 0, sample.column_means(), 0)
-        return Affine(self, lax.stop_gradient(center)).fit_inner(sample)
+        center = xp.where(xp.asarray(self.offset) > 0, sample.column_means, 0)
+        return Affine(self, stop_gradient(center)).fit_inner(sample)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         products = matmul(self._scaled(a, dtype), self._scaled(b, dtype).T)
-        return (products + jnp.asarray(self.offset, dtype)) ** int(self.degree)
+        return (products + xp.asarray(self.offset, dtype)) ** int(self.degree)
 
     def feature_count(self, width: int) -> int:
         return math.comb(width + self.degree, self.degree) - 1
 
     def features(self, rows: Array, dtype: np.dtype) -> Array:
-        root = linalg.safe_sqrt(jnp.asarray(self.offset, dtype))
-        padded = jnp.hstack([jnp.full((len(rows), 1), root), self._scaled(rows, dtype)])
+        root = linalg.safe_sqrt(xp.asarray(self.offset, dtype))
+        padded = xp.hstack([xp.full((len(rows), 1), root), self._scaled(rows, dtype)])
         columns, multiplicity = _monomials(padded.shape[1], self.degree)
         factors = (padded[:, column] for column in columns.T)
-        return functools.reduce(jnp.multiply, factors, jnp.asarray(np.sqrt(multiplicity), dtype))
+        return functools.reduce(xp.multiply, factors, xp.asarray(np.sqrt(multiplicity), dtype))
 
     def _scaled(self, rows: Array, dtype: np.dtype) -> Array:
-        return rows.astype(dtype) / jnp.asarray(self.length, dtype)
+        return rows.astype(dtype) / xp.asarray(self.length, dtype)
 
 
 def _monomials(width: int, degree: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,20 +1,22 @@
 """Finite features for a fitted kernel: its own, or those of Nyström or Fourier."""
 
+import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from rjax.kernels import landmarks, subsample
 from rjax.kernels.base import BaseKernel
-from rjax.kernels.distances import squared_norms
 from rjax.kernels.sample import Sample
 from rjax.numerics import factorize, linalg
-from rjax.numerics.linalg import matmul
+from rjax.numerics.backend import stop_gradient, xp
+from rjax.numerics.linalg import matmul, squared_norms
 from rjax.numerics.pytree import pytree
 
 _AUDIT_ROWS = 256
+_ROWS_FOR_EACH_LANDMARK = 8
+_NEAR_TIE = 1.001
+_OUTLYING = 7.0  # times the usual squared distance to the nearest landmark
 
 
 class Features(NamedTuple):
@@ -31,10 +33,10 @@ class Explicit:
     kernel: BaseKernel
 
     def __call__(self, rows: Array, dtype: np.dtype) -> Array:
-        return self.kernel.features(rows, dtype)
+        return xp.asarray(self.kernel.features(rows, dtype))
 
     def features(self, rows: Array, dtype: np.dtype) -> Features:
-        return Features(self(rows, dtype), jnp.zeros(len(rows), dtype))
+        return Features(self(rows, dtype), xp.zeros(len(rows), dtype))
 
     @property
     def basis(self) -> "Basis":
@@ -62,9 +64,17 @@ class Sections:
 
     def center(self, gram: Array) -> tuple[Array, Array]:
         """The centred values, and the mean that centring took from each row."""
-        values = gram - self.means
+        values = xp.asarray(gram) - self.means
         levels = matmul(values, self.weights)
-        return values - levels[:, None], levels
+        values -= levels[:, None]
+        return values, levels
+
+    @property
+    def basis(self) -> "Basis":
+        return self
+
+    def expand(self, coefficients: Array) -> Array:
+        return coefficients
 
 
 Basis = Explicit | Sections
@@ -80,6 +90,20 @@ class Landmarks:
     sections: Sections
     whitener: Array
 
+    @staticmethod
+    def at(kernel: BaseKernel, anchors: Array, dtype: np.dtype) -> "Landmarks":
+        gram = xp.asarray(kernel.gram(anchors, anchors, dtype, reduced=True))
+        uniform = xp.full(len(gram), 1 / len(gram), dtype)
+        means = linalg.column_dots(uniform[:, None], gram)
+        centered = gram - means - means[:, None] + means.mean()
+        size = linalg.nonzero(xp.maximum(xp.diag(centered).mean(), xp.abs(xp.diag(gram)).mean()))
+        jitter, unit = len(anchors) * linalg.epsilon(dtype), linalg.unit_of(size)
+        # Centring leaves the constant vector null; adding a multiple of 11ᵀ changes nothing else.
+        padded = linalg.symmetrize(centered / unit + 1 / len(anchors))
+        factor = factorize.cholesky(linalg.add_diagonal(padded, jitter * size / unit))
+        whitener = factorize.invert_lower(factor).T * linalg.rsqrt(unit)
+        return Landmarks(Sections(kernel, anchors, uniform, means), whitener)
+
     @property
     def basis(self) -> Basis:
         return self.sections
@@ -89,8 +113,9 @@ class Landmarks:
 
     def from_gram(self, rows: Array, gram: Array) -> Features:
         (centered, levels), dtype = self.sections.center(gram), gram.dtype
-        values = linalg.times_upper(centered, self.whitener)
-        norms = self.sections.kernel.diagonal(rows, dtype) - 2 * levels - self.sections.means.mean()
+        values = factorize.times_upper(centered, self.whitener)
+        own = xp.asarray(self.sections.kernel.diagonal(rows, dtype))
+        norms = own - 2 * levels - self.sections.means.mean()
         return Features(values, norms - squared_norms(values))
 
     def expand(self, coefficients: Array) -> Array:
@@ -100,43 +125,50 @@ class Landmarks:
 FeatureMap = Explicit | Landmarks
 
 
-def nystrom(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Landmarks:
-    """Features on `count` landmarks. With as many as there are rows, they are exact."""
-    anchors = landmarks.choose(kernel, sample, count, key)
-    return on_landmarks(kernel, anchors, kernel.gram(anchors, anchors, sample.dtype, reduced=True))
-
-
-def on_landmarks(kernel: BaseKernel, anchors: Array, gram: Array) -> Landmarks:
-    """`gram` is the reduced Gram matrix of the anchors."""
-    means = gram.mean(0)
-    centered = gram - means - means[:, None] + means.mean()
-
-    size = linalg.nonzero(jnp.maximum(jnp.diag(centered).mean(), jnp.abs(jnp.diag(gram)).mean()))
-    jitter = len(anchors) * linalg.epsilon(gram.dtype)
-    # Centring leaves the constant vector null; adding a multiple of 11ᵀ changes nothing else.
-    unit = linalg.unit_of(size)
-    padded = centered / unit + 1 / len(anchors)
-    factor = factorize.cholesky(
-        linalg.add_diagonal(linalg.symmetrize(padded), jitter * size / unit)
-    )
-    whitener = factorize.invert_lower(factor).T * lax.rsqrt(unit)
-    uniform = jnp.full_like(means, 1 / len(means))
-    return Landmarks(Sections(kernel, anchors, uniform, means), whitener)
-
-
-def fourier(kernel: BaseKernel, sample: Sample, count: int, key: Array) -> Explicit:
-    return Explicit(kernel.with_fourier_features(key, sample.data.shape[1], count, sample.dtype))
+def choose_landmarks(kernel: BaseKernel, sample: Sample, count: int, seed: Array) -> Array:
+    """`count` landmarks for a fitted kernel, or all rows. They do not depend on its bandwidth."""
+    if count >= len(sample):
+        if sample.weights is None:
+            return sample.data
+        return xp.where(sample.weights[:, None] > 0, sample.data, sample.anchor())
+    drawn = sample.take(sample.at_random(count, seed))
+    index, weights = sample.by_radius(_ROWS_FOR_EACH_LANDMARK * count)
+    rows = sample.take(index)
+    squared = stop_gradient(kernel).in_bandwidths(*stop_gradient((rows, drawn)), sample.dtype)
+    if squared is None:
+        return drawn
+    return _centroids(drawn.astype(sample.dtype), rows.astype(sample.dtype), weights, squared)
 
 
 def gram_error(kernel: BaseKernel, features: Explicit, sample: Sample) -> Array:
     """‖G − Ĝ‖ / ‖G‖ in the trace norm, for the centred Gram matrix of a subsample."""
-    index, weights = subsample.by_radius(sample, _AUDIT_ROWS)
-    kernel, features, rows = lax.stop_gradient((kernel, features, sample.take(index)))
-    root = jnp.sqrt(weights / weights.sum())
-    centering = jnp.diag(root) - jnp.outer(root, root**2)
-    exact = matmul(
-        centering, matmul(kernel.gram(rows, rows, sample.dtype, reduced=True), centering.T)
-    )
+    index, weights = sample.by_radius(_AUDIT_ROWS)
+    kernel, features, rows = stop_gradient((kernel, features, sample.take(index)))
+    root = xp.sqrt(weights / weights.sum())
+    centering = xp.diag(root) - xp.outer(root, root**2)
+    gram = kernel.gram(rows, rows, sample.dtype, reduced=True)
+    exact = matmul(centering, matmul(gram, centering.T))
     values = matmul(centering, features(rows, sample.dtype))
-    error = (exact - matmul(values, values.T)) / linalg.nonzero(jnp.trace(exact))
-    return jnp.abs(factorize.eigh(error)[0]).sum()
+    error = (exact - matmul(values, values.T)) / linalg.nonzero(xp.trace(exact))
+    return xp.abs(factorize.eigh(error)[0]).sum()
+
+
+def _centroids(landmarks: Array, rows: Array, weights: Array, squared: Array) -> Array:
+    """One step of k-means. A mean of neighbours has less noise than a row, and so explains more."""
+    # Ties go to the first landmark, and weights in coarse steps, so that rounding decides nothing
+    # and a small change in the data moves the landmarks smoothly.
+    least = squared.min(1)
+    nearest = xp.argmax(squared <= _NEAR_TIE * least[:, None], 1)
+    relative = weights * xp.sum(weights != 0, dtype=weights.dtype) / weights.sum()
+    counts = (weights > 0) & ~_outliers(least, weights)
+    steps = xp.where(counts, linalg.unit_of(relative * math.sqrt(2)), 0)
+    members = (xp.arange(len(landmarks))[:, None] == nearest) * steps
+    pull = matmul(members, rows - landmarks[nearest])
+    return landmarks + pull / (1 + members.sum(1, keepdims=True))
+
+
+def _outliers(least: Array, weights: Array) -> Array:
+    """Rows so far from every landmark that they would drag one away from its neighbours."""
+    # They hardly move a mean of fourth roots, and it needs no sort as a median would.
+    usual = xp.mean(xp.sqrt(xp.sqrt(least)), where=weights > 0) ** 4
+    return least > _OUTLYING * usual

@@ -1,16 +1,15 @@
 """A kernel on two views, side by side."""
 
-import dataclasses
-
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.kernels.base import BaseKernel
+from rjax.inputs.rows import NUMBERS, Expected
+from rjax.kernels.base import DIAGONAL_ROWS, BaseKernel, add_counts
 from rjax.kernels.sample import Sample
 from rjax.numerics import linalg
+from rjax.numerics.backend import xp
+from rjax.numerics.batches import map_batches
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 
@@ -28,12 +27,15 @@ class Joint(BaseKernel):
     width: int = static()
     sizes: tuple[ArrayLike, ArrayLike] = (1.0, 1.0)
 
-    def fit(self, sample: Sample) -> "Joint":
-        def diagonals(row: Array) -> Array:
-            return jnp.stack([gram[0, 0] for gram in self._grams(row, row, sample.dtype)])
+    def expected(self) -> Expected:
+        return NUMBERS
 
-        means = sample.mean(lambda rows: jax.vmap(diagonals)(rows[:, None]))
-        return dataclasses.replace(self, sizes=tuple(linalg.nonzero(means)))
+    def fit(self, sample: Sample) -> "Joint":
+        def diagonals(rows: Array) -> Array:
+            return xp.stack([xp.diag(gram) for gram in self._grams(rows, rows, sample.dtype)], 1)
+
+        means = sample.mean(lambda rows: map_batches(diagonals, rows, DIAGONAL_ROWS))
+        return self.but(sizes=tuple(linalg.nonzero(means)))
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         first, second = (
@@ -42,14 +44,14 @@ class Joint(BaseKernel):
         return first + second + (first * second if self.feature_count(a.shape[1]) is None else 0)
 
     def feature_count(self, width: int) -> int | None:
-        counts = self.first.feature_count(self.width), self.second.feature_count(width - self.width)
-        return None if counts[0] is None or counts[1] is None else counts[0] + counts[1]
+        first, second = self.first, self.second
+        return add_counts(first.feature_count(self.width), second.feature_count(width - self.width))
 
     def features(self, rows: Array, dtype: np.dtype) -> Array:
-        parts = zip(self._parts(rows), self.sizes, strict=True)
-        return jnp.hstack([k.features(part, dtype) / jnp.sqrt(size) for (k, part), size in parts])
+        parts = zip(self._by_columns(rows), self.sizes, strict=True)
+        return xp.hstack([k.features(part, dtype) / xp.sqrt(size) for (k, part), size in parts])
 
-    def _parts(self, rows: Array) -> list[tuple[BaseKernel, Array]]:
+    def _by_columns(self, rows: Array) -> list[tuple[BaseKernel, Array]]:
         return [(self.first, rows[:, : self.width]), (self.second, rows[:, self.width :])]
 
     def _grams(self, a: Array, b: Array, dtype: np.dtype) -> list[Array]:
@@ -58,5 +60,7 @@ class Joint(BaseKernel):
             matmul(kernel.features(left, dtype), kernel.features(right, dtype).T)
             if kernel.feature_count(left.shape[1]) == left.shape[1]
             else kernel.gram(left, right, dtype, reduced=False)
-            for (kernel, left), (_, right) in zip(self._parts(a), self._parts(b), strict=True)
+            for (kernel, left), (_, right) in zip(
+                self._by_columns(a), self._by_columns(b), strict=True
+            )
         ]

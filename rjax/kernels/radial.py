@@ -1,37 +1,42 @@
 """Kernels that fall off with Euclidean distance, and their random Fourier features."""
 
 import abc
-import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from fractions import Fraction
+from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.kernels import distances
-from rjax.kernels.base import BaseKernel
-from rjax.kernels.median import median_distance
-from rjax.kernels.rescaled import Affine
-from rjax.kernels.sample import Sample
-from rjax.numerics import linalg
-from rjax.numerics.checks import Valid, require_scalar
-from rjax.numerics.linalg import matmul
+from rjax.inputs.arguments import Valid, require_scalar
+from rjax.kernels.base import MOST_LANDMARKS, BaseKernel
+from rjax.kernels.sample import Sample, middle_values
+from rjax.kernels.wrappers import Affine
+from rjax.numerics import backend, linalg, random
+from rjax.numerics.backend import CustomJVP, on_host, stop_gradient, xp
+from rjax.numerics.batches import pairwise
+from rjax.numerics.linalg import matmul, squared_norms
 from rjax.numerics.pytree import pytree, static
 
+# ‖a‖² + ‖b‖² − 2a·b errs by about ε‖a‖². Past this many squared bandwidths, that shows in R.
+_FAR = 128.0
+_NARROW = 4  # up to this width, differences are as quick as a product, and more exact
 _SERIES_RADIUS, _SERIES_TERMS = 0.5, 16
 _MATERN_ORDERS = (0.5, 1.5, 2.5, 3.5, 4.5)
 
 
 class Decaying(BaseKernel):
-    """A kernel that is 1 between equal rows and falls off over `bandwidth` · `scale`."""
+    """A kernel that falls off over `bandwidth` · `scale`, which are fields of each subclass."""
 
+    length_field = "bandwidth"
     bandwidth: ArrayLike | None
     scale: ArrayLike
 
-    def check(self, name: str, rows: Array) -> Valid:
+    def check(self, name: str) -> Valid:
         valid = require_scalar(f"the scale of the kernel on {name}", self.scale)
         if self.bandwidth is None:
             return valid
@@ -40,85 +45,138 @@ class Decaying(BaseKernel):
     def fitted_bandwidth(self) -> ArrayLike | None:
         return self.bandwidth
 
-    def diagonal(self, rows: Array, dtype: np.dtype) -> Array:
-        return jnp.zeros(len(rows), dtype)
+    @property
+    def has_bandwidth(self) -> bool:
+        return True
 
-    def _frozen_at(self, bandwidth: ArrayLike, dtype: np.dtype) -> BaseKernel:
-        scaled = jnp.asarray(bandwidth, dtype) * jnp.asarray(self.scale, dtype)
-        return dataclasses.replace(self, bandwidth=scaled, scale=1.0)  # pyright: ignore[reportArgumentType]
+    def widened(self, factor: ArrayLike) -> Self:
+        name = "scale" if self.bandwidth is None else "bandwidth"  # once fitted, scale is unused
+        return self.but(**{name: getattr(self, name) * factor})
+
+    def frozen_at(self, bandwidth: ArrayLike, dtype: np.dtype) -> Self:
+        scaled = xp.asarray(bandwidth, dtype) * xp.asarray(self.scale, dtype)
+        return self.but(bandwidth=scaled, scale=1.0)
 
 
 class Radial(Decaying):
+    """A function of the distance. A subclass gives its `profile`, and may give `frequencies`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "profile" in vars(cls) and "frequencies" not in vars(cls):
+            cls.frequencies = Radial.frequencies
+
+    @abc.abstractmethod
+    def profile(self, squared: Array, *, reduced: bool) -> Array:
+        """The kernel, less a constant if `reduced`, from squared distances in bandwidths."""
+
+    def frequencies(self, seed: Array, shape: tuple[int, int]) -> Array:
+        """Draws from the Fourier transform of the profile, a column each."""
+        raise NotImplementedError(f"{self!r} has no Fourier features")
+
     @property
     def ignores_offsets(self) -> bool:
         return True
 
     @property
     def far(self) -> float:
-        return distances.FAR
-
-    @abc.abstractmethod
-    def profile(self, squared: Array, *, reduced: bool) -> Array:
-        """The kernel, less 1 if `reduced`, from squared distances in bandwidths."""
-
-    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
-        return jax.random.normal(key, shape, jnp.float32)
+        return _FAR
 
     def fit(self, sample: Sample) -> Affine:
-        means = lax.stop_gradient(sample.column_means())
+        means = stop_gradient(sample.column_means)
         # A mean that a few outliers made is no offset, and taking it off would round the rest.
         is_offset = sample.mean(lambda rows: (rows - means) ** 2) < 9 * means**2
-        centering = Affine(self, jnp.where(is_offset, means, 0))
+        centering = Affine(self, xp.where(is_offset & self.ignores_offsets, means, 0))
         bandwidth = self.bandwidth
         if bandwidth is None:
-            bandwidth = median_distance(sample.then(lambda x: centering.apply(x, sample.dtype)))
-        return Affine(self._frozen_at(bandwidth, sample.dtype), centering.centre)
+            centered = sample.then(lambda rows: centering.apply(rows, sample.dtype))
+            middle = _middle_squares(*centered.pairs_for_median())
+            bandwidth = linalg.nonzero(linalg.safe_sqrt(middle).mean())
+        return Affine(self.frozen_at(bandwidth, sample.dtype), centering.centre)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
-        return self.profile(self.squared_bandwidths(a, b, dtype), reduced=reduced)
+        return self.profile(self._squared(a, b, dtype), reduced=reduced)
 
-    def squared_bandwidths(
+    def gram_by_scale(
+        self, a: Array, b: Array, dtype: np.dtype, narrowest: Array
+    ) -> Callable[[Array], Array]:
+        squared = self._squared(a, b, dtype, xp.where(narrowest > 0, narrowest, 0))
+        return lambda scale: self.profile(squared * scale**-2, reduced=True)
+
+    def diagonal(self, rows: Array, dtype: np.dtype) -> Array:
+        return self.profile(xp.zeros(len(rows), dtype), reduced=True)
+
+    def in_bandwidths(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        return self._squared(a, b, dtype)
+
+    def _squared(
         self, a: Array, b: Array, dtype: np.dtype, narrowest: Array | float = 1.0
     ) -> Array:
         """The squared distances in bandwidths, exact enough for any scale from `narrowest` up."""
-        bandwidth = jnp.asarray(self.bandwidth, dtype)
+        bandwidth = xp.asarray(self.bandwidth, dtype)
         unit = linalg.unit_of(bandwidth)
-        return (
-            distances.squared_distances(a / unit, b / unit, self.far * narrowest**2)
-            * (bandwidth / unit) ** -2
-        )
+        squared = squared_distances(a / unit, b / unit, self.far * stop_gradient(narrowest) ** 2)
+        squared *= (bandwidth / unit) ** -2
+        return squared
 
-    def fourier_count(self, width: int, size: int) -> int:
-        return size + size % 2
+    def fourier_count(self, width: int, size: int) -> int | None:
+        return None if type(self).frequencies is Radial.frequencies else size + size % 2
 
     def with_fourier_features(
-        self, key: Array, width: int, size: int, dtype: np.dtype
+        self, seed: Array, width: int, size: int, dtype: np.dtype
     ) -> "Sinusoids":
-        frequencies = self._frequencies(key, (width, (size + 1) // 2)).astype(dtype)
-        return Sinusoids(frequencies, jnp.asarray(self.bandwidth, dtype))
+        frequencies = self.frequencies(seed, (width, (size + 1) // 2)).astype(dtype)
+        return Sinusoids(frequencies, xp.asarray(self.bandwidth, dtype))
 
 
 @pytree
 class RBF(Radial):
     """k(a, b) = exp(−‖a − b‖² / 2s²), with s = `bandwidth` · `scale`.
 
-    A `bandwidth` of None is the median of the non-zero distances between rows.
+    Args:
+        bandwidth: None is the median of the non-zero distances between rows.
+        scale: Multiplies the bandwidth.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> print(np.asarray(rjax.gram([0.0, 2.0], kernel=rjax.RBF(2.0))[0]).round(3))
+        [1.    0.607]
     """
 
+    stored_as = "rbf"
     bandwidth: ArrayLike | None = None
     scale: ArrayLike = 1.0
 
     def profile(self, squared: Array, *, reduced: bool) -> Array:
-        return jnp.expm1(-squared / 2) if reduced else jnp.exp(-squared / 2)
+        return xp.expm1(-0.5 * squared) if reduced else xp.exp(-0.5 * squared)
+
+    def frequencies(self, seed: Array, shape: tuple[int, int]) -> Array:
+        return random.normal(seed, shape)
+
+    def default_landmarks(self, width: int) -> int:
+        """Enough for the cubic polynomials of a narrow view."""
+        cubics = math.comb(width + 3, 3)
+        wanted = min(max(cubics, 128), max(512, 128 + 64 * math.sqrt(width) / 3))
+        return min(64 * math.ceil(wanted / 64), MOST_LANDMARKS)
 
 
 @pytree
 class Matern(Radial):
-    """The Matérn kernel of smoothness `nu` (0.5, 1.5, ..., 4.5), with the bandwidth of `RBF`.
+    """The Matérn kernel, whose functions are rougher than those of `RBF`.
 
     With r = √(2ν) ‖a − b‖ / s, the first three are e⁻ʳ, (1 + r) e⁻ʳ and (1 + r + r²/3) e⁻ʳ.
+
+    Args:
+        nu: The smoothness ν: 0.5, 1.5, 2.5, 3.5 or 4.5.
+        bandwidth, scale: As for `RBF`.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> print(np.asarray(rjax.gram([0.0, 2.0], kernel=rjax.Matern(0.5, 2.0))[0]).round(3))
+        [1.    0.368]
     """
 
+    stored_as = "matern"
     nu: float = static(default=1.5)
     bandwidth: ArrayLike | None = None
     scale: ArrayLike = 1.0
@@ -130,31 +188,39 @@ class Matern(Radial):
     @property
     def far(self) -> float:
         # The cusp of ν = ½ turns an error of ε in a squared distance into one of √ε.
-        return 0.0 if self.nu == 0.5 else distances.FAR
+        return 0.0 if self.nu == 0.5 else _FAR
 
     def profile(self, squared: Array, *, reduced: bool) -> Array:
         radius = linalg.safe_sqrt(2 * float(self.nu) * squared)
         polynomial, series = _matern_coefficients(int(self.nu))
-        capped = jnp.minimum(radius, 1e3)  # the polynomial must not overflow where e⁻ʳ is 0
-        value = _horner(polynomial, capped) * jnp.exp(-capped)
+        capped = xp.minimum(radius, 1e3)  # the polynomial must not overflow where e⁻ʳ is 0
+        value = _horner(polynomial, capped) * xp.exp(-capped)
         if not reduced:
             return value
-        near = _horner(series, jnp.minimum(radius, 2 * _SERIES_RADIUS))
-        return jnp.where(radius < _SERIES_RADIUS, near, value - 1)
+        near = _horner(series, xp.minimum(radius, 2 * _SERIES_RADIUS))
+        return xp.where(radius < _SERIES_RADIUS, near, value - 1)
 
-    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
-        normal_key, spread_key = jax.random.split(key)
-        # Student's t with 2ν degrees of freedom.
-        spread = jax.random.normal(spread_key, (int(2 * self.nu), shape[1]), jnp.float32)
-        return super()._frequencies(normal_key, shape) * lax.rsqrt(jnp.mean(spread**2, 0))
+    def frequencies(self, seed: Array, shape: tuple[int, int]) -> Array:
+        """Student's t with 2ν degrees of freedom."""
+        normal_seed, spread_seed = random.split(seed)
+        spread = random.normal(spread_seed, (int(2 * self.nu), shape[1]))
+        return random.normal(normal_seed, shape) * linalg.rsqrt(xp.mean(spread**2, 0))
 
 
 @pytree
 class Sinusoids(BaseKernel):
     """Random Fourier features: a sine and a cosine for each column of `frequencies`."""
 
+    stored_as = "sinusoids"
     frequencies: Array
     bandwidth: Array
+
+    @property
+    def has_bandwidth(self) -> bool:
+        return True
+
+    def widened(self, factor: ArrayLike) -> Self:
+        return self.but(bandwidth=self.bandwidth * factor)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
         return matmul(self.features(a, dtype), self.features(b, dtype).T)
@@ -164,9 +230,65 @@ class Sinusoids(BaseKernel):
 
     def features(self, rows: Array, dtype: np.dtype) -> Array:
         half = matmul(rows / self.bandwidth, self.frequencies) / 2
-        sine, cosine = jnp.sin(half), jnp.cos(half)
+        sine, cosine = xp.sin(half), xp.cos(half)
         # sin θ and 1 − cos θ, which keeps its digits at a wide bandwidth.
-        return jnp.hstack([sine * cosine, sine * sine]) * (2 / math.sqrt(half.shape[1]))
+        return xp.hstack([sine * cosine, sine * sine]) * (2 / math.sqrt(half.shape[1]))
+
+
+@CustomJVP
+def squared_distances(a: Array, b: Array, far: float | Array) -> Array:
+    """Squared distances; by differences if both sides have a row with a squared norm over `far`."""
+    if a.shape[1] <= _NARROW:
+        return functools.reduce(xp.add, ((a[:, i, None] - b[:, i]) ** 2 for i in range(a.shape[1])))
+    own, others = squared_norms(a), squared_norms(b)
+    if on_host():  # the norms ride in the product, which spares NumPy two passes over it
+        left = xp.column_stack([a, own, xp.ones_like(own)])
+        squared = matmul(left, xp.column_stack([-2 * b, xp.ones_like(others), others]).T)
+        np.maximum(squared, 0, out=squared)  # pyright: ignore[reportCallIssue, reportArgumentType]
+    else:
+        squared = jnp.maximum(own[:, None] + others - 2 * matmul(a, b.T), 0)
+    by_differences = functools.partial(pairwise, lambda a, b: squared_norms(a - b))
+    is_far = xp.minimum(own.max(initial=0), others.max()) > far
+    return backend.run_if(is_far, by_differences, a, b, otherwise=squared)
+
+
+@squared_distances.defjvp
+def _squared_distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (a, b, far), (da, db, _) = primals, tangents
+    own = jnp.sum(a * da, 1)[:, None] + jnp.sum(b * db, 1)
+    return squared_distances(a, b, far), 2 * (own - matmul(da, b.T) - matmul(a, db.T))
+
+
+@CustomJVP
+def _middle_squares(rows: Array, weights: Array) -> Array:
+    return _search_middle(rows, weights)[0]
+
+
+@_middle_squares.defjvp
+def _middle_squares_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    rows, weights = backend.first_order_only(primals)
+    middle, squared = _search_middle(rows, weights)
+    at_middle = (squared.ravel() == middle[:, None]) & (weights.ravel() > 0)
+    first, second = jnp.divmod(jnp.argmax(at_middle, 1), len(rows))
+    moved = tangents[0][first] - tangents[0][second]
+    return middle, 2 * jnp.sum((rows[first] - rows[second]) * moved, 1)
+
+
+def _search_middle(rows: Array, weights: Array) -> tuple[Array, Array]:
+    """The lower and upper median of the squared distances, and the matrix of those."""
+    largest = squared_norms(rows).max()
+
+    def look(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        carefully = state[2]
+        squared = squared_distances(rows, rows, xp.where(carefully, 0, np.inf))
+        middle = middle_values(squared, weights)
+        # Tight clusters far from the mean: look once more, with distances by differences.
+        blurred = largest > _FAR * middle[0]
+        return middle, squared, blurred, blurred & ~carefully
+
+    start = xp.zeros(2, rows.dtype), xp.zeros_like(weights), xp.array(False), xp.array(True)
+    middle, squared, *_ = backend.while_loop(lambda state: state[3], look, start)
+    return middle, squared
 
 
 def _matern_coefficients(order: int) -> tuple[list[Fraction], list[Fraction]]:
@@ -188,7 +310,7 @@ def _matern_coefficients(order: int) -> tuple[list[Fraction], list[Fraction]]:
 
 
 def _horner(coefficients: list[Fraction], at: Array) -> Array:
-    value = jnp.zeros_like(at)
+    value = xp.zeros_like(at)
     for coefficient in reversed(coefficients):
         value = value * at + float(coefficient)
     return value

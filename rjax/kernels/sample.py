@@ -1,19 +1,36 @@
-"""The weighted rows that a kernel is fitted to."""
+"""The weighted rows that a kernel is fitted to: their means, subsamples and median distances."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Self
+from typing import Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rjax.numerics import linalg
-from rjax.numerics.batches import Batch, any_batch, fold_batches, light_batch_rows, sum_batches
-from rjax.numerics.collectives import Axes, heaviest, max_across, part_count, take_rows
+from rjax.inputs.rows import Rows
+from rjax.numerics import linalg, random
+from rjax.numerics.backend import on_host, scatter, stop_gradient, xp
+from rjax.numerics.batches import Batch, any_batch, fold_batches, light_batch_rows
 from rjax.numerics.linalg import matmul
+from rjax.numerics.sharding import (
+    Axes,
+    heaviest,
+    max_across,
+    part_count,
+    sum_across,
+    sum_before,
+    take_rows,
+)
 
+T = TypeVar("T")
 Ranking = Callable[[Array, Array], Array]
+
+_POOL_ROWS = 8192
+_MEDIAN_ROWS = 1024
+_PROJECTIONS = 8
+_SUM_BITS = 48  # up to here, a float32 sum errs by far less than the 2³² at which integers wrap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +53,11 @@ class Sample:
     given_weights: Array | None = None
     ranking: Ranking = lambda rows, _: rows
 
+    @classmethod
+    def of(cls, rows: Rows, name: str) -> Self:
+        view, weights = rows.views[name], rows.weights
+        return cls(view, rows.shares(), rows.dtype, axes=rows.axes, given_weights=weights)
+
     def __len__(self) -> int:
         return len(self.data) * part_count(self.axes)
 
@@ -47,7 +69,9 @@ class Sample:
         return dataclasses.replace(moved, ranking=lambda rows, p: ranking(self.ranking(rows, p), p))
 
     def without_gradient(self) -> Self:
-        data, weights = lax.stop_gradient((self.data, self.weights))
+        if on_host():
+            return self
+        data, weights = stop_gradient((self.data, self.weights))
         return dataclasses.replace(self, data=data, weights=weights)
 
     def take(self, index: Array) -> Array:
@@ -56,71 +80,218 @@ class Sample:
     def anchor(self) -> Array:
         """One row of positive weight, of shape (1, d)."""
         weights = self.weights
-        index = jnp.zeros((), jnp.int32) if weights is None else heaviest(weights, self.axes)
-        return lax.stop_gradient(self.take(index[None]))
+        index = xp.zeros((), np.int32) if weights is None else heaviest(weights, self.axes)
+        return stop_gradient(self.take(index[None]))
 
-    def total(self, summarize: Callable[[Array, Array], Array], *, light: bool = False) -> Array:
-        """The sum of `summarize(rows, weights)` over batches. `light` if it does little work."""
-        return sum_batches(
-            lambda batch: summarize(self.transform(batch.rows), batch.weights),
-            self.data,
-            self.weights,
-            self.dtype,
-            self.axes,
-            light_batch_rows(self.data) if light else None,
-        )
+    def fold(
+        self, summarize: Callable[[Batch], T], merge: Callable[[T, T], T] | None, *, light: bool
+    ) -> T:
+        """`fold_batches` over the transformed rows, as floats. `light` if it does little work."""
+
+        def of(batch: Batch) -> T:
+            return summarize(
+                batch._replace(rows=xp.asarray(self.transform(batch.rows), self.dtype))
+            )
+
+        size = light_batch_rows(self.data) if light else None
+        return fold_batches(of, merge, self.data, self.weights, self.dtype, self.axes, limit=size)
 
     def mean(self, function: Callable[[Array], Array]) -> Array:
         """The weighted mean of a function that maps float rows (n, d) to (n, m)."""
-        return self.total(lambda rows, p: matmul(p, function(self._floats(rows))), light=True)
+        return self.fold(lambda b: matmul(b.weights, function(b.rows)), None, light=True)
 
     def varies(self) -> Array:
         """False if all rows of positive weight are equal."""
         anchor = self.anchor()
 
         def differs(rows: Array, weights: Array | None) -> Array:
-            unequal = lax.stop_gradient(self.transform(rows)) != anchor
-            return jnp.any(unequal if weights is None else unequal & (weights[:, None] > 0))
+            unequal = stop_gradient(self.transform(rows)) != anchor
+            return xp.any(unequal if weights is None else unequal & (weights[:, None] > 0))
 
         own = any_batch(differs, self.data, self.weights)
-        return max_across(own.astype(jnp.int32), self.axes) > 0
+        return max_across(own.astype(np.int32), self.axes) > 0
 
+    @functools.cached_property
     def column_means(self) -> Array:
         # Measured from a row, the mean of a constant column is exact and an offset costs no digits.
-        anchor = self._floats(self.anchor())
+        anchor = self.anchor().astype(self.dtype)
         return anchor[0] + self.mean(lambda rows: rows - anchor)
 
-    def column_deviations(self, means: Array) -> Array:
+    def column_deviations(self) -> Array:
         """Standard deviations, in units where squaring neither overflows nor underflows."""
+        means = self.column_means
 
         def squares(batch: Batch) -> tuple[Array, Array]:
-            centered = self._floats(self.transform(batch.rows)) - means
-            centered = jnp.where(batch.weights[:, None] > 0, centered, 0)
-            reach = lax.stop_gradient(jnp.abs(centered).max(0))
-            return reach, matmul(batch.weights, (centered / linalg.unit_of(reach)) ** 2)
+            centered = batch.rows - means
+            if self.weights is not None:
+                centered = xp.where(batch.weights[:, None] > 0, centered, 0)
+            reach = stop_gradient(xp.maximum(centered.max(0), -centered.min(0)))
+            centered *= 1 / linalg.unit_of(reach)
+            centered *= centered
+            return reach, matmul(batch.weights, centered)
 
-        size = light_batch_rows(self.data)
-        reach, total = fold_batches(
-            squares, _merge_squares, self.data, self.weights, self.dtype, self.axes, size
-        )
+        reach, total = self.fold(squares, _merge_squares, light=True)
         return linalg.unit_of(reach) * linalg.safe_sqrt(total)
 
-    def _floats(self, rows: Array) -> Array:
-        return rows.astype(self.dtype)
+    def fingerprint(self) -> Array:
+        """Pseudo-random projections of the centred rows, then their level and their size.
 
+        They tell whether an array is this one, in this order. Saved files hold them.
+        """
+        plain = self.without_gradient()
+        means = plain.column_means
+        columns = random.scrambled(-1 - xp.arange(len(means)), _PROJECTIONS, self.dtype)
 
-def _merge_squares(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Each part is a greatest distance, and a sum of squares in the unit of that distance."""
-    reach = jnp.maximum(parts[0][0], parts[1][0])
-    first, second = (
-        total * jnp.minimum(linalg.unit_of(own) / linalg.unit_of(reach), 1) ** 2
-        for own, total in parts
-    )
-    return reach, first + second
+        def project(batch: Batch) -> tuple[Array, Array]:
+            mixed = xp.sqrt(batch.weights)[:, None] * matmul(batch.rows - means, columns)
+            noise = random.scrambled(batch.positions, _PROJECTIONS, self.dtype)
+            return linalg.column_dots(mixed, noise), xp.sum(mixed**2)
+
+        projections, squares = plain.fold(project, None, light=True)
+        level, size = matmul(means, columns[:, 0]), xp.sqrt(squares / _PROJECTIONS)
+        return xp.concatenate([projections, level[None], size[None]])
+
+    def by_radius(self, count: int) -> tuple[Array, Array]:
+        """Positions and weights of distinct rows at quantiles of the distance to the mean.
+
+        Up to the size of the pool, the choice does not depend on the order of the rows.
+        """
+        offsets = np.random.RandomState(0).uniform(size=_POOL_ROWS).astype(self.dtype)
+        index, weights, order = self._distinct_pool(xp.asarray(offsets))
+        if len(index) <= count:
+            return index, weights
+        chosen, weights = _thin(weights[order], xp.full(count, 0.5, self.dtype))
+        return index[order[chosen]], weights
+
+    def at_random(self, count: int, seed: Array) -> Array:
+        """Positions of `count` distinct rows, one from each stretch of equal weight.
+
+        The choice does not change when the values move a little, so results stay differentiable.
+        """
+        offsets = random.uniform(seed, count + max(_POOL_ROWS, 4 * count), 0.01, 0.99)
+        index, weights, _ = self._distinct_pool(offsets[count:].astype(self.dtype))
+        return index[_thin(weights, offsets[:count].astype(self.dtype))[0]]
+
+    def pairs_for_median(self) -> tuple[Array, Array]:
+        """A bounded subsample, and the weight of each pair of its rows."""
+        index, weights = self.by_radius(_MEDIAN_ROWS)
+        # In units of the lightest row, equal weights are whole numbers and their sums are exact.
+        lightest = xp.min(xp.where(weights > 0, weights, np.inf))
+        weights = weights / xp.maximum(lightest, weights.max() / 4096)
+        return self.take(index), xp.where(index[:, None] != index, weights[:, None] * weights, 0)
+
+    def _distinct_pool(self, offsets: Array) -> tuple[Array, Array, Array]:
+        """Up to len(offsets) positions; their weights, equal rows merged; their order by radius."""
+        dtype, size, axes, total = self.dtype, len(offsets), self.axes, len(self)
+        given = stop_gradient(self.weights if self.given_weights is None else self.given_weights)
+        weights = xp.ones(min(total, size), dtype)
+        if total <= size:
+            index = xp.arange(total, dtype=np.int32)
+            if given is not None:
+                weights = take_rows(_below_two(given.astype(dtype), axes), index, axes)
+        elif given is None:
+            index = xp.minimum(_levels(offsets) * total, total - 1).astype(np.int32)
+        else:
+            index = _quantiles(given.astype(dtype), _levels(offsets), axes)
+        weights = weights / weights.sum()
+
+        rows = take_rows(stop_gradient(self.data), index, axes)
+        centered = centered_rows(stop_gradient(self.ranking(rows, weights)), weights)
+        tie_break = np.cos(np.arange(1, rows.shape[1] + 1) ** 2.0).astype(dtype)
+        order = xp.lexsort((weights == 0, xp.sum(centered * tie_break, 1), xp.sum(centered**2, 1)))
+        ranked = rows[order]
+        is_new = xp.any(ranked != xp.roll(ranked, 1, 0), 1)
+        first = linalg.running_max(xp.where(is_new, xp.arange(len(rows)), 0))
+        return index, scatter(xp.zeros_like(weights), order[first], weights[order], add=True), order
 
 
 def centered_rows(rows: Array, weights: Array) -> Array:
     """A few rows less their mean, twice, so that a large offset leaves nothing behind."""
     rows = rows.astype(weights.dtype)
-    rows = rows - jnp.sum(weights[:, None] * rows, 0)
-    return rows - jnp.sum(weights[:, None] * rows, 0)
+    rows = rows - linalg.column_dots(weights[:, None], rows)
+    return rows - linalg.column_dots(weights[:, None], rows)
+
+
+def middle_values(values: Array, weights: Array) -> Array:
+    """The lower and upper weighted median of non-negative values; zeros if nothing has weight."""
+    half, slack = weights.sum() / 2, 16 * linalg.epsilon(values.dtype)
+    search = _lower_median_by_buckets if on_host() else _lower_median_by_bits
+    lower, mass_through = search(values, weights, half * (1 - slack))
+    above = xp.min(xp.where((values > lower) & (weights > 0), values, np.inf))
+    return xp.stack([lower, xp.where(mass_through >= half * (1 + slack), lower, above)])
+
+
+def _lower_median_by_bits(values: Array, weights: Array, wanted: Array) -> tuple[Array, Array]:
+    """The least value with `wanted` weight at or below it, and that weight.
+
+    Non-negative floats are ordered like their bits, and XLA bisects on those faster than it sorts.
+    """
+    width = 8 * values.dtype.itemsize
+    integer = np.dtype(f"int{width}")
+
+    def set_bit(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, mass_through = state
+        trial = found | (jnp.ones((), integer) << (width - 2 - step).astype(integer))
+        mass = jnp.sum(jnp.where(values < trial.view(values.dtype), weights, 0))
+        return jnp.where(mass < wanted, trial, found), jnp.where(mass < wanted, mass_through, mass)
+
+    found, mass = lax.fori_loop(0, width - 1, set_bit, (jnp.zeros((), integer), weights.sum()))
+    return found.view(values.dtype), mass
+
+
+def _lower_median_by_buckets(values: Array, weights: Array, wanted: Array) -> tuple[Array, Array]:
+    """The same in NumPy, 16 bits at a time."""
+    width, below = 8 * values.dtype.itemsize, 0.0
+    bits, mass = np.ravel(values).view(f"uint{width}"), np.ravel(weights)
+    for shift in range(width - 16, -1, -16):
+        digits = (bits >> shift).astype(np.uint16)
+        through = below + np.cumsum(np.bincount(digits, mass))
+        digit = max(digits.min(), min(np.searchsorted(through, wanted), len(through) - 1))
+        bits, mass = bits[digits == digit], mass[digits == digit]
+        below = through[digit - 1] if digit else below
+    return xp.asarray(bits.view(values.dtype)[0]), xp.asarray(below + mass.sum(dtype=float))
+
+
+def _merge_squares(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Each part is a greatest distance, and a sum of squares in the unit of that distance."""
+    reach = xp.maximum(parts[0][0], parts[1][0])
+    first, second = (
+        total * xp.minimum(linalg.unit_of(own) / linalg.unit_of(reach), 1) ** 2
+        for own, total in parts
+    )
+    return reach, first + second
+
+
+def _thin(weights: Array, offsets: Array) -> tuple[Array, Array]:
+    """Choose len(offsets) positions: all of positive weight if they fit, else a weighted sample."""
+    count, places = len(offsets), xp.arange(len(offsets), dtype=weights.dtype)
+    present = xp.sum(weights != 0, dtype=weights.dtype)
+    fits = present <= count
+    # The cap keeps one much-repeated row from taking all the places.
+    chance = xp.where(fits, xp.sign(weights), xp.minimum(weights, 1 / count))
+    each_once = (xp.minimum(places, present - 1) + 0.5) / present
+    chosen = _quantiles(chance, xp.where(fits, each_once, _levels(offsets)))
+    return chosen, xp.where(places < present, weights[chosen] / linalg.nonzero(chance[chosen]), 0)
+
+
+def _levels(offsets: Array) -> Array:
+    return (xp.arange(len(offsets), dtype=offsets.dtype) + offsets) * (1 / len(offsets))
+
+
+def _below_two(weights: Array, axes: Axes) -> Array:
+    """A power of two divides exactly, however a compiler goes about it."""
+    return weights / linalg.unit_of(max_across(weights.max(), axes))
+
+
+def _quantiles(weights: Array, levels: Array, axes: Axes = ()) -> Array:
+    """The positions at these shares of all the weight. Whole numbers add up alike in any order."""
+    count = len(weights) * part_count(axes)
+    ticks = xp.ceil(_below_two(weights, axes) * 2.0 ** min(30, _SUM_BITS - count.bit_length()))
+    rough = xp.cumsum(ticks, dtype=np.float64 if on_host() else None)
+    wrapped = xp.cumsum(ticks.astype(np.uint32), dtype=np.uint32)
+    rough, wrapped = (part + sum_before(part[-1], axes) for part in (rough, wrapped))
+    # The integers have the low bits exactly, and the floats say how often those have wrapped.
+    low = wrapped.astype(weights.dtype)
+    cumulative = xp.round((rough - low) / 2.0**32).astype(low.dtype) * 2.0**32 + low
+    below = xp.searchsorted(cumulative, levels * max_across(cumulative[-1], axes))
+    return xp.minimum(sum_across(below.astype(np.int32), axes), count - 1)

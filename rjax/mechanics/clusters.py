@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rjax.inputs.arguments import require_scalar
 from rjax.mechanics.results import PastFuture
-from rjax.numerics.checks import require_scalar
-from rjax.numerics.control import is_traced
-from rjax.numerics.display import show
+from rjax.numerics.backend import is_traced
+from rjax.numerics.pytree import show
 
 _EXACT_TOLERANCE, _SAMPLED_TOLERANCE = 1e-3, 0.2
 _MOST_STATES = 4096

@@ -9,10 +9,9 @@ from jaxtyping import Bool, Float, Int
 
 from rjax.mechanics.windows import encode
 from rjax.numerics import linalg
-from rjax.numerics.display import show, showing
-from rjax.numerics.pytree import pytree, static
+from rjax.numerics.pytree import pytree, show, showing, static
 from rjax.routing.results import CCA
-from rjax.solvers.modes import information
+from rjax.solvers.interface import information
 from rjax.stats.evaluate import SIGNIFICANCE
 
 _NOISE = 256  # in units of ε: how far an exact σ may be from 0 or 1 by rounding alone

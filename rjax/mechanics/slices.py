@@ -8,21 +8,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from rjax.inputs.arguments import one_each, require_count
 from rjax.kernels.dot import Linear
 from rjax.kernels.labels import Delta
 from rjax.mechanics import windows
 from rjax.mechanics.spectrum import past_future, weighted_pair
 from rjax.numerics import linalg
-from rjax.numerics.checks import require_count
-from rjax.numerics.display import showing
 from rjax.numerics.linalg import host_matmul, matmul
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, showing
 from rjax.numerics.whitening import whitening
 from rjax.numerics.words import all_words
-from rjax.routing.problem import KernelOption, one_each
+from rjax.routing.definition import cca
+from rjax.routing.options import KernelOption
 from rjax.routing.results import CCA
-from rjax.routing.route import cca
-from rjax.solvers.ridge import Ridge
+from rjax.solvers.interface import Ridge
 
 _MOST_STATES = 1024
 
@@ -196,4 +195,4 @@ def _state_modes(pair: CCA, states: Any) -> Array:
 
 
 def _window_kernels(kernel: Any) -> list[Any]:
-    return list(one_each("kernel", kernel, {"past": None, "future": None}).values())
+    return list(one_each("kernel", kernel, ["past", "future"]).values())

@@ -8,20 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rjax.inputs.arguments import namespace, one_each, require_count
 from rjax.mechanics import windows
 from rjax.mechanics.results import Decay, PastFuture
 from rjax.numerics import linalg
-from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import require_count
-from rjax.numerics.control import is_traced
+from rjax.numerics.backend import is_traced
 from rjax.numerics.words import all_words
-from rjax.routing.methods import Method
-from rjax.routing.problem import KernelOption, RidgeOption, one_each
+from rjax.routing.definition import cca
+from rjax.routing.options import KernelOption, Method, RidgeOption
 from rjax.routing.results import CCA
-from rjax.routing.route import cca
-from rjax.solvers.ridge import Relative
+from rjax.solvers.interface import Relative
 from rjax.stats.evaluate import evaluate_pair
-from rjax.stats.groups import FEWEST_GROUPS
+from rjax.stats.splits import FEWEST_GROUPS
 
 _EXACT_RIDGE = Relative(1e-3)
 
@@ -103,7 +101,7 @@ def weighted_pair(
     if len(rows) < 2:
         rows, columns = np.indices(table.shape).reshape(2, -1)
     sides = {"past": left, "future": right}
-    kernels, ridges = one_each("kernel", kernel, sides), one_each("ridge", ridge, sides)
+    kernels, ridges = one_each("kernel", kernel, [*sides]), one_each("ridge", ridge, [*sides])
     for name, view in sides.items():
         if ridges[name] is None and hasattr(kernels[name], "feature_count"):
             finite = kernels[name].feature_count(view.shape[1]) is not None

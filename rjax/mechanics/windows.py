@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from rjax.inputs.arguments import as_array, namespace, require_all
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.labels import Delta, Hamming
 from rjax.kernels.radial import RBF
-from rjax.numerics.arguments import as_array, namespace
-from rjax.numerics.checks import require_all
-from rjax.numerics.control import is_traced
+from rjax.numerics.backend import is_traced
 from rjax.numerics.linalg import host_matmul
 
 _MOST_PAIRS, _MOST_EXACT_WORDS = 2**20, 2048

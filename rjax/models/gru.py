@@ -7,8 +7,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from rjax.inputs.arguments import require_count
 from rjax.models.layers import TokenEmbedding
-from rjax.numerics.checks import require_count
 
 
 class GRU(nnx.Module):

@@ -7,8 +7,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.numerics.arguments import checked_symbols
-from rjax.numerics.checks import require_count
+from rjax.inputs.arguments import checked_symbols, require_count
 
 Activation = Callable[[Array], Array]
 

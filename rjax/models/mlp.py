@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from rjax.inputs.arguments import require_count
 from rjax.models.layers import Activation, Hidden, TokenEmbedding
-from rjax.numerics.checks import require_count
 
 
 class MLP(nnx.Module):

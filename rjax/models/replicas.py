@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from rjax.numerics.shards import gathered
+from rjax.numerics.sharding import gathered
 
 
 def checked_mesh(mesh: Any, *, on_disk: bool) -> Mesh | None:

@@ -15,12 +15,12 @@ import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from rjax.inputs.arguments import require_count
 from rjax.models import replicas
 from rjax.models import state as states
 from rjax.models.checkpoints import InMemory, OnDisk
 from rjax.models.run import Log, Run
 from rjax.models.state import State
-from rjax.numerics.checks import require_count
 
 Metrics = Mapping[str, Array]
 Loss = Callable[[Any, Any], Array | tuple[Array, Metrics]]

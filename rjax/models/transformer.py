@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from rjax.inputs.arguments import require_count
 from rjax.models.layers import Activation, Hidden, Tap, TokenEmbedding
-from rjax.numerics.checks import require_count
 
 _Dense = Callable[[int, int], nnx.Linear]
 

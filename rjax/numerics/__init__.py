@@ -1,1 +1,1 @@
-"""Array plumbing that every layer shares."""
+"""Array routines that every layer shares."""

@@ -6,16 +6,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from rjax.numerics.collectives import Axes, first_position, merge_across, part_count, sum_across
+from rjax.numerics import backend
+from rjax.numerics.backend import on_host, xp
+from rjax.numerics.sharding import Axes, first_position, merge_across, part_count, sum_across
 
 T = TypeVar("T")
 
 BATCH_ROWS = 4096
+_HOST_ROWS = 2048  # NumPy makes a pass for each operation, so its batches should stay in cache
 _PAIRWISE_ELEMENTS = 2**22
-_CACHED_ELEMENTS = 2**17
+_CACHED_ELEMENTS = 2**18
 
 
 class Batch(NamedTuple):
@@ -28,106 +32,106 @@ class Batch(NamedTuple):
 
 def fold_batches(
     summarize: Callable[[Batch], T],
-    merge: Callable[[T, T], T],
+    merge: Callable[[T, T], T] | None,
     rows: Any,
     weights: Array | None,
     dtype: DTypeLike,
     axes: Axes = (),
+    *,
     limit: int | None = None,
+    threads: int | None = None,
 ) -> T:
     """Merge the summaries of all batches of `rows`, a pytree of aligned arrays.
 
-    `weights` sum to 1, and None is uniform. A summary of zeros must be neutral for `merge`.
-    With `axes`, the rows and weights are this device's, and the result covers all devices'.
+    `weights` sum to 1, and None is uniform. A `merge` of None adds; for any other, a summary of
+    zeros must be neutral. With `axes`, the rows and weights are this device's, and the result
+    covers all devices'. On the host, up to `threads` stretches of rows are folded side by side.
     """
-    return merge_across(_fold_own(summarize, merge, rows, weights, dtype, axes, limit), merge, axes)
+    total = len(jax.tree.leaves(rows)[0])
+    count, size = _even_batches(total, limit)
+    first, uniform = first_position(total, axes), 1 / (total * part_count(axes))
+    join: Any = merge or functools.partial(jax.tree.map, xp.add)
 
+    def summary(number: Any) -> T:
+        start = xp.minimum(number * size, total - size)
+        index = start + xp.arange(size, dtype=start.dtype)
+        batch, share = _slice((rows, weights), start, size)
+        unseen = (index >= number * size).astype(dtype)
+        return summarize(
+            Batch(batch, unseen * (uniform if share is None else share), index + first)
+        )
 
-def sum_batches(
-    summarize: Callable[[Batch], T],
-    rows: Any,
-    weights: Array | None,
-    dtype: DTypeLike,
-    axes: Axes = (),
-    limit: int | None = None,
-) -> T:
-    add = functools.partial(jax.tree.map, jnp.add)
-    return sum_across(_fold_own(summarize, add, rows, weights, dtype, axes, limit), axes)
+    if count == 1:
+        own = summary(0)
+    elif on_host():
+        lanes = np.array_split(range(count), min(count, threads or count, backend.workers()))
+        parts = backend.in_parallel(lambda lane: functools.reduce(join, map(summary, lane)), lanes)
+        own = functools.reduce(join, parts)
+    else:
+        recomputed = jax.checkpoint(summary, prevent_cse=False)
+        numbers = jnp.arange(count, dtype=jnp.int32)
+        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(recomputed, numbers[0]))
+        own = lax.scan(lambda so_far, i: (join(so_far, recomputed(i)), None), empty, numbers)[0]
+    return sum_across(own, axes) if merge is None else merge_across(own, merge, axes)
 
 
 def light_batch_rows(rows: Array) -> int:
     """The `limit` for a pass that does little with each number: on a CPU, what stays in cache."""
-    if len(rows) <= BATCH_ROWS or jax.default_backend() != "cpu":
-        return BATCH_ROWS
-    return min(BATCH_ROWS, max(128, _CACHED_ELEMENTS // rows.shape[1]))
+    cached = max(128, _CACHED_ELEMENTS // rows.shape[1])
+    if on_host():
+        return cached
+    is_long = len(rows) > BATCH_ROWS and jax.default_backend() == "cpu"
+    return min(BATCH_ROWS, cached) if is_long else BATCH_ROWS
 
 
 def any_batch(test: Callable[[Array, Array | None], Array], rows: Array, weights: Any) -> Array:
     """Whether `test(rows, weights)` holds for some batch. It stops at the first that passes."""
     count, size = _even_batches(len(rows), light_batch_rows(rows))
-    given = lax.stop_gradient((rows, weights))
+    given = backend.stop_gradient((rows, weights))
     if count == 1:
         return test(*given)
 
     def look(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, state[0] * size, size), given)
-        return state[0] + 1, test(*batch)
+        return state[0] + 1, test(*_slice(given, state[0] * size, size))
 
-    start = jnp.zeros((), jnp.int32), jnp.zeros((), bool)
-    return lax.while_loop(lambda state: (state[0] < count) & ~state[1], look, start)[1]
-
-
-def _fold_own(
-    summarize: Callable[[Batch], T],
-    merge: Callable[[T, T], T],
-    rows: Any,
-    weights: Array | None,
-    dtype: DTypeLike,
-    axes: Axes,
-    limit: int | None,
-) -> T:
-    total = len(jax.tree.leaves(rows)[0])
-    count, size = _even_batches(total, limit or BATCH_ROWS)
-    first, uniform = first_position(total, axes), 1 / (total * part_count(axes))
-
-    def summary(number: Array | int) -> T:
-        start = jnp.minimum(number * size, total - size)
-        index = start + jnp.arange(size, dtype=start.dtype)
-        share = uniform if weights is None else lax.dynamic_slice_in_dim(weights, start, size)
-        batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
-        unseen = (index >= number * size).astype(dtype)
-        return summarize(Batch(batch, unseen * share, index + first if axes else index))
-
-    if count == 1:
-        return summary(0)
-    recomputed = jax.checkpoint(summary, prevent_cse=False)
-    numbers = jnp.arange(count, dtype=jnp.int32)
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(recomputed, numbers[0]))
-    return lax.scan(lambda so_far, i: (merge(so_far, recomputed(i)), None), empty, numbers)[0]
+    start = xp.zeros((), np.int32), xp.zeros((), bool)
+    return backend.while_loop(lambda state: (state[0] < count) & ~state[1], look, start)[1]
 
 
-def map_batches(transform: Callable[[Array], Array], rows: Array, limit: int = BATCH_ROWS) -> Array:
+def map_batches(
+    transform: Callable[[Array], Array], rows: Array, limit: int | None = None
+) -> Array:
     """`transform(rows)` for a function that treats each row alone."""
     count, size = _even_batches(len(rows), limit)
     if count == 1:
         return transform(rows)
+    if on_host():
+        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
+        return xp.concatenate(backend.in_parallel(transform, parts))
     recomputed = jax.checkpoint(lambda part: transform(part), prevent_cse=False)
     part = jax.eval_shape(recomputed, rows[:size])
 
     def fill(number: Array, output: Array) -> Array:
         # Both slices clamp their start, so the last batch overlaps the one before it.
-        result = recomputed(lax.dynamic_slice_in_dim(rows, number * size, size))
+        result = recomputed(_slice(rows, number * size, size))
         return lax.dynamic_update_slice_in_dim(output, result, number * size, 0)
 
     return lax.fori_loop(0, count, fill, jnp.zeros((len(rows), *part.shape[1:]), part.dtype))
 
 
 def pairwise(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """The matrix of a function of two rows, without an (n, m, d) intermediate."""
-    against_b = jax.vmap(lambda row: jax.vmap(lambda other: function(row, other))(b))
-    return map_batches(against_b, a, max(8, _PAIRWISE_ELEMENTS // b.size))
+    """The matrix of `function`, which reduces a last axis, without an (n, m, d) intermediate."""
+    size = max(8, _PAIRWISE_ELEMENTS // b.size)
+    return map_batches(lambda part: function(part[:, None], b), a, size)
 
 
-def _even_batches(total: int, limit: int) -> tuple[int, int]:
+def _slice(tree: T, start: Any, size: int) -> T:
+    if on_host():
+        return jax.tree.map(lambda array: array[start : start + size], tree)
+    return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), tree)
+
+
+def _even_batches(total: int, limit: int | None) -> tuple[int, int]:
+    limit = limit or (min(_HOST_ROWS, BATCH_ROWS) if on_host() else BATCH_ROWS)
     count = max(1, -(-total // limit))
     return count, -(-total // count)

@@ -1,40 +1,62 @@
-"""Cholesky, triangular solves, QR and `eigh`, in forms that are safe under `vmap` on a CPU.
+"""Cholesky, triangular solves, QR, `eigh` and the SVD, on the host and under JAX.
 
 jaxlib spreads a batched LAPACK call over XLA's thread pool and blocks until it is done. In 0.10,
 as many such calls at once as there are threads wait on each other forever, and on hosts with many
-cores the calls can overrun OpenBLAS. So on a CPU these loop over the batch, one matrix at a time.
+cores the calls can overrun OpenBLAS. So under `vmap` on a CPU these take one matrix at a time.
 """
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from rjax.numerics.linalg import add_diagonal, matmul, symmetrize, tiles, zero_unless_finite
-
-
-def _unbatched(routine: Callable[..., Any], *matrices: Array, **options: Any) -> Any:
-    call = functools.partial(routine, **options)
-    return (sequential_vmap(call) if jax.default_backend() == "cpu" else call)(*matrices)
+from rjax.numerics.backend import CustomJVP, on_host, stop_gradient, xp
+from rjax.numerics.linalg import (
+    add_diagonal,
+    column_dots,
+    matmul,
+    symmetrize,
+    tiles,
+    zero_unless_finite,
+)
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues and their vectors. Carries no gradient."""
-    values, vectors = _unbatched(jnp.linalg.eigh, zero_unless_finite(lax.stop_gradient(matrix)))
+    values, vectors = _unbatched(xp.linalg.eigh, symmetrize(zero_unless_finite(matrix)))
     return values, vectors
+
+
+def svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """The thin U, the falling values and Vᵀ. Carries no gradient."""
+    left, values, rows = _unbatched(xp.linalg.svd, zero_unless_finite(matrix), full_matrices=False)
+    return left, values, rows
 
 
 def orthonormalize(columns: Array) -> Array:
     """The Q of a QR factorisation. Carries no gradient."""
-    return _unbatched(jnp.linalg.qr, lax.stop_gradient(columns))[0]
+    if not on_host():
+        return _unbatched(jnp.linalg.qr, columns)[0]
+    (rows, count), dtype = columns.shape, columns.dtype
+    kept = min(rows, count)
+    packed, work = np.array(columns, order="F"), np.empty(64 * count, dtype)
+    rest = packed, rows, np.empty(kept, dtype), work, len(work), 0
+    _lapack("geqrf", dtype, rows, count, *rest)
+    _lapack("orgqr", dtype, rows, kept, kept, *rest)
+    return xp.asarray(packed[:, :kept])
 
 
-@jax.custom_jvp
+@CustomJVP
 def cholesky(matrix: Array) -> Array:
+    """L with L Lᵀ = `matrix`, or NaN if there is none."""
+    if on_host():
+        return _cholesky_in_place(np.array(matrix, order="C"))
     # The transpose of a symmetric matrix is already in LAPACK's column-major order.
     return _unbatched(lax.linalg.cholesky, matrix.T, symmetrize_input=False)
 
@@ -46,13 +68,27 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return factor, matmul(factor, add_diagonal(jnp.tril(change, -1), jnp.diag(change) / 2))
 
 
-@jax.jit(static_argnames="transposed")
+def cholesky_above_identity(matrix: Array) -> Array:
+    """`cholesky(I + matrix)`. On the host it overwrites `matrix`, which must be a temporary."""
+    if not on_host():
+        return cholesky(add_diagonal(matrix, 1.0))
+    own = np.ascontiguousarray(matrix)
+    own.flat[:: len(own) + 1] += 1
+    return _cholesky_in_place(own)
+
+
 def solve_lower(factor: Array, right: Array, *, transposed: bool = False) -> Array:
     """L⁻¹ `right`, or L⁻ᵀ `right`, for a lower triangle L."""
+    if on_host():
+        return _triangular("trsm", "R", "T" if transposed else "N", factor, right)
+    return _solve_lower(factor, right, transposed)
 
+
+@jax.jit(static_argnums=2)
+def _solve_lower(factor: Array, right: Array, transposed: bool) -> Array:
     def solver(transpose: bool) -> Callable[[Any, Array], Array]:
         options = {"left_side": True, "lower": True, "transpose_a": transpose}
-        return lambda _, b: _unbatched(lax.linalg.triangular_solve, factor, b, **options)
+        return lambda _, b: _in_turn(lax.linalg.triangular_solve, **options)(factor, b)
 
     def multiply(columns: Array) -> Array:
         return matmul(factor.T if transposed else factor, columns)
@@ -69,21 +105,79 @@ def divide_right(matrix: Array, positive: Array) -> Array:
     return solve_lower(cholesky(positive), matrix.T).T
 
 
+def times_upper(rows: Array, upper: Array) -> Array:
+    """`rows @ upper`, for an upper triangle."""
+    if on_host():
+        return _triangular("trmm", "L", "T", upper.T, rows)
+    return jnp.hstack([matmul(rows[:, :b], upper[:b, a:b]) for a, b in tiles(len(upper))])
+
+
 def invert_lower(factor: Array) -> Array:
-    panels = _inverse_panels(factor)
-    return jnp.hstack([jnp.pad(panel, ((len(factor) - len(panel), 0), (0, 0))) for panel in panels])
+    size = len(factor)
+    if on_host():
+        inverse = np.array(factor, order="C")
+        _lapack("trtri", factor.dtype, "U", "N", size, inverse, size, 0)
+        return xp.asarray(inverse)
+    # In panels from the diagonal down, since one solve would spend most of its work on zeros.
+    panels = [
+        solve_lower(factor[start:, start:], jnp.eye(size - start, end - start, dtype=factor.dtype))
+        for start, end in tiles(size)
+    ]
+    return jnp.hstack([jnp.pad(panel, ((size - len(panel), 0), (0, 0))) for panel in panels])
 
 
 def inverse_diagonal(factor: Array) -> Array:
     """The diagonal of (L Lᵀ)⁻¹."""
-    return jnp.concatenate([jnp.sum(panel**2, 0) for panel in _inverse_panels(factor)])
+    inverse = invert_lower(factor)
+    return column_dots(inverse, inverse)
 
 
-def _inverse_panels(factor: Array) -> list[Array]:
-    """The columns of L⁻¹ in tiles, from the diagonal down: one solve spends most work on zeros."""
-    return [
-        solve_lower(
-            factor[start:, start:], jnp.eye(len(factor) - start, end - start, dtype=factor.dtype)
-        )
-        for start, end in tiles(len(factor))
-    ]
+def _unbatched(routine: Callable[..., Any], matrix: Array, **options: Any) -> Any:
+    return _in_turn(routine, **options)(stop_gradient(matrix))
+
+
+def _in_turn(routine: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    call = functools.partial(routine, **options)
+    return sequential_vmap(call) if not on_host() and jax.default_backend() == "cpu" else call
+
+
+def _cholesky_in_place(matrix: np.ndarray) -> Array:
+    size, zero = len(matrix), matrix.dtype.type(0)
+    if _lapack("potrf", matrix.dtype, "U", size, matrix, size, 0):
+        matrix.fill(np.nan)
+    _lapack("laset", matrix.dtype, "L", size - 1, size - 1, zero, zero, matrix.ravel()[1:], size)
+    return xp.asarray(matrix)
+
+
+def _triangular(name: str, side: str, transpose: str, lower: Array, rows: Array) -> Array:
+    """LAPACK reads memory by columns, so it sees `lower` as an upper triangle, and `rows`ᵀ."""
+    result = np.array(rows, lower.dtype, order="C")
+    (count, width), one = result.shape, result.dtype.type(1)
+    if result.size:
+        triangle = np.ascontiguousarray(lower)
+        shape = side, "U", transpose, "N", width, count
+        _lapack(name, result.dtype, *shape, one, triangle, len(triangle), result, width)
+    return xp.asarray(result)
+
+
+def _lapack(name: str, dtype: np.dtype, *arguments: Any) -> int:
+    """Call SciPy's routine for this dtype, and return its last argument, which may be a status.
+
+    SciPy's Python wrappers hold the interpreter's lock, so that threads would take turns.
+    """
+    kinds = {str: "S1", int: np.intc}
+    cells = [np.asarray(a, kinds.get(type(a))) for a in arguments]
+    prefix = {"float32": "s", "float64": "d"}[dtype.name]
+    _routine(prefix + name, len(cells))(*(cell.ctypes.data for cell in cells))
+    return int(cells[-1])
+
+
+@functools.cache
+def _routine(name: str, arguments: int) -> Callable[..., None]:
+    from scipy.linalg import cython_blas, cython_lapack
+
+    capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]  # pyright: ignore[reportAttributeAccessIssue]
+    api, pointer, text = ctypes.pythonapi, ctypes.c_void_p, ctypes.c_char_p
+    signature = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    address = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, text)(("PyCapsule_GetPointer", api))
+    return ctypes.CFUNCTYPE(None, *[pointer] * arguments)(address(capsule, signature))

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from rjax.numerics.control import nan_unless
+from rjax.numerics.backend import nan_unless, on_host, stop_gradient, xp
 
 _NARROWEST_TILE, _MOST_TILES = 256, 4
 
@@ -18,7 +18,7 @@ def epsilon(dtype: DTypeLike) -> float:
 
 def matmul(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
     """The one matrix product of the library. Accelerators default to fewer bits than it needs."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    return xp.matmul(a, b) if on_host() else jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def host_matmul(a: Any, b: Any) -> Any:
@@ -30,11 +30,22 @@ def careful_matmul(a: Array, b: Array) -> Array:
     """A product that survives cancellation: the leading 8 bits of each side multiply exactly."""
 
     def leading(matrix: Array) -> Array:
-        step = unit_of(jnp.abs(matrix).max()) / 128
-        return jnp.round(matrix / step) * step
+        step = unit_of(xp.abs(matrix).max()) / 128
+        return xp.round(matrix / step) * step
 
     top_a, top_b = leading(a), leading(b)
     return matmul(top_a, top_b) + (matmul(top_a, b - top_b) + matmul(a - top_a, b))
+
+
+def cross_product(columns: Array) -> Array:
+    """`columns`ᵀ `columns`, at about half the price of a general product."""
+    if on_host():
+        return matmul(columns.T, columns)
+    # XLA has no symmetric product, so each tile off the diagonal is computed once and mirrored.
+    parts = [columns[:, start:end] for start, end in tiles(columns.shape[1])]
+    count = range(len(parts))
+    upper = {(i, j): matmul(parts[i].T, parts[j]) for i in count for j in count[i:]}
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in count] for i in count])
 
 
 def tiles(size: int) -> list[tuple[int, int]]:
@@ -43,13 +54,15 @@ def tiles(size: int) -> list[tuple[int, int]]:
     return [(size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
-def times_upper(rows: Array, upper: Array) -> Array:
-    """`rows @ upper`, for an upper triangle."""
-    return jnp.hstack([matmul(rows[:, :b], upper[:b, a:b]) for a, b in tiles(len(upper))])
-
-
 def column_dots(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b, axis=0)
+    products = a * b
+    if on_host():  # NumPy adds rows one by one, and would lose digits that XLA keeps
+        return products.sum(-2, dtype=np.float64).astype(products.dtype)
+    return products.sum(-2)
+
+
+def squared_norms(rows: Array) -> Array:
+    return xp.vecdot(rows, rows) if on_host() else jnp.sum(rows * rows, axis=-1)
 
 
 def symmetrize(matrix: Array) -> Array:
@@ -57,53 +70,67 @@ def symmetrize(matrix: Array) -> Array:
 
 
 def add_diagonal(matrix: Array, diagonal: Array | float) -> Array:
-    return matrix + jnp.eye(len(matrix), dtype=matrix.dtype) * diagonal
+    return matrix + xp.eye(len(matrix), dtype=matrix.dtype) * diagonal
+
+
+def running_max(values: Array) -> Array:
+    return xp.maximum.accumulate(values) if on_host() else lax.cummax(values)
+
+
+def running_min(values: Array) -> Array:
+    return xp.minimum.accumulate(values) if on_host() else lax.cummin(values)
+
+
+def rsqrt(value: Array) -> Array:
+    return 1 / xp.sqrt(value) if on_host() else lax.rsqrt(value)
 
 
 def nonzero(value: Array) -> Array:
     """`value`, with 1 in place of 0: a safe denominator."""
-    return jnp.where(value == 0, 1, value)
+    return xp.where(value == 0, 1, value)
 
 
 def safe_sqrt(value: Array) -> Array:
     """The square root, with value and gradient 0 at or below 0. NaN stays NaN."""
+    if on_host():
+        return xp.sqrt(xp.maximum(value, 0))
     empty = value <= 0
     return jnp.where(empty, 0, jnp.sqrt(jnp.where(empty, 1, value)))
 
 
 def safe_norm(array: Array) -> Array:
     """The Frobenius norm, with a gradient of 0 at 0."""
-    return safe_sqrt(jnp.sum(array**2))
+    return safe_sqrt(xp.sum(array**2))
 
 
 def safe_log(value: Array) -> Array:
     """−inf at 0, with a gradient of 0 there."""
-    return jnp.where(value == 0, -jnp.inf, jnp.log(nonzero(value)))
+    return xp.where(value == 0, -np.inf, xp.log(nonzero(value)))
 
 
 def safe_reciprocal(value: Array) -> Array:
-    return jnp.where(value == 0, 0, 1 / nonzero(value))
+    return xp.where(value == 0, 0, 1 / nonzero(value))
 
 
 def unit_of(value: Array) -> Array:
     """The power of two at or below `value`, or 1 for 0: an exact divisor, with no gradient."""
-    value = nonzero(lax.stop_gradient(value))
+    value = stop_gradient(value)
     info = jnp.finfo(value.dtype)
-    bits = lax.bitcast_convert_type(value, jnp.dtype(f"int{info.bits}"))
-    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, value.dtype)
+    bits = value.view(f"int{info.bits}") >> info.nmant << info.nmant
+    return nonzero(bits.view(value.dtype))
 
 
 def zero_unless_finite(matrix: Array) -> Array:
     """Keep NaN away from iterative factorisations, which need not terminate on it."""
-    return jnp.where(jnp.isfinite(matrix), matrix, 0)
+    return xp.where(xp.isfinite(matrix), matrix, 0)
 
 
 def singular_values(matrix: Array) -> Array:
     """In falling order, for each matrix of a batch. NaN for one that is not finite."""
-    values = jnp.linalg.svd(zero_unless_finite(matrix), compute_uv=False)
-    return nan_unless(jnp.isfinite(matrix).all((-2, -1))[..., None], values)
+    values = xp.linalg.svd(zero_unless_finite(matrix), compute_uv=False)
+    return nan_unless(xp.isfinite(matrix).all((-2, -1))[..., None], values)
 
 
 def angle_of(cosine: Array) -> Array:
     """The arc cosine, with a finite gradient at 1, and 0 for what rounding has put beyond it."""
-    return lax.atan2(safe_sqrt(1 - cosine**2), cosine)
+    return xp.arctan2(safe_sqrt(1 - cosine**2), cosine)

@@ -1,9 +1,14 @@
-"""Immutable dataclasses that JAX can see into."""
+"""Immutable dataclasses that JAX can see into, and their readable `repr`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
+from jax import Array
+
+from rjax.numerics.backend import is_traced
 
 T = TypeVar("T")
 
@@ -46,3 +51,21 @@ def assign(node: T, **fields: Any) -> T:
     """Set the fields of a frozen object that is being built."""
     vars(node).update(fields)
     return node
+
+
+def show(title: str, **fields: object) -> str:
+    """A `repr` with one short line for each field."""
+
+    def text(value: object, indent: int) -> str:
+        if not isinstance(value, Array | np.ndarray | np.generic) or is_traced(value):
+            return repr(value)
+        options = {"precision": 4, "suppress_small": True, "threshold": 100, "edgeitems": 4}
+        return np.array2string(np.asarray(value), 100, prefix=" " * indent, **options)  # pyright: ignore[reportArgumentType]
+
+    lines = [f"  {name}={text(value, len(name) + 3)}," for name, value in fields.items()]
+    return "\n".join([f"{title}(", *lines, ")"])
+
+
+def showing(*names: str) -> Callable[..., str]:
+    """A `__repr__` that shows these attributes."""
+    return lambda self: show(type(self).__name__, **{name: getattr(self, name) for name in names})

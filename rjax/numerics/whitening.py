@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.control import run_if
+from rjax.numerics.backend import run_if, stop_gradient, xp
 from rjax.numerics.linalg import matmul
 
 # In units of ε: an eigenvalue of the correlation matrix is null below the larger of these two.
@@ -29,24 +29,24 @@ def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
     """Whiten C + λI, dropping the directions that rounding cannot tell from null."""
     dtype, size = covariance.dtype, len(covariance)
     eps = linalg.epsilon(dtype)
-    diagonal = jnp.diag(covariance) + ridge
-    varies = diagonal > jnp.finfo(dtype).tiny / eps
-    rescale = lax.stop_gradient(jnp.where(varies, lax.rsqrt(diagonal), 0))
+    diagonal = xp.diag(covariance) + ridge
+    varies = diagonal > np.finfo(dtype).tiny / eps
+    rescale = stop_gradient(xp.where(varies, linalg.rsqrt(diagonal), 0))
     correlation = rescale[:, None] * linalg.add_diagonal(covariance, ridge) * rescale
 
-    unchanged = (jnp.eye(size, dtype=dtype), jnp.ones(size, bool), jnp.zeros_like(covariance))
+    unchanged = (xp.eye(size, dtype=dtype), xp.ones(size, bool), xp.zeros_like(covariance))
 
     def range_basis(matrix: Array) -> tuple[Array, Array, Array]:
         values, vectors = factorize.eigh(matrix)
-        kept = values > eps * jnp.maximum(_NULL_RELATIVE * values[-1], _NULL_ABSOLUTE)
-        vectors = vectors * lax.rsqrt(jnp.maximum(values, eps))
-        basis, lost = jnp.where(kept, vectors, 0), jnp.where(kept, 0, vectors)
+        kept = values > eps * xp.maximum(_NULL_RELATIVE * values[-1], _NULL_ABSOLUTE)
+        vectors = vectors * linalg.rsqrt(xp.maximum(values, eps))
+        basis, lost = xp.where(kept, vectors, 0), xp.where(kept, 0, vectors)
         # At full rank the Cholesky factor alone keeps the result smooth in the data.
-        return jnp.where(kept.all(), unchanged[0], basis), kept, lost
+        return xp.where(kept.all(), unchanged[0], basis), kept, lost
 
-    may_be_singular = ~(ridge > 4 * _NULL_RELATIVE * eps * jnp.trace(covariance)) | ~varies.all()
+    may_be_singular = ~(ridge > 4 * _NULL_RELATIVE * eps * xp.trace(covariance)) | ~varies.all()
     basis, kept, lost = run_if(
-        may_be_singular, range_basis, lax.stop_gradient(correlation), otherwise=unchanged
+        may_be_singular, range_basis, stop_gradient(correlation), otherwise=unchanged
     )
     reduced = matmul(basis.T, matmul(correlation, basis))
     padded = linalg.add_diagonal(linalg.symmetrize(reduced), (~kept).astype(dtype))

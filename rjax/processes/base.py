@@ -10,12 +10,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from rjax.numerics.arguments import checked_key, namespace
+from rjax.inputs.arguments import Valid, checked_key, namespace, require_count
+from rjax.numerics.backend import is_traced, nan_unless
 from rjax.numerics.batches import map_batches
-from rjax.numerics.checks import Valid, require_count
-from rjax.numerics.control import is_traced, nan_unless
-from rjax.numerics.display import show
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, show
 from rjax.processes.checks import checked_tokens, longest_word, require_words
 from rjax.processes.entropy import conditional_entropies, entropy
 from rjax.processes.operators import Operators, Values

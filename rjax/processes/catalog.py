@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import require_all
+from rjax.inputs.arguments import namespace, require_all
 from rjax.processes.checks import as_scalars
 from rjax.processes.ghmm import GHMM
 from rjax.processes.hmm import HMM

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rjax.numerics.arguments import as_array, checked_symbols
-from rjax.numerics.checks import Valid, require_all, require_count
-from rjax.numerics.control import is_traced
+from rjax.inputs.arguments import Valid, as_array, checked_symbols, require_all, require_count
+from rjax.numerics.backend import is_traced
 from rjax.processes.operators import Values
 
 SUM_TOLERANCE = 1e-5

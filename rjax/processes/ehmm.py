@@ -7,9 +7,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import Valid, require_all
-from rjax.numerics.control import nan_unless
+from rjax.inputs.arguments import Valid, namespace, require_all
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.base import Process

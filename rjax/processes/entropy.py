@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from rjax.inputs.arguments import namespace
 from rjax.numerics import linalg
-from rjax.numerics.arguments import namespace
 from rjax.processes.operators import Values
 
 

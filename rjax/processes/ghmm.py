@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rjax.inputs.arguments import Valid, require_all
 from rjax.numerics import linalg
-from rjax.numerics.checks import Valid, require_all
-from rjax.numerics.control import nan_unless
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.checks import SUM_TOLERANCE, as_parameters, longest_word, require_close

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rjax.inputs.arguments import require_count
 from rjax.numerics.batches import map_batches
-from rjax.numerics.checks import require_count
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.processes.base import Process, Trace

@@ -7,9 +7,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Int
 
-from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import Valid, require_all, require_count
-from rjax.numerics.control import is_traced, nan_unless
+from rjax.inputs.arguments import Valid, checked_key, require_all, require_count
+from rjax.numerics.backend import is_traced, nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes import information

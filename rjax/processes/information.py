@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from jax import lax
 
-from rjax.numerics.arguments import namespace
-from rjax.numerics.control import is_traced, nan_gradient_unless
+from rjax.inputs.arguments import namespace
+from rjax.numerics.backend import is_traced, nan_gradient_unless
 from rjax.processes.base import Estimate
 from rjax.processes.entropy import entropy
 from rjax.processes.mixed_states import (

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import require_count
+from rjax.inputs.arguments import namespace, require_count
 from rjax.numerics.linalg import host_matmul, matmul, safe_log
 from rjax.numerics.pytree import pytree
 from rjax.processes.base import Process

@@ -8,8 +8,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from rjax.numerics.checks import Valid, require_concrete, require_count
-from rjax.numerics.control import is_traced, nan_unless
+from rjax.inputs.arguments import Valid, require_concrete, require_count
+from rjax.numerics.backend import is_traced, nan_unless
 from rjax.numerics.linalg import host_matmul
 from rjax.numerics.pytree import assign
 from rjax.processes import information

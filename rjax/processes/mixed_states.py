@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rjax.numerics.display import show
+from rjax.numerics.pytree import show
 
 MOST_BELIEFS, DEEPEST = 300_000, 1000
 _MOST_EDGES = 2**23

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import require_count
+from rjax.inputs.arguments import namespace, require_count
 from rjax.processes.checks import as_scalars
 from rjax.processes.ehmm import EHMM
 from rjax.processes.hmm import HMM, sparse_hmm

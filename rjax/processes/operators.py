@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import require_concrete
+from rjax.inputs.arguments import namespace, require_concrete
 from rjax.numerics.linalg import epsilon, host_matmul
 from rjax.numerics.pytree import pytree, static
 

@@ -6,8 +6,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import require_count, require_scalar
+from rjax.inputs.arguments import checked_key, require_count, require_scalar
 from rjax.processes.checks import as_scalars
 from rjax.processes.ehmm import EHMM
 from rjax.processes.hmm import HMM

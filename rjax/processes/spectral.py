@@ -7,9 +7,14 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from rjax.numerics.arguments import checked_symbols, namespace
-from rjax.numerics.checks import require_all, require_count, require_scalar
-from rjax.numerics.control import is_traced
+from rjax.inputs.arguments import (
+    checked_symbols,
+    namespace,
+    require_all,
+    require_count,
+    require_scalar,
+)
+from rjax.numerics.backend import is_traced
 from rjax.numerics.linalg import epsilon, host_matmul
 from rjax.numerics.pytree import pytree
 from rjax.processes.base import Process

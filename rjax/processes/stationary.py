@@ -3,8 +3,7 @@
 import numpy as np
 from jax import lax
 
-from rjax.numerics.arguments import namespace
-from rjax.numerics.checks import Valid, require_all
+from rjax.inputs.arguments import Valid, namespace, require_all
 from rjax.numerics.linalg import epsilon, host_matmul
 from rjax.processes.operators import Values
 

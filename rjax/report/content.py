@@ -6,12 +6,12 @@ import numpy as np
 
 from rjax.calculus.comparison import Comparison
 from rjax.calculus.depth import Depth
-from rjax.routing.sweeping.result import Sweep
-from rjax.solvers.ridge import Relative
+from rjax.solvers.interface import Relative
 from rjax.stats.controls import Probes
+from rjax.stats.evaluate import Validation
 from rjax.stats.fourier import CosineFit, Polygons
 from rjax.stats.intervals import Intervals
-from rjax.stats.validate import Validation
+from rjax.stats.sweep import Sweep
 
 TOP_ROWS = 50
 COARSE = 0.005  # below this approximation error, σ and τ stayed within 1e-3 of the exact ones
@@ -37,7 +37,7 @@ class Extremes(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """`counts` are the fitted and held-out rows of a stream, whose `validation` lists none."""
+    """`counts` are the fitted and held-out rows of a file, whose `validation` lists none."""
 
     name: str
     validation: Validation
@@ -66,13 +66,12 @@ class GridView(NamedTuple):
     sweep: Sweep
     scales: list[float]
     ridges: list[float | Relative | None]
-    encoder: np.ndarray
-    decoder: np.ndarray
     shown: tuple[int, int]
 
     def means(self) -> list[np.ndarray]:
         """Each side's mean held-out correlation; NaN in a cell that did not converge."""
-        sides = self.encoder, self.decoder
+        assert self.sweep.held_out is not None
+        sides = map(np.asarray, (self.sweep.held_out.encoder, self.sweep.held_out.decoder))
         return [np.where(self.sweep.converged, side.mean(-1), np.nan) for side in sides]
 
     def ridge_names(self) -> list[str]:
@@ -138,7 +137,7 @@ class Report(NamedTuple):
             "The file was streamed. "
             + (f"That leaves out {left_out}, which need the rows in memory. " if left_out else "")
             + "The held-out correlations use every held-out row, and the p-values at most "
-            f"{streamed['tested_rows']:,} of them. The top rows are held-out rows."
+            f"{streamed['tested_rows']:,} of them."
         )
 
 

@@ -37,7 +37,7 @@ def _grid(view: GridView) -> dict[str, Any]:
         "ridges": view.ridge_names(),
         "shown": list(view.shown),
         **_fields(found, "sigma", "R", "tau", "converged", "approximation_error"),
-        "held_out": _fields(view, "encoder", "decoder"),
+        "held_out": _fields(found.held_out, "encoder", "decoder"),
         "views": {n: _fields(getattr(found, n), "effective_dimension", "ridge") for n in "xhy"},
     }
 

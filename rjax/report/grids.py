@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
 from rjax.report.marks import GRAY, INK, heat_map
-from rjax.routing.sweeping.result import Sweep
+from rjax.stats.sweep import Sweep
 
 _MOST_LABELS = 24
 

@@ -18,12 +18,12 @@ from rjax.calculus.translation import Translation
 from rjax.calculus.truncation import Truncation
 from rjax.report import analyses, comparisons, figures, grids, networks, series
 from rjax.routing.results import CCA, Summary
-from rjax.routing.sweeping.result import Sweep
 from rjax.stats.blocks import BlockMass
 from rjax.stats.controls import Probes
+from rjax.stats.evaluate import Validation
 from rjax.stats.intervals import Intervals
 from rjax.stats.selection import Selection
-from rjax.stats.validate import Validation
+from rjax.stats.sweep import Sweep
 
 Picture = tuple[Callable[[FigureBase, Any], None], tuple[float, float]]
 _ONE, _ROW, _GRID = (6.0, 4.2), (11.0, 3.8), (11.0, 7.5)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rjax.routing.sweeping.result import Sweep
+from rjax.stats.sweep import Sweep
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,1 +1,1 @@
-"""Kernel CCA and routing: the public functions and their results."""
+"""The one path, rows → statistics → whitened views → modes, and the entry points over it."""

@@ -1,22 +1,26 @@
 """What a result says about each view, and why it may not be trusted."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from rjax.numerics.control import is_traced
+from rjax.numerics.backend import is_traced
 from rjax.numerics.pytree import pytree, static
-from rjax.solvers.modes import PairDiagnostics
+from rjax.solvers.interface import PairDiagnostics
+
+T = TypeVar("T", bound=Any)
 
 _USE_FLOAT64 = "pass float64 with jax_enable_x64 on"
 
 
 class ConvergenceWarning(RuntimeWarning):
-    """An eager call returned `converged=False`."""
+    """An eager call returned `converged=False`. The message says why, and what to change."""
 
 
 @pytree
@@ -68,6 +72,10 @@ class ViewDiagnostics:
     form: str = static()
     drift: Drift | None = None
 
+    @property
+    def is_sound(self) -> Bool[Array, ""]:
+        return self.resolved if self.drift is None else self.resolved & ~self.drift.poor
+
 
 def find_problems(
     views: Mapping[str, ViewDiagnostics], pairs: Mapping[str, PairDiagnostics]
@@ -118,14 +126,29 @@ def _describe_drift(views: Mapping[str, ViewDiagnostics]) -> list[str]:
     return [f"the stream is unlike its sample ({'; '.join(causes)}); {remedy}"] if causes else []
 
 
-def announce(converged: Array, values: Array, problems: Callable[[], list[str]]) -> None:
+def announced(result: T) -> T:
+    """A routing or a `cca`, once `announce` has had its say."""
+    values = result.R if hasattr(result, "R") else result.correlations
+    announce(result.converged, values, result.problems)
+    return result
+
+
+def announce(converged: Any, values: Any, problems: Callable[[], list[str]]) -> None:
     """Raise if an eager call gave no numbers, and warn if it gave doubtful ones."""
     if is_traced((converged, values)) or converged:
         return
     message = "; ".join(problems())
     if not np.isfinite(values).all():
         raise ValueError(message)
-    warnings.warn(f"not converged: {message}", ConvergenceWarning, stacklevel=3)
+    warn(f"not converged: {message}")
+
+
+def warn(message: str) -> None:
+    """A `ConvergenceWarning` that points at the user's line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("rjax."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ConvergenceWarning, stacklevel=level)
 
 
 @contextlib.contextmanager

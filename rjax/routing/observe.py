@@ -3,28 +3,32 @@
 import dataclasses
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rjax.inputs.arguments import require_count
+from rjax.inputs.rows import Rows, aligned_views, checked_view
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
+from rjax.numerics.backend import compiled, eager, xp
 from rjax.numerics.batches import map_batches
-from rjax.numerics.checks import require_count
-from rjax.numerics.collectives import sum_across
-from rjax.routing import engine
+from rjax.numerics.sharding import sum_across
 from rjax.routing.covariates import regress_out
-from rjax.routing.devices import across_devices
-from rjax.routing.diagnostics import announce
-from rjax.routing.fitted_rows import checked_routing, require_fitted
-from rjax.routing.methods import Exact, Fourier, Method, Nystrom
-from rjax.routing.plan import ViewPlan, as_nystrom
-from rjax.routing.problem import Problem, pose, require_memory
-from rjax.routing.readout import Readout
-from rjax.routing.results import Routing
-from rjax.routing.weights import row_shares
-from rjax.solvers.ridge import Ridge
+from rjax.routing.definition import modes, run, whitened_views
+from rjax.routing.diagnostics import announced
+from rjax.routing.fitted_rows import checked_routing, fitted_rows
+from rjax.routing.options import (
+    Exact,
+    Method,
+    Options,
+    Plan,
+    ViewPlan,
+    method_of,
+    plan_for,
+    require_memory,
+)
+from rjax.routing.results import CCA, Readout, Routing
+from rjax.solvers.interface import Ridge
 
 
 class _AsBefore:
@@ -35,6 +39,7 @@ class _AsBefore:
 AS_BEFORE: Any = _AsBefore()
 
 
+@eager
 def observe(
     routing: Routing,
     h: ArrayLike,
@@ -44,10 +49,16 @@ def observe(
     kernel: BaseKernel | None = None,
     ridge: Ridge | None = AS_BEFORE,
 ) -> Routing:
-    """The routing to another observable `y`, equal to `route(x, h, y)` but for the work.
+    """The routing to another observable, equal to `route(x, h, y)` but for the work.
 
-    `h` must be the rows that `routing` was fitted on, in their order. `k`, `kernel` and `ridge`
-    are for the new view, and default to what the old one was given.
+    Args:
+        routing: A result of `route`.
+        h: The rows that it was fitted on, in their order.
+        y: The new observable on those rows, (N, d) or (N,).
+        k, kernel, ridge: For the new view. Each defaults to what the old one was given.
+
+    Returns:
+        A `Routing` with the same encoder.
 
     Example:
         >>> import numpy as np, rjax
@@ -56,68 +67,64 @@ def observe(
         >>> rjax.observe(r, x, x[:, 0], k=1).R.shape
         (2, 1)
     """
-    before = checked_routing(routing).provenance
-    count = len(routing.tau) if k is None else require_count("k", k)
-    same = require_fitted(routing, h)
-    problem = pose(
-        {"h": h, "y": y},
-        kernel=(routing.kernels["h"], before.y.kernel if kernel is None else kernel),
-        ridge=(before.h.ridge, before.y.ridge if ridge is AS_BEFORE else ridge),
-        method=_for_decoder(before.method),
-        weights=before.weights,
-        covariates=before.covariates,
-        seed=before.seed,
-        dtype=routing.sigma.dtype,
-    )
-    problem = dataclasses.replace(problem, valid=problem.valid & same)
-    require_memory(problem)
-    result = _observe(routing, problem, count)
-    announce(result.converged, result.R, result.problems)
-    return result
+    count = len(checked_routing(routing).tau) if k is None else require_count("k", k)
+    rows, options = with_output(routing, fitted_rows(routing, h=h), "y", y, kernel, ridge)
+    require_memory(rows, plan_for(rows, options))
+    return announced(_observe(routing, rows, options, count))
 
 
-def _for_decoder(method: Method | None) -> Method | None:
-    if isinstance(method, Nystrom | Fourier) and not isinstance(method.m, int):
-        return type(method)(method.m[1:])
-    return method
+def with_output(
+    routing: Routing, fitted: Rows, name: str, data: Any, kernel: BaseKernel | None, ridge: Any
+) -> tuple[Rows, Options]:
+    """The fitted H beside a new "y", and the routing's options with those for the new view."""
+    options = routing.provenance.options
+    kernel = options.kernels["y"] if kernel is None else kernel
+    options = options.using("y", kernel, options.ridges["y"] if ridge is AS_BEFORE else ridge)
+    data = aligned_views({"h": fitted.views["h"], name: data})[name]
+    view, origin, valid = checked_view(name, data, kernel.expected(), fitted.dtype)
+    return fitted.only(h="h").with_view("y", view, origin).but(valid=fitted.valid & valid), options
 
 
-@jax.jit(static_argnums=2)
-def _observe(routing: Routing, problem: Problem, count: int) -> Routing:
-    def fit(part: Problem, w: Readout) -> tuple[engine.Solution, Array]:
-        solution = engine.solve(part, "h", {"y": count})
-        return solution, _cross_covariance(part, w, solution.pairs["y"].outer)
+@compiled(3)
+def _observe(routing: Routing, rows: Rows, options: Options, count: int) -> Routing:
+    def fit(rows: Rows, options: Options, w: Readout) -> tuple[CCA, Array]:
+        views = whitened_views(rows, options)
+        decoder = modes(views["y"], views["h"], count).result
+        # cov(wⱼ, vₖ) on the fitted rows is Rⱼₖ τₖ, whichever solver found either.
+        shares, v = rows.all_shares(), map_batches(decoder.readouts["a"], rows.views["y"])
+        v = regress_out(v, rows.covariates, shares, rows.axes)
+        cross = sum_across(linalg.matmul(map_batches(w, rows.views["h"]).T * shares, v), rows.axes)
+        return decoder, cross * linalg.safe_reciprocal(decoder.correlations)
 
-    (kernels, views, pairs), cross = across_devices(fit, problem, routing.readouts["w"])
-    modes, v, w_tilde = pairs["y"]
-    encoder_holds = routing.encoder.converged & jnp.isfinite(routing.sigma).all()
-    decoder_holds = engine.is_trustworthy([routing.x, routing.h, views["y"]], [modes])
-    before = routing.provenance
-    exact = isinstance(problem.plan.method, Exact)
+    frozen = options.but(kernels=options.kernels | {"h": routing.kernels["h"]})
+    plan = plan_for(rows, frozen)
+    decoder, overlaps = run(fit, rows, plan, frozen, routing.readouts["w"])
+    found = Routing.of(_encoder(routing), decoder, overlaps, _method(routing, options, plan))
     return dataclasses.replace(
-        routing,
-        R=cross * linalg.safe_reciprocal(modes.correlations),
-        tau=modes.correlations,
-        converged=encoder_holds & decoder_holds,
-        decoder=modes.diagnostics,
-        y=views["y"],
-        method=routing.method if exact else before.method or _chosen(routing, problem),
-        kernels={**routing.kernels, "y": kernels["y"]},
-        readouts={**routing.readouts, "w_tilde": w_tilde, "v": v},
-        provenance=dataclasses.replace(before, y=problem.views[1].options),
+        found, provenance=dataclasses.replace(routing.provenance, options=options)
     )
 
 
-def _chosen(routing: Routing, problem: Problem) -> Nystrom:
-    """What the default chose for all three views."""
+def _encoder(routing: Routing) -> CCA:
+    solved = routing.encoder.converged & xp.isfinite(routing.sigma).all()
+    kernels, readouts = routing.kernels, routing.readouts
+    return CCA(
+        routing.sigma,
+        solved & routing.x.is_sound & routing.h.is_sound,
+        routing.encoder,
+        routing.x,
+        routing.h,
+        routing.method,
+        {"a": kernels["x"], "b": kernels["h"]},
+        {"a": readouts["u"], "b": readouts["w"]},
+    )
+
+
+def _method(routing: Routing, options: Options, plan: Plan) -> Method:
+    """What `route` would report for all three views."""
+    views = [plan.views["h"], plan.views["y"]]
+    if isinstance(method_of(views), Exact):
+        return routing.method
     size = len(routing.readouts["u"].coefficients)
     form = "features" if routing.x.form == "features" else "nystrom"
-    return as_nystrom([ViewPlan(form, size, size), *problem.plan.views])
-
-
-def _cross_covariance(problem: Problem, w: Readout, v: Readout) -> Array:
-    """cov(wⱼ, vₖ) on the fitted rows, which is Rⱼₖ τₖ whichever solver found either."""
-    (h, y), axes = problem.views, problem.axes
-    shares = row_shares(problem.weights, problem.plan.rows, problem.dtype, axes)
-    outputs = regress_out(map_batches(v, y.rows), problem.covariates, shares, axes)
-    return sum_across(linalg.matmul(map_batches(w, h.rows).T * shares, outputs), axes)
+    return options.method or method_of([ViewPlan(form, size, size), *views])

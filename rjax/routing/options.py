@@ -1,93 +1,303 @@
-"""The options of `route`, kept to be applied to any number of views."""
+"""The options of a fit, and the plan that follows from them: the solver, and each view's form."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
+from rjax.inputs.arguments import Valid, one_each, require_count, require_scalar, seed_from
+from rjax.inputs.rows import Rows, checked_rows
 from rjax.kernels.base import BaseKernel
-from rjax.numerics.arguments import as_numbers, compute_dtype
-from rjax.numerics.checks import evaluate_now
-from rjax.routing.methods import Fourier, Method, Nystrom
-from rjax.routing.plan import sizes_of
-from rjax.routing.problem import STREAMS, KernelOption, RidgeOption, one_each, pose, seed_from
-from rjax.routing.results import Routing
-from rjax.routing.whitened import WhitenedView, whiten_posed
+from rjax.kernels.radial import RBF
+from rjax.numerics import backend
+from rjax.numerics.backend import is_traced
+from rjax.numerics.batches import BATCH_ROWS
+from rjax.numerics.memory import device_bytes, too_large
+from rjax.numerics.pytree import pytree, static
+from rjax.solvers.interface import Penalty, Relative, Ridge, penalty
 
-ROLES = dict.fromkeys("xhy")
+KernelOption = BaseKernel | Sequence[BaseKernel]
+RidgeOption = Ridge | Sequence[Ridge | None] | None
+Form = Literal["gram", "features", "nystrom", "fourier"]
+
+DEFAULT_KERNEL = RBF()
+# A role's place among the options. It is also its random stream, so that `cca` and `observe` draw
+# what `route` does.
+PLACES = {"x": 0, "h": 1, "y": 2, "a": 0, "b": 1, "rows": 0}
+QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
+_ENDLESS = 2**40
+_TRIFLING_BYTES = 2**27  # less than JAX itself takes, so not worth asking the system about
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
+class Exact:
+    """No approximation. Takes O(N³) time and O(N²) memory, unless every kernel is finite.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> rjax.cca(np.arange(9), np.arange(9) % 3, method=rjax.Exact()).a.form
+        'gram'
+    """
+
+
+@pytree
+class _Approximation:
+    m: int | Sequence[int] = static()
+
+    def __post_init__(self) -> None:
+        name = f"method: the m of {type(self).__name__}"
+        if isinstance(self.m, tuple | list):
+            size = tuple(require_count(name, m, minimum=2) for m in self.m)
+        else:
+            size = require_count(name, self.m, minimum=2)
+        object.__setattr__(self, "m", size)
+
+    def size(self, role: str) -> int:
+        return self.m if isinstance(self.m, int) else self.m[PLACES[role]]
+
+
+@pytree
+class Nystrom(_Approximation):
+    """Features on landmark rows, in O(N m²) time.
+
+    Args:
+        m: The number of landmarks: one for all views, or one for each.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> rjax.cca(np.arange(99), np.arange(99) % 9, method=rjax.Nystrom(8)).a.form
+        'nystrom'
+    """
+
+
+@pytree
+class Fourier(_Approximation):
+    """Random Fourier features, for `RBF` and `Matern`, in O(N m²) time.
+
+    Args:
+        m: The number of features: one for all views, or one for each.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> rjax.cca(np.arange(99), np.arange(99) % 9, method=rjax.Fourier(8)).a.form
+        'fourier'
+    """
+
+
+Method = Exact | Nystrom | Fourier
+
+
+@pytree
+class NoRidge:
+    """A literal 0. It has no leaf, so it still chooses the solver after passing through `jit`."""
+
+
+@pytree
 class Options:
-    """`kernels` and `ridges` go by role: "x", "h" and "y", or "a" and "b"."""
+    """`kernels` and `ridges` go by role. `valid` is False if a traced one of them was bad."""
 
     kernels: dict[str, BaseKernel]
-    ridges: dict[str, Any]
+    ridges: dict[str, Ridge | NoRidge | None]
     method: Method | None
-    weights: Any
-    covariates: Any
-    seed: Array | np.ndarray
-    dtype: np.dtype
-
-    def whiten(self, role: str, rows: ArrayLike, name: str | None = None) -> WhitenedView:
-        """With the landmarks that `route` would draw for this role. Errors use `name`."""
-        method = self.method
-        if isinstance(method, Nystrom | Fourier):
-            method = type(method)(sizes_of(method, len(self.kernels))[STREAMS[role]])
-        problem = pose(
-            {name or role: rows},
-            kernel=self.kernels[role],
-            ridge=self.ridges[role],
-            method=method,
-            weights=self.weights,
-            covariates=self.covariates,
-            seed=self.seed,
-            dtype=self.dtype,
-        )
-        view = dataclasses.replace(problem.views[0], stream=STREAMS[role])
-        return whiten_posed(dataclasses.replace(problem, views=(view,)))
-
-    def using(self, role: str, *, kernel: BaseKernel, ridge: Any) -> Self:
-        return self.but(kernels=self.kernels | {role: kernel}, ridges=self.ridges | {role: ridge})
+    seed: Any
+    valid: Valid = True
 
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def using(self, role: str, kernel: BaseKernel, ridge: Any) -> Self:
+        """With another kernel and ridge for one role."""
+        if not isinstance(kernel, BaseKernel):
+            raise ValueError(f"kernel must be a kernel such as RBF(), not {kernel!r}")
+        ridge, valid = checked_ridge(role, ridge, finite=kernel.feature_count(1) is not None)
+        valid = self.valid & valid & kernel.check(role)
+        changed = {"kernels": self.kernels | {role: kernel}, "ridges": self.ridges | {role: ridge}}
+        return self.but(**changed, valid=valid)
 
-def options_for(
-    views: Mapping[str, Array | np.ndarray],
-    kernel: KernelOption,
-    ridge: RidgeOption,
-    method: Method | None,
-    weights: ArrayLike | None,
-    key: Array | None,
-    roles: Mapping[str, Any] = ROLES,
+    def read(self, views: Mapping[str, Any], roles: Iterable[str] = (), **given: Any) -> Rows:
+        """`checked_rows`, as the kernels expect them. Views are named for their `roles` or these."""
+        kernels = (self.kernels[role] for role in roles or map(role_of, views))
+        expected = {name: kernel.expected() for name, kernel in zip(views, kernels, strict=True)}
+        return checked_rows(views, expected, **given)
+
+    def penalty(self, role: str, counted: Array | int, dtype: np.dtype) -> Penalty:
+        """The ridge for this many rows. The default is 0.1/√N, relative."""
+        ridge = Relative(0.1 * counted**-0.5) if self.ridges[role] is None else self.ridges[role]
+        return penalty(0.0 if isinstance(ridge, NoRidge) else ridge, dtype)  # pyright: ignore[reportArgumentType]
+
+
+def checked_options(
+    kernel: Any, ridge: Any, method: Any, key: Any, roles: Sequence[str] = "xhy"
 ) -> Options:
-    """`views` are all that will be whitened: they choose the dtype."""
-    given = None if weights is None else as_numbers("weights", weights)
+    if not isinstance(method, Method | None):
+        raise ValueError(f"method must be Exact(), Nystrom(m), Fourier(m) or None, not {method!r}")
+    sizes = getattr(method, "m", 0)
+    if isinstance(sizes, tuple) and len(sizes) != len(roles):
+        raise ValueError(
+            f"method must have one m, or one for each of {len(roles)} views, not {method}"
+        )
     kernels, ridges = one_each("kernel", kernel, roles), one_each("ridge", ridge, roles)
-    dtype = compute_dtype(*views.values(), given)
-    return Options(kernels, ridges, method, given, None, seed_from(key), dtype)
+    options = Options({}, {}, method, seed_from(key))
+    for role in roles:
+        options = options.using(role, kernels[role], ridges[role])
+    return options
 
 
-def frozen_options(routing: Routing) -> Options:
-    """The fitted kernels, the λ and the form of each view, to be held fixed on any rows."""
-    ridges = {}
-    for role in ROLES:
-        view = getattr(routing, role)
-        # A constant view has λ = 0 under any kernel, and any other λ gives the same.
-        positive = evaluate_now(lambda ridge: jnp.where(ridge == 0, 1, ridge), view.ridge)
-        ridges[role] = view.ridge if view.form == "features" else positive
-    method, before = routing.method, routing.provenance
-    if isinstance(method, Nystrom):
-        # A coefficient for each landmark, or for each finite feature, which then stays exact.
-        counts = [len(routing.readouts[name].coefficients) for name in ("u", "w", "v")]
-        method = Nystrom([max(2, count) for count in counts])
-    kernels: dict[str, BaseKernel] = dict(routing.kernels)
-    return Options(
-        kernels, ridges, method, before.weights, before.covariates, before.seed, routing.sigma.dtype
-    )
+def checked_ridge(name: str, ridge: Any, *, finite: bool = True) -> tuple[Any, Valid]:
+    """Unless the features are `finite`, a traced 0 is not valid. The plan refuses a literal one."""
+    if ridge is None or isinstance(ridge, NoRidge):
+        return ridge, True
+    value: Any = ridge.rho if isinstance(ridge, Relative) else ridge
+    valid = require_scalar(f"the ridge on {name}", value, zero_ok=True)
+    if is_traced(value):
+        return ridge, valid if finite else valid & (value > 0)
+    return NoRidge() if float(value) == 0 else ridge, valid
+
+
+def role_of(name: str) -> str:
+    """A view is named for its role, as "h" is, or is one of several, as "h['block5']" is."""
+    return name.partition("[")[0]
+
+
+class ViewPlan(NamedTuple):
+    """`size` is what was asked of the approximation, and `features` the number that result.
+
+    `method` is `Exact()` for an exact form, the user's if it set the size, and otherwise None.
+    """
+
+    form: Form
+    size: int
+    features: int
+    method: Method | None = Exact()
+
+
+class Plan(NamedTuple):
+    rows: int
+    views: dict[str, ViewPlan]
+
+    @property
+    def is_dual(self) -> bool:
+        return any(view.form == "gram" for view in self.views.values())
+
+    @property
+    def keeps_every_row(self) -> bool:
+        return any(
+            v.form in ("gram", "nystrom") and v.size >= self.rows for v in self.views.values()
+        )
+
+    @property
+    def is_large(self) -> bool:
+        """Its matrices are better shared among BLAS's threads than solved side by side."""
+        return max(view.features for view in self.views.values()) > QUICK_SIZE // (2 - self.is_dual)
+
+    def working_bytes(self, dtype: np.dtype) -> int:
+        """Roughly the peak memory of a fit, beyond its input."""
+        if self.is_dual:
+            return (3 * len(self.views) + 1) * self.rows**2 * dtype.itemsize
+        counts = [view.features for view in self.views.values()]
+        squares = 6 * sum(count**2 for count in counts) + 6 * max(counts) ** 2
+        lanes = 1 if self.is_large else min(backend.workers(), -(-self.rows // BATCH_ROWS))
+        return lanes * (squares + 4 * min(self.rows, BATCH_ROWS) * sum(counts)) * dtype.itemsize
+
+    def shared_bytes(
+        self, dtype: np.dtype, width: int, layers: int, scales: int
+    ) -> tuple[int, int]:
+        """What a grid holds between cells: of X and Y for each ridge, and of layers this wide."""
+        x, h, y = (view.features for view in self.views.values())
+        each = h * width if self.is_dual else scales * h * (4 * h + 3 * (x + y) + width)
+        return (2 if self.is_dual else 4) * (
+            x**2 + y**2
+        ) * dtype.itemsize, layers * each * dtype.itemsize
+
+
+def plan_for(rows: Rows, options: Options) -> Plan:
+    return make_plan(len(rows), {n: view.shape[1] for n, view in rows.views.items()}, options)
+
+
+def make_plan(rows: int, widths: Mapping[str, int], options: Options) -> Plan:
+    """Only shapes and static options choose, so that `jit` and `vmap` choose alike."""
+    plans = {name: _plan_view(rows, name, width, options) for name, width in widths.items()}
+    unregularized = any(isinstance(options.ridges[role_of(name)], NoRidge) for name in widths)
+    forms = {plan.form for plan in plans.values()}
+    if "gram" in forms and forms <= {"gram", "features"} and not unregularized:
+        return Plan(rows, dict.fromkeys(plans, ViewPlan("gram", rows, rows)))
+    every_row = ViewPlan("nystrom", rows, rows)
+    return Plan(rows, {n: every_row if plan.form == "gram" else plan for n, plan in plans.items()})
+
+
+def stream_plan(rows: int, widths: Mapping[str, int], options: Options) -> Plan:
+    """The plan for a stream of any length, with landmarks from a sample of `rows`."""
+    plans = make_plan(_ENDLESS, widths, options).views
+    for name, plan in plans.items():
+        kernel = options.kernels[role_of(name)]
+        if plan.size == _ENDLESS and kernel.feature_count(widths[name]) is None:
+            raise ValueError(
+                f"method Exact needs all rows at once for {kernel!r} on {name}; "
+                "a stream needs Nystrom, Fourier, or kernels with finite features"
+            )
+        if plan.form in ("gram", "nystrom") and plan.size > rows:
+            plans[name] = ViewPlan("nystrom", rows, rows, None)
+    return Plan(rows, plans)
+
+
+def method_of(plans: Sequence[ViewPlan]) -> Method:
+    """The option that asks for what these views got."""
+    asked = [plan.method for plan in plans if not isinstance(plan.method, Exact)]
+    if None not in asked:
+        return next(filter(None, asked), Exact())
+    most = max(plan.size for plan in plans)
+    if all(plan.size == most for plan in plans if plan.form == "nystrom"):
+        return Nystrom(most)
+    return Nystrom([max(2, plan.size) for plan in plans])
+
+
+def require_memory(rows: Rows, plan: Plan, *, held: int = 0) -> None:
+    """Refuse a concrete job that cannot fit beside `held` numbers, before the system kills it."""
+    needed = plan.working_bytes(rows.dtype) + held * rows.dtype.itemsize
+    if needed < _TRIFLING_BYTES or is_traced(rows):
+        return
+    placed = [v.sharding.addressable_devices for v in rows.views.values() if isinstance(v, Array)]
+    limit = device_bytes(max(placed, key=len, default=jax.local_devices()[:1]))
+    if needed > limit:
+        job = f"{method_of(list(plan.views.values()))} on {plan.rows:,} rows"
+        raise too_large(job, needed, limit, "use method=Nystrom(m), with a smaller m")
+
+
+def _plan_view(rows: int, name: str, width: int, options: Options) -> ViewPlan:
+    """The view's own preference, where "gram" stands for any exact form that uses all rows."""
+    role, method = role_of(name), options.method
+    kernel = options.kernels[role]
+    count = kernel.feature_count(width)
+    if isinstance(options.ridges[role], NoRidge):
+        if count is None:
+            raise ValueError(
+                f"ridge 0 on {name} needs finite features (Linear, Polynomial, or Delta with "
+                f"classes), which {kernel!r} lacks; use a positive ridge"
+            )
+        if count > max(rows, 4 * QUICK_SIZE):
+            raise ValueError(
+                f"ridge 0 on {name} needs its {count:,} features written out, which is more "
+                f"than its rows and than {4 * QUICK_SIZE:,}; use a positive ridge"
+            )
+        return ViewPlan("features", count, count)
+    given = isinstance(method, Nystrom | Fourier)
+    size = method.size(role) if given else kernel.default_landmarks(width)
+    if isinstance(method, Fourier):
+        drawn = kernel.fourier_count(width, size)
+        if drawn is None or (count is not None and count > max(size, QUICK_SIZE)):
+            raise ValueError(
+                f"method Fourier cannot serve {kernel!r} on {name}: only RBF and Matern "
+                "have Fourier features; use Nystrom"
+            )
+        return (
+            ViewPlan("features", size, drawn) if count else ViewPlan("fourier", size, drawn, method)
+        )
+    affordable = size if given else QUICK_SIZE if method is None else rows
+    if count is not None and count <= min(rows, affordable):
+        return ViewPlan("features", count, count)
+    if rows <= affordable:
+        return ViewPlan("gram", rows, rows)
+    return ViewPlan("nystrom", size, size, method)

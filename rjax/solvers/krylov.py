@@ -5,17 +5,20 @@ so we iterate T = K₁ S⁻¹ K₂, S = I + K₁ + K₂, instead: it has the sam
 eigenvalues μ = σ²/(1 − σ²). T is self-adjoint in the inner product of P₂.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rjax.numerics import factorize, linalg
+from rjax.numerics.backend import fori_loop, on_host, while_loop, xp
 from rjax.numerics.linalg import column_dots, matmul
-from rjax.numerics.scramble import scrambled
-from rjax.solvers.gram_view import GramView
-from rjax.solvers.modes import TIE_SHARE
+from rjax.numerics.random import scrambled
+from rjax.solvers.interface import TIE_SHARE
+
+if TYPE_CHECKING:
+    from rjax.solvers.dual import DualView
 
 _EXTRA_MODES = 8
 CONVERGED_BELOW = 0.1
@@ -29,13 +32,13 @@ _STRONG = 10.0  # in μ, so σ = 0.95
 class Pair(NamedTuple):
     """The operator T of two views; `factor` is the Cholesky factor of S."""
 
-    outer: GramView
-    inner: GramView
+    outer: "DualView"
+    inner: "DualView"
     factor: Array
 
     @property
     def noise(self) -> Array:
-        return jnp.maximum(self.outer.noise, self.inner.noise)
+        return xp.maximum(self.outer.noise, self.inner.noise)
 
     @property
     def floor_squared(self) -> Array:
@@ -46,10 +49,10 @@ class Pair(NamedTuple):
 
     def through_outer(self, columns: Array) -> Array:
         """K₁ S⁻¹ columns."""
-        return matmul(self.outer.scaled_gram, factorize.cholesky_solve(self.factor, columns))
+        return self.outer.apply(factorize.cholesky_solve(self.factor, columns))
 
     def apply(self, columns: Array) -> Array:
-        return self.through_outer(matmul(self.inner.scaled_gram, columns))
+        return self.through_outer(self.inner.apply(columns))
 
 
 class Ritz(NamedTuple):
@@ -61,9 +64,10 @@ class Ritz(NamedTuple):
     error: Array
 
 
-def pair_of(outer: GramView, inner: GramView) -> Pair:
-    joint = linalg.add_diagonal(outer.scaled_gram + inner.scaled_gram, 1.0)
-    return Pair(outer, inner, factorize.cholesky(joint))
+def pair_of(outer: "DualView", inner: "DualView") -> Pair:
+    joint = outer.scaled_gram()
+    joint += inner.scaled_gram()
+    return Pair(outer, inner, factorize.cholesky_above_identity(joint))
 
 
 def top_modes(pair: Pair, count: int) -> Ritz:
@@ -71,28 +75,28 @@ def top_modes(pair: Pair, count: int) -> Ritz:
     rows, dtype = len(pair.factor), pair.factor.dtype
     block = count + _EXTRA_MODES
     if rows <= max(_DENSE_ROWS, block * _DEPTH):
-        everything = jnp.eye(rows, dtype=dtype)
+        everything = xp.eye(rows, dtype=dtype)
         return _extract(pair, everything, pair.apply(everything), count)
 
-    target = 1e-3 if dtype == jnp.float32 else 1e-10
+    target = 1e-3 if dtype == np.float32 else 1e-10
 
     def unfinished(state: tuple[Array, Ritz, Array, Array]) -> Array:
         _, best, stalls, restarts = state
-        stalled = stalls >= jnp.where(best.error < CONVERGED_BELOW, 1, _PATIENCE)
+        stalled = stalls >= xp.where(best.error < CONVERGED_BELOW, 1, _PATIENCE)
         return (best.error > target) & ~stalled & (restarts < _MOST_RESTARTS)
 
     def restart(state: tuple[Array, Ritz, Array, Array]) -> tuple[Array, Ritz, Array, Array]:
         start, best, stalls, restarts = state
         ritz = _extract(pair, *_krylov_basis(pair, start), count)
-        stalls = jnp.where(ritz.error < 0.8 * best.error, 0, stalls + 1)
+        stalls = xp.where(ritz.error < 0.8 * best.error, 0, stalls + 1)
         # Near ties a restart can be worse than the one before it.
-        best = jax.tree.map(lambda a, b: jnp.where(ritz.error > best.error, b, a), ritz, best)
+        best = jax.tree.map(lambda a, b: xp.where(ritz.error > best.error, b, a), ritz, best)
         return ritz.images, best, stalls, restarts + 1
 
-    start = pair.apply(scrambled(jnp.arange(rows), block, dtype))
-    nothing = Ritz(jnp.zeros(block, dtype), start, start, jnp.asarray(jnp.inf, dtype))
-    zero = jnp.zeros((), jnp.int32)
-    return lax.while_loop(unfinished, restart, (start, nothing, zero, zero))[1]
+    start = pair.apply(scrambled(xp.arange(rows), block, dtype))
+    nothing = Ritz(xp.zeros(block, dtype), start, start, xp.asarray(np.inf, dtype))
+    zero = xp.zeros((), np.int32)
+    return while_loop(unfinished, restart, (start, nothing, zero, zero))[1]
 
 
 def _krylov_basis(pair: Pair, start: Array) -> tuple[Array, Array]:
@@ -105,13 +109,19 @@ def _krylov_basis(pair: Pair, start: Array) -> tuple[Array, Array]:
         def orthogonalize(_: Array, columns: Array) -> Array:
             return factorize.orthonormalize(columns - matmul(basis, matmul(basis.T, columns)))
 
-        new = lax.fori_loop(0, 2, orthogonalize, new)
+        new = fori_loop(2, orthogonalize, new)
         image = pair.apply(new)
-        basis = lax.dynamic_update_slice_in_dim(basis, new, step * block, 1)
-        return basis, lax.dynamic_update_slice_in_dim(images, image, step * block, 1), image
+        return _with_block(basis, new, step), _with_block(images, image, step), image
 
-    empty = jnp.zeros((rows, block * _DEPTH), start.dtype)
-    return lax.fori_loop(0, _DEPTH, extend, (empty, empty, start))[:2]
+    empty = xp.zeros((rows, 0 if on_host() else block * _DEPTH), start.dtype)
+    return fori_loop(_DEPTH, extend, (empty, empty, start))[:2]
+
+
+def _with_block(columns: Array, block: Array, place: Array) -> Array:
+    """On the host the columns grow; XLA needs room for all of them from the start."""
+    if on_host():
+        return xp.hstack([columns, block])
+    return lax.dynamic_update_slice_in_dim(columns, block, place * block.shape[1], 1)
 
 
 def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
@@ -123,16 +133,16 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     inner = pair.inner.project(basis)
     outer = pair.outer.project(inner)
     mass, axes = _falling_eigh(matmul(inner.T, basis))
-    seen = mass > jnp.clip(pair.inner.noise / 10, 100 * eps, 1e-4)
-    frame = jnp.where(seen, axes * lax.rsqrt(mass), 0)
+    seen = mass > xp.clip(pair.inner.noise / 10, 100 * eps, 1e-4)
+    frame = xp.where(seen, axes * linalg.rsqrt(mass), 0)
 
     by_t, rotation = _falling_eigh(matmul(matmul(inner, frame).T, matmul(images, frame)))
     frame, strong = matmul(frame, rotation), by_t > _STRONG
     weak_block = matmul(matmul(inner, frame).T, matmul(outer, frame))
     # The strong modes stay first and in order, as eigenvalues above any σ².
-    places = jnp.diag(jnp.where(strong, jnp.linspace(3, 2, len(mass), dtype=mass.dtype), 0))
-    squares, rotation = _falling_eigh(jnp.where(strong[:, None] | strong, places, weak_block))
-    values = lax.cummin(jnp.where(strong, by_t, jnp.maximum(squares / (1 - squares), 0)))
+    places = xp.diag(xp.where(strong, xp.linspace(3, 2, len(mass), dtype=mass.dtype), 0))
+    squares, rotation = _falling_eigh(xp.where(strong[:, None] | strong, places, weak_block))
+    values = linalg.running_min(xp.where(strong, by_t, xp.maximum(squares / (1 - squares), 0)))
 
     keep = count + _EXTRA_MODES
     mix = matmul(frame, rotation[:, :keep])
@@ -140,24 +150,24 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     values, strong = values[:keep], strong[:keep]
     squares, live = values / (1 + values), pair.above_floor(values)
     weak_misfit = matmul(outer, mix) - vectors * squares
-    misfit = jnp.where(strong, images - vectors * values, weak_misfit)
+    misfit = xp.where(strong, images - vectors * values, weak_misfit)
     residuals = linalg.safe_sqrt(column_dots(misfit, pair.inner.project(misfit)))
 
     # Each residual is held against a gap in the spectrum of its own operator.
-    distance = jnp.abs(values[:, None] - values)
+    distance = xp.abs(values[:, None] - values)
     untied = distance > TIE_SHARE * values + pair.floor_squared * (1 + values)
-    distance = jnp.where(strong, distance, distance / (1 + values) / (1 + values[:, None]))
-    gaps = jnp.min(jnp.where(untied, distance, jnp.inf), 0)
-    rounding = jnp.where(strong, 0, 8 * eps + pair.noise / 50)  # no iteration removes this much
-    errors = jnp.maximum(residuals - rounding, 0) / jnp.minimum(
-        gaps, jnp.where(strong, values, squares)
+    distance = xp.where(strong, distance, distance / (1 + values) / (1 + values[:, None]))
+    gaps = xp.min(xp.where(untied, distance, np.inf), 0)
+    rounding = xp.where(strong, 0, 8 * eps + pair.noise / 50)  # no iteration removes this much
+    errors = xp.maximum(residuals - rounding, 0) / xp.minimum(
+        gaps, xp.where(strong, values, squares)
     )
-    error = jnp.max(jnp.where(live, errors, 0)[:count])
+    error = xp.max(xp.where(live, errors, 0)[:count])
 
     # Rayleigh-Ritz cannot see the part of a vector that P₂ removes, but derivatives depend on it.
-    vectors, step = jnp.where(live, vectors, 0), jnp.where(live, weak_misfit / squares, 0)
+    vectors, step = xp.where(live, vectors, 0), xp.where(live, weak_misfit / squares, 0)
     vectors = vectors + step - matmul(vectors, matmul(matmul(inner, mix).T, step))
-    return Ritz(values, vectors, images, jnp.where(jnp.isfinite(residuals).all(), error, jnp.nan))
+    return Ritz(values, vectors, images, xp.where(xp.isfinite(residuals).all(), error, np.nan))
 
 
 def _falling_eigh(matrix: Array) -> tuple[Array, Array]:

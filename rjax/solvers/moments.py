@@ -1,16 +1,28 @@
 """Weighted means and covariances of several blocks of features, accumulated batch by batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from rjax.numerics import linalg
-from rjax.numerics.linalg import matmul, tiles
+from rjax.numerics.backend import on_host, stop_gradient, xp
+from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
+from rjax.numerics.whitening import whitening
 
+# Saved streams hold the names of blocks.
+COVARIATES = "the covariates"
 _EXPLAINED = 256  # in units of ε: a smaller share of a variance is what subtracting leaves
+
+
+def missed_block(view: str) -> str:
+    return f"{view} missed"
+
+
+def reference_block(view: str) -> str:
+    return f"{view} reference"
 
 
 @pytree
@@ -24,70 +36,84 @@ class Moments:
     def covariance(self, first: str, second: str) -> Array:
         return self.products[first, second] / self.weight
 
+    def partial_covariance(self, first: str, second: str) -> Array:
+        """What is left after regressing on the covariates, if any, which must be white."""
+        whole = self.covariance(first, second)
+        if COVARIATES not in self.means:
+            return whole
+        along = self.covariance(COVARIATES, first), self.covariance(COVARIATES, second)
+        left = whole - matmul(along[0].T, along[1])
+        if first != second:
+            return left
+        alive = xp.diag(left) > _EXPLAINED * linalg.epsilon(left.dtype) * xp.diag(whole)
+        return left * (alive[:, None] & alive)
+
+    def with_white_covariates(self) -> "Moments":
+        """For moments that hold the covariates' own covariance."""
+        if COVARIATES not in self.means:
+            return self
+        whitener = whitening(self.covariance(COVARIATES, COVARIATES)).matrix
+        products = {
+            pair: matmul(whitener.T, product) if pair[0] == COVARIATES else product
+            for pair, product in self.products.items()
+        }
+        return Moments(self.weight, self.means, products)
+
 
 class Centered(NamedTuple):
-    """A block's mean, and √p times its centred columns, whole and in tiles."""
+    """A block's mean, and √p times its centred columns."""
 
     mean: Array
     columns: Array
-    tiles: list[Array]
 
 
 def center(block: Array, weights: Array) -> Centered:
-    # Measured from one of its own rows, a constant feature is exactly 0. A product picks that row,
-    # because XLA fuses an index into the subtraction, which then runs ten times more slowly.
-    heaviest = (jnp.arange(len(weights)) == jnp.argmax(weights)).astype(block.dtype)
-    origin = lax.stop_gradient(matmul(heaviest, block))
-    moved = block - origin
-    shift = matmul(weights * linalg.safe_reciprocal(weights.sum()), moved)
-    columns = linalg.safe_sqrt(weights)[:, None] * (moved - shift)
-    return Centered(origin + shift, columns, [columns[:, a:b] for a, b in tiles(len(shift))])
-
-
-def _product(first: Centered, second: Centered) -> Array:
-    if first is not second:
-        return matmul(first.columns.T, second.columns)
-    # XLA has no symmetric product, so each tile off the diagonal is computed once and mirrored.
-    count = range(len(first.tiles))
-    upper = {(i, j): matmul(first.tiles[i].T, first.tiles[j]) for i in count for j in count[i:]}
-    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in count] for i in count])
-
-
-def batch_moments(
-    blocks: Mapping[str, Array], weights: Array, pairs: Sequence[tuple[str, str]]
-) -> Moments:
-    return gather({name: center(block, weights) for name, block in blocks.items()}, weights, pairs)
+    # Measured from one of its own rows, a constant feature is exactly 0.
+    if on_host():
+        origin = block[xp.argmax(weights)]
+    else:  # XLA would fuse an index into the subtraction, which then runs ten times more slowly
+        heaviest = (jnp.arange(len(weights)) == jnp.argmax(weights)).astype(block.dtype)
+        origin = stop_gradient(matmul(heaviest, block))
+    columns = block - origin
+    shift = matmul(weights * linalg.safe_reciprocal(weights.sum()), columns)
+    columns -= shift
+    columns *= linalg.safe_sqrt(weights)[:, None]
+    return Centered(origin + shift, columns)
 
 
 def gather(
-    centered: Mapping[str, Centered], weights: Array, pairs: Sequence[tuple[str, str]]
+    blocks: Mapping[str, Centered], weights: Array, pairs: Iterable[tuple[str, str]]
 ) -> Moments:
-    products = {(a, b): _product(centered[a], centered[b]) for a, b in pairs}
-    return Moments(weights.sum(), {name: block.mean for name, block in centered.items()}, products)
+    def product(first: str, second: str) -> Array:
+        if first == second:
+            return linalg.cross_product(blocks[first].columns)
+        return matmul(blocks[first].columns.T, blocks[second].columns)
+
+    means = {name: block.mean for name, block in blocks.items()}
+    return Moments(weights.sum(), means, {pair: product(*pair) for pair in pairs})
+
+
+def union(parts: Sequence[Moments]) -> Moments:
+    """Moments of the same rows, for different blocks, as one."""
+    means = {name: mean for part in parts for name, mean in part.means.items()}
+    products = {pair: total for part in parts for pair, total in part.products.items()}
+    return Moments(parts[0].weight, means, products)
 
 
 def merge(first: Moments, second: Moments) -> Moments:
-    """The moments of two sets of rows together, by the update of Chan, Golub and LeVeque."""
+    """The moments of two sets of rows together, by the update of Chan, Golub and LeVeque.
+
+    All arrays may start with the same further axes.
+    """
     weight = first.weight + second.weight
-    share = second.weight * linalg.safe_reciprocal(weight)
+    share = (second.weight * linalg.safe_reciprocal(weight))[..., None]
     step = {name: second.means[name] - mean for name, mean in first.means.items()}
-    products = {
-        (a, b): total + second.products[a, b] + jnp.outer(first.weight * share * step[a], step[b])
-        for (a, b), total in first.products.items()
-    }
+    products = {}
+    for (a, b), total in first.products.items():
+        products[a, b] = (first.weight[..., None] * share * step[a])[..., None] * step[b][
+            ..., None, :
+        ]
+        products[a, b] += second.products[a, b]
+        products[a, b] += total
     means = {name: mean + share * step[name] for name, mean in first.means.items()}
     return Moments(weight, means, products)
-
-
-def given(moments: Moments, block: str) -> Moments:
-    """The moments of what is left after regressing on `block`, whose covariance is I."""
-    products = dict(moments.products)
-    for (a, b), total in moments.products.items():
-        if block in (a, b):
-            continue
-        left = total - matmul(moments.covariance(block, a).T, moments.products[block, b])
-        if a == b:
-            alive = jnp.diag(left) > _EXPLAINED * linalg.epsilon(left.dtype) * jnp.diag(total)
-            left = left * (alive[:, None] & alive)
-        products[a, b] = left
-    return Moments(moments.weight, moments.means, products)

@@ -1,61 +1,160 @@
-"""The primal solver: whitened views from covariance matrices, and the modes of a pair."""
+"""The primal solver: views held as covariance matrices, and the modes of two of them."""
 
 import math
+from collections.abc import Sequence
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.control import nan_unless
+from rjax.numerics.backend import nan_unless, stop_gradient, xp
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, static
 from rjax.numerics.whitening import whitening
-from rjax.solvers.modes import Modes, diagnose, pad_modes
-from rjax.solvers.ridge import Penalty, Scaled, scale_ridge
+from rjax.solvers.interface import Modes, Penalty, Scaled, diagnose, pad_modes, scale_ridge
+from rjax.solvers.moments import Moments, missed_block, reference_block
 from rjax.solvers.svd import top_triplets
 
 _CONVERGED_BELOW = 3e-3
 
 
 @pytree
-class FeatureView:
-    """A view whitened in feature space.
+class Covariance:
+    """The statistics of one view, less what the covariates explain.
+
+    Attributes:
+        matrix, means: Of its features. A feature that is constant has no covariance.
+        trace: tr C, with what the features miss and the covariates explain.
+        missed: The variance that the features miss.
+        reference: For an outer view, the covariance with the function that fixes signs.
+        crosses: For an inner view, each outer view's cross-covariance with it, by `name`.
+        from_gram: The features were computed from a Gram matrix, and so share its floor.
+    """
+
+    matrix: Array
+    means: Array
+    trace: Array
+    missed: Array
+    reference: Array | None
+    crosses: dict[str, Array]
+    name: str = static()
+    from_gram: bool = static()
+
+    @staticmethod
+    def of(
+        sums: Moments, name: str, outers: Sequence[str], varies: Array, *, from_gram: bool
+    ) -> "Covariance":
+        whole, matrix = sums.covariance(name, name), sums.partial_covariance(name, name)
+        means, missed = sums.means[name], xp.maximum(sums.means[missed_block(name)][0], 0)
+        rounding = 4 * linalg.epsilon(matrix.dtype) * xp.abs(means)
+        alive = ~(linalg.safe_sqrt(xp.diag(matrix)) <= rounding) & varies
+        explained = xp.trace(whole) - xp.trace(matrix)
+        matrix, missed = xp.where(alive[:, None] & alive, matrix, 0), xp.where(varies, missed, 0)
+        reference = None
+        if reference_block(name) in sums.means:
+            reference = sums.partial_covariance(reference_block(name), name)[0]
+        crosses = {outer: sums.partial_covariance(outer, name) for outer in outers}
+        trace = xp.trace(matrix) + missed + explained
+        return Covariance(matrix, means, trace, missed, reference, crosses, name, from_gram)
+
+    def whiten(self, ridge: Penalty) -> "PrimalView":
+        scaled = scale_ridge(ridge, self.trace)
+        in_units, alive = self.matrix / scaled.unit, xp.diag(self.matrix)[:, None] != 0
+        matrix, kept, lost = whitening(in_units, scaled.ridge)
+        matrix, lost = xp.where(alive, matrix, 0), xp.where(alive, lost, 0)
+        dimension = xp.sum(matrix * matmul(in_units, matrix))
+        per_unit = linalg.rsqrt(scaled.unit)
+        whitener = nan_unless(xp.isfinite(self.matrix).all(), matrix * per_unit)
+        rank = kept.sum(dtype=np.int32)
+        return PrimalView(self, whitener, lost * per_unit, scaled, rank, dimension)
+
+
+@pytree
+class PrimalView:
+    """A whitened view.
 
     Attributes:
         whitener: W, with Wᵀ (C + λI) W = I on the directions that rounding can resolve.
         lost: The directions that it cannot.
-        deviations: The standard deviation of each feature.
         ridge: λ.
         rank: The number of directions kept.
-        dimension: The effective dimension, tr C (C + λI)⁻¹.
+        dimension: tr C (C + λI)⁻¹.
     """
 
+    covariance: Covariance
     whitener: Array
     lost: Array
-    deviations: Array
     ridge: Scaled
     rank: Array
     dimension: Array
 
-    def amplification(self, coefficients: Array) -> Array:
-        """For each column, how much it magnifies a relative rounding error in the covariance."""
-        return jnp.sum(lax.stop_gradient(self.deviations[:, None] * coefficients) ** 2, 0)
-
-    def lost_correlation(self, cross: Array) -> Array:
-        """The top correlation of a lost direction with whitened features, from their `cross`."""
-        return jnp.sqrt(jnp.sum(lax.stop_gradient(matmul(self.lost.T, cross)) ** 2, 1).max())
-
     @property
     def noise(self) -> Array:
         """ε/ρ, the error that jittered or random features leave."""
-        ridge = self.ridge
-        relative = jnp.where(ridge.trace == 0, 0, ridge.trace / ridge.ridge)
-        return linalg.epsilon(self.whitener.dtype) * lax.stop_gradient(relative)
+        relative = xp.where(self.ridge.trace == 0, 0, self.ridge.trace / self.ridge.ridge)
+        return linalg.epsilon(self.whitener.dtype) * stop_gradient(relative)
+
+    @property
+    def missed_share(self) -> Array:
+        return self.covariance.missed / self.ridge.unit / linalg.nonzero(self.ridge.trace)
+
+    def effective_dimension(self) -> Array:
+        return self.dimension
+
+    def offsets(self, coefficients: Array) -> Array:
+        return matmul(self.covariance.means, coefficients)
+
+    def reference_covariances(self, modes: Modes) -> Array:
+        assert self.covariance.reference is not None
+        return matmul(self.covariance.reference, modes.outer_coefficients)
+
+    def modes(self, inner: "PrimalView", count: int) -> Modes:
+        """The top `count` modes. Those at or below the floor are zeros."""
+        cross, views = inner.covariance.crosses[self.covariance.name], (self, inner)
+        eps = linalg.epsilon(cross.dtype)
+        with_inner, with_outer = matmul(cross, inner.whitener), matmul(cross.T, self.whitener)
+        whitened = matmul(self.whitener.T, with_inner)
+        outer_gain, inner_gain = (view._amplification(view.whitener).sum() for view in views)
+        noises = [view.noise for view in views if view.covariance.from_gram]
+        floors = [4 * eps * (1 + xp.sqrt(outer_gain * inner_gain))]
+        floor = xp.stack(floors + [2 * xp.sqrt(noise) for noise in noises]).max()
+
+        left, values, right = top_triplets(whitened, floor, count, bool(noises))
+        left, right = pad_modes(left, count), pad_modes(right, count)
+        # Rounding can put a correlation just past 1; the clip leaves its gradient alone.
+        values = pad_modes(values - stop_gradient(xp.maximum(values - 1, 0)), count + 1)
+        values = nan_unless(xp.isfinite(whitened).all(), values)
+        coefficients = matmul(self.whitener, left), matmul(inner.whitener, right)
+
+        blur = eps * (self._amplification(coefficients[0]) + inner._amplification(coefficients[1]))
+        # A dropped direction that correlates with the other view was not null after all.
+        overlooked = xp.maximum(self._lost_with(with_inner), inner._lost_with(with_outer))
+        by_rounding = 30 * math.sqrt(eps) * (xp.sqrt(outer_gain) + xp.sqrt(inner_gain))
+        error = xp.where(overlooked > 0.5 + by_rounding, xp.minimum(overlooked, 1), blur.max())
+        diagnostics = diagnose(
+            values[:count],
+            values[count],
+            floor=floor,
+            blur=blur + 32 * eps,
+            residual=error,
+            converged=error < _CONVERGED_BELOW,
+        )
+        return Modes(values[:count], *coefficients, right, right, diagnostics)
+
+    def _amplification(self, coefficients: Array) -> Array:
+        """For each column, how much it magnifies a relative rounding error in the covariance."""
+        variances, coefficients = stop_gradient((xp.diag(self.covariance.matrix), coefficients))
+        return xp.sum((linalg.safe_sqrt(variances)[:, None] * coefficients) ** 2, 0)
+
+    def _lost_with(self, cross: Array) -> Array:
+        """The top correlation of a lost direction with whitened features, from their `cross`."""
+        lost, cross = stop_gradient((self.lost, cross))
+        return xp.sqrt(linalg.squared_norms(matmul(lost.T, cross)).max())
 
 
 @pytree
 class FeatureRows:
-    """A whitened view with its rows written out: the counterpart of `GramView` in feature space."""
+    """A whitened view with its rows written out: the counterpart of `DualView` in feature space."""
 
     centered: Array
     whitener: Array
@@ -65,7 +164,7 @@ class FeatureRows:
 
     def principal_features(self) -> tuple[Array, Array]:
         values, vectors = factorize.eigh(matmul(self.centered.T, self.centered))
-        return matmul(lax.stop_gradient(self.centered), vectors), jnp.maximum(values, 0)
+        return matmul(stop_gradient(self.centered), vectors), xp.maximum(values, 0)
 
     def whitened(self) -> Array:
         return matmul(self.centered, self.whitener)
@@ -75,65 +174,4 @@ class FeatureRows:
         return matmul(whitened, matmul(whitened.T, columns))
 
     def leverages(self) -> Array:
-        return jnp.sum(self.whitened() ** 2, 1)
-
-
-def feature_view(
-    covariance: Array, means: Array, missed: Array, ridge: Penalty, varies: Array | bool = True
-) -> FeatureView:
-    """Whiten a covariance. `missed` is the variance that the features leave out of tr C."""
-    rounding = 4 * linalg.epsilon(covariance.dtype) * jnp.abs(means)
-    alive = ~(linalg.safe_sqrt(jnp.diag(covariance)) <= rounding) & varies
-    covariance = jnp.where(alive[:, None] & alive, covariance, 0)
-    scaled = scale_ridge(ridge, jnp.trace(covariance) + missed)
-    unit_covariance = covariance / scaled.unit
-    matrix, kept, lost = whitening(unit_covariance, scaled.ridge)
-    matrix, lost = jnp.where(alive[:, None], matrix, 0), jnp.where(alive[:, None], lost, 0)
-    dimension = jnp.sum(matrix * matmul(unit_covariance, matrix))
-    whitener = nan_unless(jnp.isfinite(covariance).all(), matrix * lax.rsqrt(scaled.unit))
-    deviations = linalg.safe_sqrt(jnp.diag(covariance))
-    lost = lost * lax.rsqrt(scaled.unit)
-    return FeatureView(whitener, lost, deviations, scaled, kept.sum(dtype=jnp.int32), dimension)
-
-
-def primal_modes(
-    outer: FeatureView, inner: FeatureView, cross: Array, count: int, noise: Array | None = None
-) -> Modes:
-    """The top `count` modes, from the cross-covariance of the outer and the inner features.
-
-    `noise` is ε/ρ for features that were computed from a Gram matrix, and so share its floor.
-    """
-    eps = linalg.epsilon(cross.dtype)
-    with_inner, with_outer = matmul(cross, inner.whitener), matmul(cross.T, outer.whitener)
-    whitened = matmul(outer.whitener.T, with_inner)
-    outer_gain, inner_gain = (v.amplification(v.whitener).sum() for v in (outer, inner))
-    floor = 4 * eps * (1 + jnp.sqrt(outer_gain * inner_gain))
-    if noise is not None:
-        floor = jnp.maximum(floor, 2 * jnp.sqrt(noise))
-
-    left, values, right = top_triplets(whitened, floor, count, noise is not None)
-    left, right, values = (
-        pad_modes(left, count),
-        pad_modes(right, count),
-        pad_modes(values, count + 1),
-    )
-    # Rounding can put a correlation just past 1; the clip leaves its gradient alone.
-    values = values - lax.stop_gradient(jnp.maximum(values - 1, 0))
-    values = nan_unless(jnp.isfinite(whitened).all(), values)
-    outer_coefficients = matmul(outer.whitener, left)
-    inner_coefficients = matmul(inner.whitener, right)
-
-    blur = eps * (outer.amplification(outer_coefficients) + inner.amplification(inner_coefficients))
-    # A dropped direction that correlates with the other view was not null after all.
-    overlooked = jnp.maximum(outer.lost_correlation(with_inner), inner.lost_correlation(with_outer))
-    by_rounding = 30 * math.sqrt(eps) * (jnp.sqrt(outer_gain) + jnp.sqrt(inner_gain))
-    error = jnp.where(overlooked > 0.5 + by_rounding, jnp.minimum(overlooked, 1), blur.max())
-    diagnostics = diagnose(
-        values[:count],
-        values[count],
-        floor=floor,
-        blur=blur + 32 * eps,
-        residual=error,
-        converged=error < _CONVERGED_BELOW,
-    )
-    return Modes(values[:count], outer_coefficients, inner_coefficients, right, right, diagnostics)
+        return xp.sum(self.whitened() ** 2, 1)

@@ -4,12 +4,10 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.control import first_order_only
+from rjax.numerics.backend import CustomJVP, first_order_only, xp
 from rjax.numerics.linalg import matmul
 
 
@@ -21,7 +19,7 @@ class Triplets(NamedTuple):
     right: Array
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+@functools.partial(CustomJVP, nondiff_argnums=(2, 3))
 def top_triplets(matrix: Array, floor: Array, count: int, squared: bool = False) -> Triplets:
     """The top triplets of a matrix of norm at most 1. Those at or below `floor` are zeros.
 
@@ -44,14 +42,14 @@ def _top_triplets_jvp(
     eps = linalg.epsilon(matrix.dtype)
     differences, sums = values - full.values[:, None], values + full.values[:, None]
     # A gap counts relative to the nearer of 0 and 1, since correlations crowd against both.
-    apart = jnp.abs(differences) > math.sqrt(eps) * sums / 2 * jnp.abs(1 - sums / 2) + 64 * eps
-    together = (forward + backward) / 2 * jnp.where(apart, linalg.safe_reciprocal(differences), 0)
+    apart = xp.abs(differences) > math.sqrt(eps) * sums / 2 * xp.abs(1 - sums / 2) + 64 * eps
+    together = (forward + backward) / 2 * xp.where(apart, linalg.safe_reciprocal(differences), 0)
     against = (forward - backward) / 2 * linalg.safe_reciprocal(sums)
 
     inverse = linalg.safe_reciprocal(values)
     d_left = matmul(full.left, together + against - forward * inverse) + onto_left * inverse
     d_right = matmul(full.right, together - against - backward * inverse) + onto_right * inverse
-    d_values = jnp.zeros_like(top.values).at[: len(values)].set(jnp.diagonal(forward))
+    d_values = xp.zeros_like(top.values).at[: len(values)].set(xp.diagonal(forward))
     return top, Triplets(d_left, d_values, d_right)
 
 
@@ -60,9 +58,9 @@ def _decompose(matrix: Array, floor: Array, squared: bool) -> Triplets:
     if squared:
         left, values, right = _through_square(matrix)
     else:
-        left, values, rows = jnp.linalg.svd(matrix, full_matrices=False)
+        left, values, rows = factorize.svd(matrix)
         right = rows.T
-    return Triplets(*(jnp.where(values > floor, part, 0) for part in (left, values, right)))
+    return Triplets(*(xp.where(values > floor, part, 0) for part in (left, values, right)))
 
 
 def _through_square(matrix: Array) -> Triplets:
@@ -70,8 +68,8 @@ def _through_square(matrix: Array) -> Triplets:
         return Triplets(*reversed(_through_square(matrix.T)))
     left = factorize.eigh(-matmul(matrix, matrix.T))[1]
     scaled = matmul(matrix.T, left)
-    norms = jnp.sqrt(linalg.column_dots(scaled, scaled))
-    return Triplets(left, lax.cummin(norms), scaled * linalg.safe_reciprocal(norms))
+    norms = xp.sqrt(linalg.column_dots(scaled, scaled))
+    return Triplets(left, linalg.running_min(norms), scaled * linalg.safe_reciprocal(norms))
 
 
 def _cut(full: Triplets, count: int) -> Triplets:

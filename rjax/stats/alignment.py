@@ -1,10 +1,9 @@
 """Matching the modes of two fits: by order and sign, and by a rotation within tied blocks."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from rjax.numerics import linalg
-from rjax.numerics.control import nan_unless
+from rjax.numerics import factorize, linalg
+from rjax.numerics.backend import nan_unless, on_host, scatter, stop_gradient, xp
 from rjax.numerics.linalg import matmul
 
 
@@ -13,27 +12,32 @@ def alignment(overlaps: Array, blocks: Array, other_blocks: Array) -> Array:
 
     Entry [i, j] of `overlaps` is between mode i of one fit and mode j of the other.
     """
-    from optax.assignment import hungarian_algorithm  # `import rjax` does not load Optax
-
-    finite, dtype = jnp.isfinite(overlaps).all(), overlaps.dtype
-    overlaps = linalg.zero_unless_finite(lax.stop_gradient(overlaps))
+    finite, dtype = xp.isfinite(overlaps).all(), overlaps.dtype
+    overlaps = linalg.zero_unless_finite(stop_gradient(overlaps))
     tied, other_tied = ((b[:, None] == b).astype(dtype) for b in (blocks, other_blocks))
     # Shared out over whole blocks, the match does not depend on how either was rotated.
     mass = matmul(tied, matmul(overlaps**2, other_tied))
-    rows, columns = hungarian_algorithm(
-        -mass / jnp.minimum(tied.sum(1)[:, None], other_tied.sum(1))
-    )
-    matched = jnp.zeros_like(overlaps).at[rows, columns].set(1)
+    partners = _cheapest_pairs(-mass / xp.minimum(tied.sum(1)[:, None], other_tied.sum(1)))
+    matched = scatter(xp.zeros_like(overlaps), partners, 1)
 
-    linked = jnp.sign(matmul(tied, matmul(matched, other_tied)))
+    linked = xp.sign(matmul(tied, matmul(matched, other_tied)))
     for _ in range(len(blocks).bit_length()):
-        linked = jnp.sign(matmul(linked, matmul(linked.T, linked)))
+        linked = xp.sign(matmul(linked, matmul(linked.T, linked)))
     # The nudge gives a partner to a mode that overlaps nothing.
     nudged = linked * overlaps + 256 * linalg.epsilon(dtype) * matched
-    left, _, right = jnp.linalg.svd(nudged)
+    left, _, right = factorize.svd(nudged)
     return nan_unless(finite, linked * matmul(left, right))
 
 
 def carry(routing: Array, inputs: Array, outputs: Array) -> Array:
     """A matrix between one fit's modes, in those of another."""
     return matmul(inputs, matmul(routing, outputs.T))
+
+
+def _cheapest_pairs(costs: Array) -> tuple[Array, ...]:
+    # `import rjax` loads neither of these.
+    if on_host():
+        from scipy.optimize import linear_sum_assignment as assign
+    else:
+        from optax.assignment import hungarian_algorithm as assign
+    return tuple(assign(costs))

@@ -6,10 +6,9 @@ from jax import Array
 from jaxtyping import Float
 
 from rjax.numerics import linalg
-from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.fitted_rows import Centered
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.fitted_rows import CenteredScores
 
 
 @pytree
@@ -32,7 +31,7 @@ class BlockMass:
 
 @jax.jit
 def mass_in_blocks(
-    scores: Centered, paths: Array, inputs: Array, outputs: Array, shares: Array
+    scores: CenteredScores, paths: Array, inputs: Array, outputs: Array, shares: Array
 ) -> BlockMass:
     """Bases are (N, blocks, width), with columns that are orthonormal under `shares`, or zero."""
     root = linalg.safe_sqrt(shares)[:, None]

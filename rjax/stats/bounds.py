@@ -9,14 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from rjax.inputs.arguments import require_scalar
+from rjax.inputs.rows import row_shares
 from rjax.numerics import linalg
-from rjax.numerics.checks import require_scalar
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
-from rjax.numerics.pytree import pytree
+from rjax.numerics.backend import nan_unless
+from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import checked_routing, fitted_provenance
 from rjax.routing.results import Routing
-from rjax.routing.weights import row_shares
 
 
 @pytree

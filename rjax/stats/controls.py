@@ -10,12 +10,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from rjax.numerics.arguments import checked_key, checked_symbols
-from rjax.numerics.checks import Valid, require_count
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import show
+from rjax.inputs.arguments import Valid, checked_key, checked_symbols, require_count
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree, static
+from rjax.numerics.pytree import pytree, show, static
 from rjax.stats import regression
 from rjax.stats.prefixes import Folds, checked_sequences, last_rows, make_folds, shared_positions
 from rjax.stats.regression import explained, residuals

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rjax.numerics import linalg
+from rjax.numerics.backend import compiled, xp
 from rjax.numerics.linalg import matmul
 from rjax.stats.regression import standardize
 
@@ -14,11 +15,11 @@ def correlation_matrix(a: Array, b: Array, shares: Array) -> Array:
     return matmul(standardize(a, shares).T * shares, standardize(b, shares))
 
 
-@jax.jit
+@compiled()
 def correlations(a: Array, b: Array, shares: Array) -> tuple[Array, Array]:
     """Column by column, 0 where one is constant; and each row's influence on them."""
     a, b = standardize(a, shares), standardize(b, shares)
-    values = jnp.clip(matmul(shares, a * b), -1, 1)
+    values = xp.clip(matmul(shares, a * b), -1, 1)
     return values, a * b - values * (a**2 + b**2) / 2
 
 

@@ -1,30 +1,28 @@
-"""`evaluate`: the evidence for each mode, on rows that the routing has not seen."""
+"""`evaluate` and `validate`: the evidence for each mode, on rows that the routing has not seen."""
 
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from rjax.numerics import linalg
-from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import Valid, require_count
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.inputs.arguments import Valid, checked_ranks, require_count, seed_from
+from rjax.inputs.rows import Rows
+from rjax.numerics import linalg, random
+from rjax.numerics.backend import compiled, eager, nan_unless, on_host, stop_gradient, xp
 from rjax.numerics.linalg import column_dots, matmul
-from rjax.numerics.pytree import pytree
-from rjax.numerics.shards import gathered
-from rjax.routing.covariates import checked_covariates, covariate_basis
-from rjax.routing.fitted_rows import checked_routing
-from rjax.routing.problem import aligned_views
-from rjax.routing.results import CCA, Routing, Scores
-from rjax.routing.weights import checked_weights, row_shares
+from rjax.numerics.pytree import pytree, showing
+from rjax.numerics.sharding import gathered
+from rjax.routing.covariates import covariate_basis
+from rjax.routing.definition import route_rows
+from rjax.routing.diagnostics import announced
+from rjax.routing.fitted_rows import checked_routing, new_rows
+from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
+from rjax.routing.results import CCA, Routing, by_mode
 from rjax.stats import nulls
-from rjax.stats.groups import group_codes
+from rjax.stats.splits import Split, hold_out
 
 SIGNIFICANCE = 0.05
 PERMUTATIONS = 999
@@ -52,11 +50,49 @@ class Evaluation:
 
     __repr__ = showing("encoder", "p_encoder", "decoder", "p_decoder")
 
+    @eager
     def significant(self, *, level: float = SIGNIFICANCE) -> tuple[Array, Array]:
-        """Which encoder modes, and which decoder modes, have p ≤ `level`."""
-        return self.p_encoder <= level, self.p_decoder <= level
+        """Which modes hold up.
+
+        Args:
+            level: The largest p-value that counts.
+
+        Returns:
+            A mask for the encoder's modes, and one for the decoder's.
+        """
+        return xp.asarray(self.p_encoder) <= level, xp.asarray(self.p_decoder) <= level
+
+    def table(self) -> list[dict[str, Any]]:
+        """The evidence as rows, for `pandas.DataFrame` or `csv.DictWriter`.
+
+        Returns:
+            A dict for each `mode`, with `encoder`, `p_encoder`, `decoder` and `p_decoder`.
+        """
+        names = "encoder", "p_encoder", "decoder", "p_decoder"
+        return by_mode({name: getattr(self, name) for name in names})
 
 
+@pytree
+class Validation(Evaluation):
+    """An `Evaluation`, with the routing that was tested and the positions of each part's rows."""
+
+    routing: Routing
+    fitted_rows: Int[Array, " fitted"]
+    held_out_rows: Int[Array, " held_out"]
+
+    __repr__ = Evaluation.__repr__
+
+    def table(self) -> list[dict[str, Any]]:
+        """The routing and its evidence as rows, for `pandas.DataFrame` or `csv.DictWriter`.
+
+        Returns:
+            A dict for each `mode`, with the columns of `Summary.table` and `Evaluation.table`.
+        """
+        parts = zip(self.routing.table(), Evaluation.table(self), strict=True)
+        return [fitted | held_out for fitted, held_out in parts]
+
+
+@eager
 def evaluate(
     routing: Routing,
     x: ArrayLike,
@@ -82,115 +118,137 @@ def evaluate(
         weights: (N,). They weight the correlations; for the test, each row is one observation.
         covariates: Those of the new rows, as for `route`. They are regressed out of the scores.
         key: Chooses the draws. None is a fixed key.
+
+    Returns:
+        An `Evaluation`: each pair of modes' correlation, and its p-value.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x, new = np.random.default_rng(0).normal(size=(2, 200))
+        >>> r = rjax.route(x, x**2, x, k=1)
+        >>> print(rjax.evaluate(r, new, new**2, new).p_encoder)
+        [0.001]
     """
-    checked_routing(routing)
-    views = aligned_views({"x": x, "h": h, "y": y})
-    return evaluate_scores(
-        routing,
-        routing.scores(**views),
-        groups=groups,
-        shifts=shifts,
-        weights=weights,
-        covariates=covariates,
-        permutations=permutations,
-        key=key,
-    )
+    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    rows = new_rows(checked_routing(routing), {"x": x, "h": h, "y": y}, **given)
+    require_covariates(routing, covariates)
+    return evidence_on(routing, rows, seed_from(key), shifts, permutations)
 
 
-def evaluate_scores(
-    routing: Routing,
-    scores: Scores,
+@eager
+def validate(
+    x: ArrayLike,
+    h: ArrayLike,
+    y: ArrayLike,
     *,
-    groups: Any,
-    shifts: bool,
-    weights: ArrayLike | None,
-    covariates: Any,
-    permutations: int,
-    key: Array | None,
-) -> Evaluation:
-    # A permutation pairs rows of different devices, so each gets all the scores.
-    scores, groups = gathered(scores), gathered(groups) if isinstance(groups, Array) else groups
-    rows = len(jax.tree.leaves(scores)[0])
-    permutations = require_count("permutations", permutations)
-    weights, valid = checked_weights(weights, rows, routing.sigma.dtype)
-    codes, count, groups_valid = (None, 0, True) if groups is None else group_codes(groups, rows)
+    groups: Any = None,
+    shifts: bool = False,
+    held_out: float = 0.5,
+    permutations: int = PERMUTATIONS,
+    k: int | tuple[int, int] = 8,
+    kernel: KernelOption = DEFAULT_KERNEL,
+    ridge: RidgeOption = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    covariates: Any = None,
+    key: Array | None = None,
+) -> Validation:
+    """`route` on one part of the rows, and `evaluate` on the rest.
+
+    Independent rows are split at random, groups are kept whole, and a series is cut in two.
+
+    Args:
+        x, h, y: Views of shape (N, d) or (N,), with their rows aligned.
+        groups, shifts, permutations: As for `evaluate`. `groups` sets the sizes of the parts, so
+            under `jit` it must be concrete.
+        held_out: The share of the rows to test on.
+        k, kernel, ridge, method, weights, covariates: As for `route`.
+        key: Chooses the split, the landmarks and the draws. None is a fixed key.
+
+    Returns:
+        A `Validation`: the held-out correlations and p-values, and the `routing` that they test.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 400))
+        >>> v = rjax.validate(x, x**2, noise, k=1)
+        >>> print(v.p_encoder < 0.05, v.p_decoder < 0.05)
+        [ True] [False]
+    """
+    ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
+    require_count("permutations", permutations)
+    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    rows = options.read({"x": x, "h": h, "y": y}, **given)
+    split, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
+    routing = announced(route_rows(fitted, options.but(seed=split.fit_seed), ranks))
+    found = evidence_on(routing, tested, split.test_seed, shifts, permutations)
+    return validation(found, routing, split)
+
+
+def validation(found: Evaluation, routing: Routing, split: Split) -> Validation:
+    parts = {"fitted_rows": xp.asarray(split.fitted), "held_out_rows": xp.asarray(split.tested)}
+    return Validation(**vars(found), routing=routing, **parts)
+
+
+def require_covariates(routing: Routing, covariates: Any) -> None:
     if covariates is None and routing.provenance.covariates is not None:
         raise ValueError("routing was fitted with covariates; pass those of the new rows")
-    covariates, covariates_valid = checked_covariates(covariates, rows, routing.sigma.dtype)
-    return _evaluate(
-        scores,
-        (routing.sigma, routing.tau),
-        codes,
-        *gathered((weights, covariates)),
-        checked_key(key),
-        valid & groups_valid & covariates_valid,
-        count=count,
-        shifts=bool(shifts),
-        permutations=permutations,
-    )
 
 
+@eager
+def evidence_on(
+    routing: Routing, rows: Rows, seed: Any, shifts: bool, permutations: int = PERMUTATIONS
+) -> Evaluation:
+    """`evaluate` for rows that are already checked."""
+    # A permutation pairs rows of different devices, so each gets all the scores.
+    scores = gathered(vars(routing.scores_of(rows.views, rows.valid)))
+    weights, covariates = gathered((rows.weights, rows.covariates))
+    scored = rows.but(views=scores, origins={}, weights=weights, covariates=covariates, split=None)
+    draws = require_count("permutations", permutations)
+    return test_scores(scored, (routing.sigma, routing.tau), seed, bool(shifts), draws)
+
+
+@eager
 def evaluate_pair(
     pair: CCA, a: ArrayLike, b: ArrayLike, groups: np.ndarray | None, key: Array | None
 ) -> tuple[Array, Array]:
     """Held-out correlations and p-values for `cca` of series: by groups, or else by shifts."""
-    scores = pair.scores(a=a, b=b)
-    assert scores.a is not None
-    codes, count, _ = (None, 0, True) if groups is None else group_codes(groups, len(scores.a))
-    no_decoder = scores.a[:, :0]
-    found = _evaluate(
-        Scores(scores.a, scores.b, no_decoder, no_decoder),
-        (pair.correlations, pair.correlations[:0]),
-        codes,
-        None,
-        None,
-        checked_key(key),
-        True,
-        count=count,
-        shifts=groups is None,
-        permutations=PERMUTATIONS,
-    )
+    rows = new_rows(pair, {"a": a, "b": b}, groups=groups)
+    u, w = (pair.readouts[name].score(rows.views[name], rows.valid) for name in "ab")
+    scored = rows.but(views={"u": u, "w": w, "w_tilde": u[:, :0], "v": u[:, :0]}, origins={})
+    strengths = pair.correlations, xp.zeros(0, u.dtype)
+    found = test_scores(scored, strengths, seed_from(key), groups is None, PERMUTATIONS)
     return found.encoder, found.p_encoder
 
 
-@jax.jit(static_argnames=("count", "shifts", "permutations"))
-def _evaluate(
-    scores: Scores,
-    strengths: tuple[Array, Array],
-    groups: Array | np.ndarray | None,
-    weights: Array | None,
-    covariates: Array | None,
-    key: Array,
-    valid: Valid,
-    *,
-    count: int,
-    shifts: bool,
-    permutations: int,
+@compiled(3, 4)
+def test_scores(
+    scored: Rows, strengths: tuple[Array, Array], seed: Array, shifts: bool, permutations: int
 ) -> Evaluation:
-    u, w, w_tilde, v = jax.tree.leaves(scores)
-    fitted, dtype = jnp.concatenate(strengths), u.dtype
-    share = row_shares(weights, len(u), dtype)
-    if weights is None:  # XLA takes seconds to fold a search of a long constant
-        share = lax.optimization_barrier(share)
-    basis = u[:, :0] if covariates is None else covariate_basis(covariates, share)
-    outer, outer_varies = _standardize(jnp.hstack([u, v]), share, basis, fitted)
-    inner, inner_varies = _standardize(jnp.hstack([w, w_tilde]), share, basis, fitted)
-    outer = share[:, None] * outer
-    correlations = jnp.clip(column_dots(outer, inner), -1, 1)
+    """The evidence in rows whose views are the scores u, w, w_tilde and v."""
+    u, w, w_tilde, v = (scored.views[name] for name in ("u", "w", "w_tilde", "v"))
+    fitted, share, groups = xp.concatenate(strengths), scored.all_shares(), scored.groups
+    if scored.weights is None and not on_host():
+        share = lax.optimization_barrier(share)  # XLA takes seconds to search a long constant
+    basis = u[:, :0] if scored.covariates is None else covariate_basis(scored.covariates, share)
+    outer, outer_varies = _standardize(xp.hstack([u, v]), share, basis, fitted)
+    inner, inner_varies = _standardize(xp.hstack([w, w_tilde]), share, basis, fitted)
+    outer, live = share[:, None] * outer, share > 0
+    correlations = xp.clip(column_dots(outer, inner), -1, 1)
 
-    order_key, key = jax.random.split(key)
+    order_seed, seed = random.split(seed)
     if shifts:
-        null = nulls.by_shifts(
-            jnp.arange(len(u)) if groups is None else jnp.argsort(groups), share > 0
-        )
+        order = xp.arange(len(u)) if groups is None else xp.argsort(groups, stable=True)
+        null = nulls.by_shifts(order, live)
     elif groups is None:
-        null = nulls.by_rows(share > 0, order_key)
+        null = nulls.by_rows(live, order_seed)
     else:
-        null = nulls.by_groups(jnp.asarray(groups), count, share > 0)
+        null = nulls.by_groups(groups, scored.group_count, live)
     # Residuals fill fewer dimensions than their permutations, and so correlate more by chance.
-    room = linalg.safe_sqrt(1 - basis.any(0).sum(dtype=dtype) / (share > 0).sum(dtype=dtype))
-    p_values = _p_values(*lax.stop_gradient((outer, inner)), room, null, key, permutations)
-    return evidence(correlations, p_values, outer_varies & inner_varies, strengths, valid)
+    room = linalg.safe_sqrt(1 - basis.any(0).sum(dtype=u.dtype) / live.sum(dtype=u.dtype))
+    seeds = random.split(seed, permutations)
+    p_values = nulls.p_values(*stop_gradient((outer, inner, room)), null, seeds)
+    return evidence(correlations, p_values, outer_varies & inner_varies, strengths, scored.valid)
 
 
 def evidence(
@@ -201,17 +259,18 @@ def evidence(
     valid: Valid,
 ) -> Evaluation:
     """The result, from the figures of the encoder's modes followed by the decoder's."""
-    testable, absent, count = varies & valid, jnp.concatenate(strengths) == 0, len(strengths[0])
+    testable, absent, count = varies & valid, xp.concatenate(strengths) == 0, len(strengths[0])
 
     def report(part: slice) -> tuple[Array, Array, Array]:
         tested, empty = testable[part], absent[part]
-        running = lax.cummax(jnp.where(tested, p_values[part], 0))
-        correlation = jnp.where(tested, correlations[part], jnp.where(empty, 0, jnp.nan))
-        return correlation, jnp.where(tested, running, jnp.where(empty, 1, jnp.nan)), tested
+        missing = xp.where(empty, 0, np.nan).astype(correlations.dtype)
+        running = linalg.running_max(xp.where(tested, p_values[part], 0))
+        correlation = xp.where(tested, correlations[part], missing)
+        return correlation, xp.where(tested, running, missing + 1), tested
 
     encoder, decoder = report(slice(count)), report(slice(count, None))
     result = Evaluation(encoder[0], decoder[0], encoder[1], decoder[1], encoder[2], decoder[2])
-    return nan_unless(valid & jnp.isfinite(correlations).all(), result)
+    return nan_unless(valid & xp.isfinite(correlations).all(), result)
 
 
 def is_testable(deviations: Array, strengths: Array) -> Array:
@@ -221,22 +280,8 @@ def is_testable(deviations: Array, strengths: Array) -> Array:
 
 def _standardize(scores: Array, share: Array, basis: Array, fitted: Array) -> tuple[Array, Array]:
     """Z-scores, and which columns vary."""
-    scores = scores - lax.stop_gradient(scores[jnp.argmax(share)])
+    scores = scores - stop_gradient(scores[xp.argmax(share)])
     centered = scores - matmul(share, scores)
     centered = centered - matmul(basis, matmul(basis.T * share, centered))
     deviation = linalg.safe_sqrt(matmul(share, centered**2))
     return centered * linalg.safe_reciprocal(deviation), is_testable(deviation, fitted)
-
-
-def _p_values(
-    outer: Array, inner: Array, room: Array, null: nulls.Null, key: Array, draws: int
-) -> Array:
-    outer, inner = jnp.where(null.used[:, None], outer[null.order], 0), inner[null.order]
-    # A draw that differs from the data only by rounding counts as a tie.
-    observed = room * column_dots(outer, inner) - 64 * linalg.epsilon(outer.dtype)
-    as_large = lax.map(
-        lambda key: column_dots(outer, inner[null.partners(key)]) >= observed,
-        jax.random.split(key, draws),
-        batch_size=max(1, min(draws, 2**20 // inner.size)),
-    )
-    return (1 + as_large.sum(0, dtype=outer.dtype)) / (1 + draws)

@@ -1,150 +1,229 @@
 """`evaluate` on a stream of held-out rows, in bounded memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rjax.kernels.fitted import FittedKernel
-from rjax.numerics import linalg
-from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import require_concrete, require_count
-from rjax.routing.covariates import covariate_reader
-from rjax.routing.featurizer import COVARIATES
-from rjax.routing.fitted_rows import checked_routing
-from rjax.routing.problem import seed_from
-from rjax.routing.results import Routing, Scores
-from rjax.routing.streaming.batches import (
+from rjax.inputs.arguments import require_concrete, require_count, seed_from
+from rjax.inputs.batches import (
     CHUNK_ROWS,
-    VIEWS,
+    Arrays,
     Reader,
-    Rows,
-    counting_from,
-    on_host,
-    padded,
+    in_numpy,
+    length,
+    pieces,
     select,
+    view_name,
 )
-from rjax.routing.streaming.steps import piece_weights
-from rjax.routing.streaming.totals import Totals, given_covariates, in_units, no_totals
-from rjax.solvers.moments import Moments, batch_moments
-from rjax.stats.evaluate import PERMUTATIONS, Evaluation, evaluate_scores, evidence, is_testable
-from rjax.stats.kept_rows import KeptRows
+from rjax.inputs.categories import group_codes
+from rjax.inputs.reservoir import lots
+from rjax.inputs.rows import SHIFTABLE, Expected, Rows, checked_view
+from rjax.numerics import linalg
+from rjax.numerics.backend import compiled, eager, xp
+from rjax.routing.fitted_rows import checked_routing
+from rjax.routing.results import Routing
+from rjax.routing.stream import stream_rows
+from rjax.solvers import moments
+from rjax.solvers.moments import COVARIATES, Moments
+from rjax.solvers.totals import Totals, in_units
+from rjax.stats.evaluate import (
+    PERMUTATIONS,
+    Evaluation,
+    evidence,
+    is_testable,
+    require_covariates,
+    test_scores,
+)
 
 TESTED_ROWS = 100_000
+_FEWEST_GROUPS = 64  # rather than keep fewer, long groups are cut short
 _PAIRS = [("outer", "outer"), ("inner", "inner"), ("outer", "inner")]
 _MODES = ("u", "w", "w_tilde", "v")
 
 
 def evaluate(
-    routing: Routing,
+    routing: Routing | Mapping[tuple[Any, Any], Routing],
     batches: Iterable[Any],
     *,
     shifts: bool = False,
     permutations: int = PERMUTATIONS,
     tested_rows: int = TESTED_ROWS,
     key: Array | None = None,
-) -> Evaluation:
-    """`rjax.evaluate` in one pass over held-out batches, which are as for `route_stream`.
+) -> Any:
+    """`rjax.evaluate` in one pass over held-out batches.
 
-    The correlations use every row. The permutation test uses at most `tested_rows`: a random
-    choice of rows or of whole groups, or the start of a series. Up to that many rows, the
-    p-values are those of `rjax.evaluate` too.
+    Args:
+        routing: One routing, or the dict that a stream of several views gives.
+        batches: As for `route_stream`. Where rows of one sequence depend on each other, give each
+            batch as a dict with `groups`. A label means the same group in every batch.
+        shifts, permutations, key: As for `rjax.evaluate`.
+        tested_rows: The most rows for the permutation test: a random choice of rows or of whole
+            groups, or the start of a series. Up to that many, the p-values are those of
+            `rjax.evaluate`. The correlations use every row.
 
-    Where rows of one sequence depend on each other, give each batch as a dict with `groups`.
-    A label means the same group in every batch.
+    Returns:
+        An `Evaluation`, or a dict of them with the keys of `routing`.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x, *new = np.random.default_rng(0).normal(size=(3, 200))
+        >>> r = rjax.route(x, x**2, x, k=1)
+        >>> print(rjax.stream.evaluate(r, [(part, part**2, part) for part in new]).p_encoder)
+        [0.001]
     """
-    held_out = HeldOut(routing, shifts=shifts, tested_rows=tested_rows, key=key)
     require_count("permutations", permutations)
-    for first, chunk in Reader(batches).chunks():
-        with counting_from(first):
-            held_out.add(chunk)
-    return held_out.result(permutations)
+    routings = routing if isinstance(routing, Mapping) else {("h", "y"): routing}
+    tests = {
+        pair: HeldOut(each, seed_from(key), shifts, tested_rows) for pair, each in routings.items()
+    }
+    for _, chunk in Reader(batches).chunks():
+        for (h, y), test in tests.items():
+            test.add(chunk, {"x": "x", "h": _find(chunk, "h", h), "y": _find(chunk, "y", y)})
+    found = {pair: test.result(permutations) for pair, test in tests.items()}
+    return found if isinstance(routing, Mapping) else found["h", "y"]
 
 
 class HeldOut:
     """The moments of the scores of all rows so far, and some of those scores for the test."""
 
-    def __init__(
-        self, routing: Routing, *, shifts: bool, tested_rows: int, key: Array | None
-    ) -> None:
-        require_concrete("stream.evaluate", (checked_routing(routing), key))
-        self.routing, self.shifts, self.key = routing, bool(shifts), checked_key(key)
+    def __init__(self, routing: Routing, seed: Any, shifts: bool, tested_rows: int) -> None:
+        require_concrete("stream.evaluate", (checked_routing(routing), seed))
+        self.routing, self.seed, self.shifts = routing, seed, bool(shifts)
         capacity = require_count("tested_rows", tested_rows, minimum=128)
-        self.kept = KeptRows(capacity, seed_from(key), series=self.shifts)
+        self.kept = KeptRows(capacity, seed, series=self.shifts)
         self.totals: Totals | None = None
-        self.covariates: FittedKernel | None = None
+        self.covariates: Expected | None = None
 
-    def add(self, chunk: Rows) -> Rows:
-        """Add the next rows, and return their scores by the names of `Scores`."""
+    def add(self, chunk: Arrays, names: Mapping[str, str]) -> Arrays:
+        """Add the next rows, whose views have these `names` by role, and return their scores."""
         require_concrete("stream.evaluate", chunk)
-        chunk, parts = on_host(chunk), []
-        for start, count, piece in padded(chunk, CHUNK_ROWS if self.kept.seen else None):
-            with counting_from(start):
-                scored = self._score(piece)
-                scored["weights"], _ = piece_weights(piece, count, self.routing.sigma.dtype)
-                if self.totals is None:
-                    self.totals = no_totals(jax.eval_shape(_summarize, scored, scored["weights"]))
-                self.totals = _add(self.totals, scored)
-                parts.append(select(on_host(scored), slice(count)))
-                self.kept.add(parts[-1], piece["groups"][:count] if "groups" in piece else None)
-        return {name: np.concatenate([part[name] for part in parts]) for name in _MODES}
+        require_covariates(self.routing, table := chunk.get("covariates"))
+        if table is not None and self.covariates is None:
+            origin = checked_view("covariates", table, SHIFTABLE, self.routing.sigma.dtype)[1]
+            self.covariates = Expected(origin, table.shape[1])
+        chunk, first = in_numpy(chunk), self.kept.seen
+        groups = chunk.get("groups")
+        given = {name: array for name, array in chunk.items() if name != "groups"}
+        self.totals, parts = _add(self.routing, self.totals, given, names, self.covariates, first)
+        scored = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        self.kept.add(scored := select(scored, slice(length(chunk))), groups)
+        return scored
 
     def result(self, permutations: int = PERMUTATIONS) -> Evaluation:
         if self.totals is None or self.kept.present < 2:
             raise ValueError(
                 f"batches has {self.kept.present} rows of positive weight; a correlation needs 2"
             )
-        rows, groups = self.kept.result()
-        weights = rows["weights"]
-        tested = evaluate_scores(
-            self.routing,
-            Scores(*(rows[name] for name in _MODES)),
-            groups=groups,
-            shifts=self.shifts,
-            weights=None if (weights == 1).all() else weights,
-            covariates=rows.get("covariates"),
-            permutations=permutations,
-            key=self.key,
-        )
-        return _conclude(self.totals.moments, tested, (self.routing.sigma, self.routing.tau))
-
-    def _score(self, piece: Rows) -> Rows:
-        scored = dict(vars(self.routing.scores(**{name: piece[name] for name in VIEWS})))
-        if "covariates" in piece:
-            table, dtype = piece["covariates"], self.routing.sigma.dtype
-            if self.covariates is None:
-                self.covariates = covariate_reader(table, dtype)
-            scored["covariates"] = self.covariates.accept("covariates", table)[0]
-        elif self.routing.provenance.covariates is not None:
-            raise ValueError("routing was fitted with covariates; pass those of the new rows")
-        return scored
+        kept, groups = self.kept.result()
+        codes, count, _ = (None, 0, True) if groups is None else group_codes(groups, len(groups))
+        weights = None if (kept["weights"] == 1).all() else kept["weights"]
+        scores, dtype = {name: kept[name] for name in _MODES}, self.routing.sigma.dtype
+        scored = Rows(scores, {}, weights, kept.get("covariates"), codes, True, dtype, count)
+        strengths = self.routing.sigma, self.routing.tau
+        tested = test_scores(scored, strengths, self.seed, self.shifts, permutations)
+        return _conclude(self.totals.moments, tested, strengths)
 
 
-def _summarize(scored: Rows, weights: Array) -> Moments:
-    u, w, w_tilde, v = (scored[name] for name in _MODES)
-    blocks = {"outer": jnp.hstack([u, v]), "inner": jnp.hstack([w, w_tilde])}
-    if "covariates" not in scored:
-        return batch_moments(blocks, weights, _PAIRS)
-    blocks[COVARIATES] = scored["covariates"].astype(weights.dtype)
-    return batch_moments(blocks, weights, [*_PAIRS, *((COVARIATES, name) for name in blocks)])
+class KeptRows:
+    """At most `capacity` rows: the groups with the lowest lots, each from its start.
+
+    Without groups, each row is a group of its own, and a `series` is one group. Which rows are
+    kept depends on their places and groups alone, so the permutation test keeps its level.
+    """
+
+    def __init__(self, capacity: int, seed: Array | np.ndarray, *, series: bool) -> None:
+        self.capacity, self.seed, self.series = capacity, seed, series
+        self.seen = self.present = 0
+        self._parts: list[Arrays] = []
+        self._held = 0
+        self._worst, self._longest = np.iinfo(np.uint64).max, capacity
+
+    def add(self, rows: Arrays, groups: np.ndarray | None) -> None:
+        places = self.seen + np.arange(len(rows["weights"]))
+        if groups is None:
+            rows = rows | {"lot": lots(places * (not self.series), self.seed)}
+        elif (missing := np.flatnonzero(groups != groups)).size:
+            raise ValueError(f"groups has NaN in row {self.seen + missing[0]}")
+        else:
+            rows = rows | {"lot": lots(groups, self.seed), "groups": groups}
+        live = rows["weights"] > 0
+        self.seen, self.present = self.seen + len(places), self.present + int(live.sum())
+        if (chosen := live & (rows["lot"] <= self._worst)).any():
+            self._parts.append(select(rows, chosen))
+            self._held += int(chosen.sum())
+        if self._held > 2 * self.capacity:
+            self._thin()
+
+    def result(self) -> tuple[Arrays, np.ndarray | None]:
+        """The rows in the stream's order, and their groups."""
+        self._thin()
+        return self._parts[0], self._parts[0].get("groups")
+
+    def _thin(self) -> None:
+        rows = {name: np.concatenate([p[name] for p in self._parts]) for name in self._parts[0]}
+        order = np.argsort(rows["lot"], kind="stable")
+        drawn, starts, lengths = np.unique(rows["lot"][order], True, return_counts=True)
+        fitting = int(np.sum(np.cumsum(np.minimum(lengths, self._longest)) <= self.capacity))
+        count = max(fitting, min(len(drawn), _FEWEST_GROUPS))
+        if count > fitting:
+            self._longest = self.capacity // count
+        if count < len(drawn):
+            self._worst = drawn[count - 1]
+        position = np.arange(len(order)) - np.repeat(starts, lengths)
+        chosen = (position < self._longest) & (rows["lot"][order] <= self._worst)
+        self._parts, self._held = [select(rows, np.sort(order[chosen]))], int(chosen.sum())
 
 
-@jax.jit
-def _add(totals: Totals, scored: Rows) -> Totals:
-    weights, unit = in_units(scored["weights"])
-    return totals.plus(_summarize(scored, weights), unit)
+def _find(chunk: Arrays, role: str, label: Any) -> str:
+    if view_name(role, label) in chunk:
+        return view_name(role, label)
+    if label == role and role in chunk:
+        return role
+    raise ValueError(f"the batches have no view {label!r} for {role}, which a routing needs")
 
 
-@jax.jit
+@eager
+def _add(
+    routing: Routing,
+    totals: Totals | None,
+    chunk: Arrays,
+    names: Mapping[str, str],
+    covariates: Expected | None,
+    first: int,
+) -> tuple[Totals | None, list[Arrays]]:
+    expected, parts = {name: routing.kernels[role].expected() for role, name in names.items()}, []
+    for start, _, piece in pieces(chunk, CHUNK_ROWS if first else None):
+        rows = stream_rows(piece, expected, covariates, routing.sigma.dtype, first + start)
+        scored = vars(routing.scores_of(rows.only(**names).views, True)) | {"weights": rows.weights}
+        parts.append(scored if covariates is None else scored | {"covariates": rows.covariates})
+        totals = _with_scores(totals, parts[-1])
+    return totals, parts
+
+
+@compiled()
+def _with_scores(totals: Totals | None, scored: Arrays) -> Totals:
+    (u, w, w_tilde, v), (weights, unit) = (
+        (scored[name] for name in _MODES),
+        in_units(scored["weights"]),
+    )
+    blocks, pairs = {"outer": xp.hstack([u, v]), "inner": xp.hstack([w, w_tilde])}, _PAIRS
+    if "covariates" in scored:
+        blocks[COVARIATES] = scored["covariates"].astype(weights.dtype)
+        pairs = [*pairs, *((COVARIATES, name) for name in blocks)]
+    centered = {name: moments.center(block, weights) for name, block in blocks.items()}
+    sums = moments.gather(centered, weights, pairs)
+    return Totals.of(sums, unit) if totals is None else totals.plus(sums, unit)
+
+
+@compiled()
 def _conclude(whole: Moments, tested: Evaluation, strengths: tuple[Array, Array]) -> Evaluation:
-    sums, fitted = given_covariates(whole), jnp.concatenate(strengths)
-    outer, inner, cross = (jnp.diag(sums.covariance(*pair)) for pair in _PAIRS)
+    sums, fitted = whole.with_white_covariates(), xp.concatenate(strengths)
+    outer, inner, cross = (xp.diag(sums.partial_covariance(*pair)) for pair in _PAIRS)
     outer, inner = linalg.safe_sqrt(outer), linalg.safe_sqrt(inner)
-    correlations = jnp.clip(cross * linalg.safe_reciprocal(outer * inner), -1, 1)
+    correlations = xp.clip(cross * linalg.safe_reciprocal(outer * inner), -1, 1)
     testable = is_testable(outer, fitted) & is_testable(inner, fitted)
     # A mode that varies only on rows that the test left out has no evidence for it.
-    p_values = jnp.nan_to_num(jnp.concatenate([tested.p_encoder, tested.p_decoder]), nan=1)
+    p_values = xp.nan_to_num(xp.concatenate([tested.p_encoder, tested.p_decoder]), nan=1)
     return evidence(correlations, p_values, testable, strengths, True)

@@ -14,11 +14,10 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from rjax.inputs.arguments import as_array
 from rjax.numerics import linalg
-from rjax.numerics.arguments import as_array
-from rjax.numerics.display import showing
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, showing
 from rjax.numerics.words import all_words
 from rjax.routing.fitted_rows import any_scores, checked_routing
 from rjax.routing.results import Routing
@@ -103,7 +102,8 @@ def frequency_blocks(
     (inputs, p), (outputs, other) = _flat("x", x), _flat("y", y)
     if other != p:
         raise ValueError(f"y has {other}² pairs, but x has {p}²")
-    scores, shares, _ = any_scores(routing, routing.provenance.weights, x=inputs, y=outputs)
+    scores, checked = any_scores(routing, routing.provenance.weights, x=inputs, y=outputs)
+    shares = checked.all_shares()
     basis = _pair_waves(p).astype(shares.dtype)
     paths = routing.sigma[:, None] * routing.R * routing.tau
     return mass_in_blocks(scores, paths, basis, basis, shares).shares

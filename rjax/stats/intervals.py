@@ -4,33 +4,30 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from rjax.kernels.fitted import without_origin
-from rjax.numerics import linalg
-from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import require_count, require_scalar
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
-from rjax.numerics.pytree import pytree, static
-from rjax.routing.covariates import regress_out
+from rjax.inputs.arguments import require_count, require_scalar, seed_from
+from rjax.inputs.rows import Rows
+from rjax.numerics import linalg, random
+from rjax.numerics.backend import compiled, eager, nan_unless, workers, xp
+from rjax.numerics.grids import map_grid
+from rjax.numerics.pytree import pytree, showing, static
+from rjax.routing.definition import route_rows
 from rjax.routing.diagnostics import announce
-from rjax.routing.fitted_rows import Centered, fitted_scores
-from rjax.routing.options import frozen_options
-from rjax.routing.problem import checked_ridge
+from rjax.routing.fitted_rows import CenteredScores, centered_scores, fitted_scores, frozen_options
+from rjax.routing.options import Options
 from rjax.routing.results import Routing, Summary
-from rjax.routing.route import route
 from rjax.stats.alignment import alignment, carry
 from rjax.stats.correlation import correlation_matrix
-from rjax.stats.splits import gather, independent_units, take
+from rjax.stats.splits import concrete_groups, gather, independent_units
 
 FEWEST_UNITS = 4
 _MANY_ROWS = 4096
 _ALIGNING_ROWS = 2048
+_MOST_AT_ONCE = 4  # a half takes a quarter of the memory of the exact fit
 _MOST_BIAS = 0.99
 
 
@@ -67,15 +64,22 @@ class Intervals(Entries):
         """The rows that would bring each half-width down to `precision`, as it falls like 1/√N.
 
         Where an interval reaches the end of its range, or modes are tied, more are needed.
+
+        Args:
+            precision: The half-width that is wanted.
+
+        Returns:
+            A number of rows for each entry of `sigma`, `tau`, `principal_angles` and `R`.
         """
         valid = require_scalar("precision", precision)
         bounds = Entries(self.sigma, self.tau, self.principal_angles, self.R)
         rows = jax.tree.map(
-            lambda ends: jnp.ceil(self.rows * ((ends[1] - ends[0]) / 2 / precision) ** 2), bounds
+            lambda ends: xp.ceil(self.rows * ((ends[1] - ends[0]) / 2 / precision) ** 2), bounds
         )
         return nan_unless(valid, rows)
 
 
+@eager
 def intervals(
     routing: Routing,
     x: ArrayLike,
@@ -95,33 +99,40 @@ def intervals(
     Args:
         routing: The result of `route` on these rows. Its weights and covariates are used again.
             Each row is one observation, whatever its weight.
+        x, h, y: The fitted rows, in their order.
         level: The intended coverage of each interval by itself.
         resamples: The number of refits. None is 32, or 12 beyond 4,096 rows. Fewer give wider
             intervals, not less coverage.
         groups, shifts: How rows depend on each other, as for `evaluate`.
         key: Chooses the halves. None is a fixed key.
+
+    Returns:
+        `Intervals`: the low and the high end of `sigma`, `tau`, `principal_angles` and `R`.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 1000))
+        >>> r = rjax.route(x, x + noise, x, k=1, kernel=rjax.Linear(), ridge=0)
+        >>> low, high = rjax.stats.intervals(r, x, x + noise, x).sigma[:, 0]
+        >>> print(low < 0.5**0.5 < high)
+        True
     """
-    scores, shares = fitted_scores(routing, x, h, y)
-    rows = routing.provenance.rows
+    scores, fitted = fitted_scores(routing, x, h, y, groups)
+    rows = len(fitted)
     if not isinstance(level, float) or not 0 < level < 1:
         raise ValueError(f"level must be a static share between 0 and 1, not {level!r}")
     resamples = (32 if rows <= _MANY_ROWS else 12) if resamples is None else resamples
-    keys = jax.random.split(checked_key(key), require_count("resamples", resamples, 2))
-    units = independent_units(groups, shifts, rows)
+    seeds = random.split(seed_from(key), require_count("resamples", resamples, 2))
+    units = independent_units(concrete_groups(fitted), shifts, rows)
     lengths = np.sort(np.bincount(units))
     if (count := len(lengths)) < FEWEST_UNITS:
         raise ValueError(f"intervals need {FEWEST_UNITS} independent rows or groups, not {count}")
 
-    options, given = frozen_options(routing), {"x": x, "h": h, "y": y}
-    refit = {
-        "kernel": [without_origin(routing.kernels[name]) for name in given],
-        "ridge": [checked_ridge(name, options.ridges[name])[0] for name in given],
-        "method": options.method,
-        "key": options.seed,
-    }
-    views = [routing.kernels[name].accept(name, view)[0] for name, view in given.items()]
-    size = int(lengths[-(count // 2) :].sum())
-    draws, converged = _draw(routing, scores, views, refit, units, keys, count, size)
+    size, own = int(lengths[-(count // 2) :].sum()), fitted.only(x="x", h="h", y="y")
+    options = frozen_options(routing)
+    draws, converged = _draw(
+        routing, scores, own.but(split=None), options, units, seeds, count, size
+    )
 
     from scipy.special import stdtrit
 
@@ -132,7 +143,11 @@ def intervals(
     width = float(stdtrit(freedom, (1 + level) / 2)) * math.sqrt(ratio * (1 + ratio / resamples))
     ends = _ends(routing.summary, draws, ratio, width)
     result = Intervals(
-        **vars(ends), draws=draws, converged=converged, rows=jnp.count_nonzero(shares), level=level
+        **vars(ends),
+        draws=draws,
+        converged=converged,
+        rows=xp.count_nonzero(fitted.all_shares()),
+        level=level,
     )
     announce(converged, ends.R, lambda: routing.problems() or [_HALF_FAILED])
     return result
@@ -141,77 +156,73 @@ def intervals(
 _HALF_FAILED = "a fit to half the rows failed; raise the ridge, or bring more rows"
 
 
-@jax.jit(static_argnums=(6, 7))
+@compiled(6, 7)
 def _draw(
     routing: Routing,
-    scores: Centered,
-    views: list[Array],
-    options: dict[str, Any],
+    scores: CenteredScores,
+    rows: Rows,
+    options: Options,
     units: Array,
-    keys: Array,
+    seeds: Array,
     count: int,
     size: int,
 ) -> tuple[Entries, Array]:
-    before, ranks = routing.provenance, (len(routing.sigma), len(routing.tau))
-    weights = jnp.ones(before.rows, routing.R.dtype) if before.weights is None else before.weights
-    weights = nan_unless(jnp.isfinite(scores.w).all(), weights)
+    weights = xp.ones(len(rows), rows.dtype) if rows.weights is None else rows.weights
     few = np.arange(0, size, -(-size // _ALIGNING_ROWS))
 
-    def refit(key: Array) -> tuple[Entries, Array]:
-        half = gather(jax.random.permutation(key, count)[units] < count // 2, weights, size)
-        x, h, y = (view[half.rows] for view in views)
-        covariates = take(before.covariates, half.rows)
-        again = route(x, h, y, k=ranks, weights=half.weights, covariates=covariates, **options)
-        shares = half.weights[few] / half.weights[few].sum()
-        w, w_tilde = regress_out(
-            jax.tree.leaves(again.scores(h=h[few])), take(covariates, few), shares
-        )
+    def refit(draw: Array) -> tuple[Entries, Array]:
+        half = gather(random.permutation(seeds[draw], count)[units] < count // 2, weights, size)
+        again = route_rows(own := half.of(rows), options, (len(routing.sigma), len(routing.tau)))
+        some = own.only(h="h").take(few)
+        new = centered_scores(again, some)
         maps = [
-            alignment(correlation_matrix(take(old, half.rows[few]), new, shares), *blocks)
+            alignment(correlation_matrix(old[half.rows[few]], new, some.all_shares()), *blocks)
             for old, new, *blocks in (
-                (scores.w, w, routing.encoder.blocks, again.encoder.blocks),
-                (scores.w_tilde, w_tilde, routing.decoder.blocks, again.decoder.blocks),
+                (scores.w, new.w, routing.encoder.blocks, again.encoder.blocks),
+                (scores.w_tilde, new.w_tilde, routing.decoder.blocks, again.decoder.blocks),
             )
         ]
         entries = Entries(again.sigma, again.tau, again.principal_angles, carry(again.R, *maps))
         return entries, again.converged
 
-    draws, converged = lax.map(refit, keys)
+    draws, converged = map_grid(
+        refit, (len(seeds),), min(workers(), _MOST_AT_ONCE), recompute=False
+    )
     return draws, converged.all() & routing.converged
 
 
-@jax.jit
+@compiled()
 def _ends(routing: Summary, draws: Entries, ratio: float, width: float) -> Entries:
-    sides = jnp.array([-1, 1], routing.R.dtype)
+    sides = xp.array([-1, 1], routing.R.dtype)
 
     angles = routing.principal_angles
-    squares = jnp.cos(angles) ** 2
-    squares -= ratio * ((jnp.cos(draws.principal_angles) ** 2).mean(0) - squares)
-    center = lax.atan2(linalg.safe_sqrt(1 - squares), linalg.safe_sqrt(squares))
-    margin = width * _deviation(draws.principal_angles) + jnp.abs(center - angles) / 2
+    squares = xp.cos(angles) ** 2
+    squares -= ratio * ((xp.cos(draws.principal_angles) ** 2).mean(0) - squares)
+    center = xp.arctan2(linalg.safe_sqrt(1 - squares), linalg.safe_sqrt(squares))
+    margin = width * _deviation(draws.principal_angles) + xp.abs(center - angles) / 2
     # The spread is about R itself, so modes that mix between halves widen the interval.
     reach = width * linalg.safe_sqrt(((draws.R - routing.R) ** 2).mean(0))
     return Entries(
         _strength_ends(routing.sigma, draws.sigma, ratio, width),
         _strength_ends(routing.tau, draws.tau, ratio, width),
-        jnp.clip(center + sides[:, None] * margin, 0, np.pi / 2),
-        jnp.clip(routing.R + sides[:, None, None] * reach, -1, 1),
+        xp.clip(center + sides[:, None] * margin, 0, np.pi / 2),
+        xp.clip(routing.R + sides[:, None, None] * reach, -1, 1),
     )
 
 
 def _strength_ends(fitted: Array, draws: Array, ratio: float, width: float) -> Float[Array, "2 k"]:
     """Bias adds to −log(1 − σ²), and the spread is nearly the same everywhere in artanh σ."""
-    fitted, draws = (jnp.minimum(s, 1 - linalg.epsilon(s.dtype)) for s in (fitted, draws))
-    information = -jnp.log1p(-(fitted**2))
-    bias = ratio * (-jnp.log1p(-(draws**2)).mean(0) - information)
-    share = jnp.clip(bias * linalg.safe_reciprocal(information), 0, _MOST_BIAS)
-    center = jnp.arccosh(jnp.exp(jnp.maximum(information - bias, 1e-6) / 2))
-    margin = width * _deviation(jnp.arctanh(draws))
+    fitted, draws = (xp.minimum(s, 1 - linalg.epsilon(s.dtype)) for s in (fitted, draws))
+    information = -xp.log1p(-(fitted**2))
+    bias = ratio * (-xp.log1p(-(draws**2)).mean(0) - information)
+    share = xp.clip(bias * linalg.safe_reciprocal(information), 0, _MOST_BIAS)
+    center = xp.arccosh(xp.exp(xp.maximum(information - bias, 1e-6) / 2))
+    margin = width * _deviation(xp.arctanh(draws))
     # The correction is of first order. Were the rest a geometric series, this would be its sum.
-    rest = jnp.abs(jnp.arctanh(fitted) - center) * share / (1 - share)
-    high = jnp.minimum(center + rest, jnp.maximum(center, jnp.arctanh(fitted))) + margin
-    return jnp.where(fitted == 0, 0, 1) * jnp.tanh(
-        jnp.stack([jnp.maximum(center - margin - rest, 0), high])
+    rest = xp.abs(xp.arctanh(fitted) - center) * share / (1 - share)
+    high = xp.minimum(center + rest, xp.maximum(center, xp.arctanh(fitted))) + margin
+    return (fitted != 0).astype(fitted.dtype) * xp.tanh(
+        xp.stack([xp.maximum(center - margin - rest, 0), high])
     )
 
 

@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from rjax.kernels.bandwidths import has_bandwidth, widened
+from rjax.inputs.rows import Rows
 from rjax.numerics import factorize, linalg
 from rjax.numerics.linalg import matmul
+from rjax.routing.building_blocks import WhitenedView, whiten_as
 from rjax.routing.options import Options
-from rjax.routing.whitened import WhitenedView
-from rjax.solvers.gram_view import GramView
+from rjax.solvers.dual import DualView
+from rjax.solvers.interface import Relative
 from rjax.solvers.primal import FeatureRows
-from rjax.solvers.ridge import Relative
 from rjax.stats.regression import center
 
 _FOLDS = 3
@@ -36,30 +36,28 @@ class Regression(NamedTuple):
 
 
 def regress(
-    options: Options, role: str, rows: Array, targets: Array, units: Array | None
+    options: Options, given: Rows, role: str, targets: Array, units: Array | None
 ) -> Regression:
     """The best fit to (N, t) `targets` among multiples of the bandwidth of this role's kernel.
 
     Rows are left out one at a time or, if only whole `units` are independent, a third at a time.
     """
-    kernel = options.kernels[role]
+    kernel, dtype, weights = options.kernels[role], given.dtype, given.all_shares()
+    folds = None if units is None else _folds(units, weights)
 
-    folds = None if units is None else _folds(units, options.weights)
-
-    def whiten(scale: ArrayLike, rho: ArrayLike, weights: Array = options.weights) -> WhitenedView:
-        scale, rho = (jnp.asarray(value, options.dtype) for value in (scale, rho))
-        chosen = options.using(role, kernel=widened(kernel, scale), ridge=Relative(rho))
-        return chosen.but(weights=weights).whiten(role, rows)
+    def whiten(scale: ArrayLike, rho: ArrayLike, rows: Rows = given) -> WhitenedView:
+        scale, rho = (jnp.asarray(value, dtype) for value in (scale, rho))
+        return whiten_as(rows, options.using(role, kernel.widened(scale), Relative(rho)), role)
 
     def errors_at(scale: ArrayLike) -> Array:
         view = whiten(scale, 1.0)  # so that λ is tr C
-        ridges = view.diagnostics.ridge * _RIDGES.astype(options.dtype)
+        ridges = view.diagnostics.ridge * _RIDGES.astype(dtype)
         if folds is None:
             return _row_errors(view.form, view.weights, ridges, targets)
         return _fold_errors(view.features, view.weights, ridges, targets, folds)
 
-    scale, errors = jnp.ones((), options.dtype), errors_at(1.0)
-    for step in _STEPS if has_bandwidth(kernel) else ():
+    scale, errors = jnp.ones((), dtype), errors_at(1.0)
+    for step in _STEPS if kernel.has_bandwidth else ():
         scales = jnp.stack([scale, scale / step, scale * step])
         tried = jnp.stack([errors, *map(errors_at, scales[1:])])
         best = jnp.argmin(tried.min(1))
@@ -70,8 +68,8 @@ def regress(
         return Regression(view, targets, _residuals(view.form, view.weights, targets))
     residuals = targets
     for fold in range(_FOLDS):
-        others = whiten(scale, rho, options.weights * (folds != fold))
-        residuals -= (folds == fold)[:, None] * _predict(others, targets, rows)
+        others = whiten(scale, rho, given.but(weights=weights * (folds != fold)))
+        residuals -= (folds == fold)[:, None] * _predict(others, targets, given.views[role])
     return Regression(view, targets, residuals)
 
 
@@ -114,7 +112,7 @@ def _fold_errors(
 
 @jax.jit
 def _row_errors(
-    form: GramView | FeatureRows, weights: Array, ridges: Array, targets: Array
+    form: DualView | FeatureRows, weights: Array, ridges: Array, targets: Array
 ) -> Array:
     """The mean squared leave-one-out residual at each ridge, from one eigendecomposition."""
     features, variances = form.principal_features()
@@ -130,7 +128,7 @@ def _row_errors(
 
 
 @jax.jit
-def _residuals(form: GramView | FeatureRows, weights: Array, targets: Array) -> Array:
+def _residuals(form: DualView | FeatureRows, weights: Array, targets: Array) -> Array:
     root = linalg.safe_sqrt(weights)[:, None]
     columns = root * (targets - matmul(weights, targets))
     left = _left_out(columns - form.project(columns), weights + form.leverages())

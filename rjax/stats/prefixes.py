@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rjax.numerics.arguments import as_array, checked_key, compute_dtype
-from rjax.numerics.checks import Valid, require_all
-from rjax.numerics.control import nan_unless
-from rjax.numerics.scramble import scrambled
+from rjax.inputs.arguments import Valid, as_array, checked_key, compute_dtype, require_all
+from rjax.numerics.backend import nan_unless
+from rjax.numerics.random import scrambled
 
 FOLDS = 5
 

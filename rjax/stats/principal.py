@@ -6,17 +6,17 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from rjax.kernels.dot import Linear
-from rjax.kernels.rows import checked_rows
+from rjax.inputs.arguments import Valid, require_count
+from rjax.inputs.rows import (
+    NUMBERS,
+    checked_rows,
+    checked_view,
+    row_shares,
+)
 from rjax.numerics import linalg
-from rjax.numerics.arguments import compute_dtype
-from rjax.numerics.checks import Valid, require_count
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
-from rjax.routing.problem import aligned_views
-from rjax.routing.weights import checked_weights, row_shares
+from rjax.numerics.pytree import pytree, showing
 from rjax.solvers.svd import top_triplets
 from rjax.stats.regression import center
 
@@ -37,7 +37,7 @@ class PCA:
 
     def scores(self, rows: ArrayLike) -> Float[Array, "n k"]:
         """The coordinates of any rows."""
-        checked, valid = checked_rows("rows", rows, Linear())
+        checked, _, valid = checked_view("rows", rows)
         if checked.shape[1] != len(self.mean):
             raise ValueError(f"rows has {checked.shape[1]} columns, not {len(self.mean)}")
         return nan_unless(valid, matmul(checked - self.mean, self.directions))
@@ -52,11 +52,9 @@ def pca(rows: ArrayLike, *, k: int = 8, weights: ArrayLike | None = None) -> PCA
         >>> print(*(f"{variance:.2f}" for variance in found.variances))
         2.00 0.50 0.00
     """
-    view = aligned_views({"rows": rows})["rows"]
-    dtype = compute_dtype(view)
-    checked, valid = checked_rows("rows", view, Linear())
-    shares, weights_valid = checked_weights(weights, len(view), dtype)
-    return _pca(checked.astype(dtype), shares, valid & weights_valid, require_count("k", k))
+    given = checked_rows({"rows": rows}, {"rows": NUMBERS}, weights=weights, to_fit=False)
+    view = given.views["rows"].astype(given.dtype)
+    return _pca(view, given.weights, given.valid, require_count("k", k))
 
 
 @jax.jit(static_argnums=3)

@@ -10,12 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from rjax.inputs.arguments import Valid, require_scalar
 from rjax.numerics import factorize, linalg
-from rjax.numerics.checks import Valid, require_scalar
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
+from rjax.numerics.backend import nan_unless, stop_gradient, xp
 from rjax.numerics.linalg import matmul
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, showing
 from rjax.stats.prefixes import (
     FOLDS,
     Folds,
@@ -124,7 +123,7 @@ def _best_ridges(values: Array, cross: Array, variances: Array, count: Array) ->
 
 
 def center(rows: Array, weights: Array) -> Array:
-    rows = rows - lax.stop_gradient(rows[0])
+    rows = rows - stop_gradient(rows[0])
     return rows - matmul(weights, rows) / weights.sum()
 
 
@@ -132,7 +131,7 @@ def variances(rows: Array, weights: Array) -> Array:
     """By column, and 0 for one that differs from a constant only by rounding."""
     variance = matmul(weights, center(rows, weights) ** 2)
     noise = (_NOISE * linalg.epsilon(rows.dtype)) ** 2 * matmul(weights, rows**2)
-    return jnp.where(variance <= noise, 0, variance)
+    return xp.where(variance <= noise, 0, variance)
 
 
 def standardize(rows: Array, weights: Array) -> Array:

@@ -1,31 +1,34 @@
 """Choosing a kernel and a ridge by cross-validation."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from rjax.inputs.arguments import checked_ranks, require_concrete, require_count
+from rjax.inputs.rows import Rows
 from rjax.kernels.dot import Linear
-from rjax.kernels.fitted import without_origin
-from rjax.numerics import linalg
-from rjax.numerics.arguments import checked_key
-from rjax.numerics.checks import require_concrete, require_count
-from rjax.numerics.control import nan_unless
-from rjax.numerics.display import showing
-from rjax.numerics.pytree import pytree
-from rjax.routing.covariates import regress_out
-from rjax.routing.methods import Method
-from rjax.routing.problem import KernelOption, Problem, RidgeOption, pose, require_memory
-from rjax.routing.route import DEFAULT_KERNEL, checked_ranks, route
-from rjax.solvers.ridge import Relative
+from rjax.numerics import linalg, random
+from rjax.numerics.backend import eager, evaluate_now, nan_unless, xp
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing.fitted_rows import centered_scores
+from rjax.routing.grid import Choice, read_layers, solve_grid
+from rjax.routing.options import (
+    DEFAULT_KERNEL,
+    KernelOption,
+    Method,
+    Options,
+    RidgeOption,
+    checked_options,
+)
+from rjax.routing.results import Routing
+from rjax.solvers.interface import Relative
 from rjax.stats.correlation import correlations
-from rjax.stats.splits import Part, fold_parts, independent_units, take
+from rjax.stats.splits import concrete_groups, fold_parts, independent_units
 
 _KERNELS = (Linear(), DEFAULT_KERNEL)
 _RIDGES = tuple(Relative(rho) for rho in (1e-1, 1e-2, 1e-3, 1e-4))
@@ -72,58 +75,71 @@ def cross_validate(
     covariates: Any = None,
     key: Array | None = None,
 ) -> Selection:
-    """Score each of `kernels` with each of `ridges`. Other options are those of `validate`.
+    """Score every kernel with every ridge on rows that its fit did not see.
 
     The best score was chosen for being high, so it is not evidence: test on other rows.
+
+    Args:
+        x, h, y: Views of shape (N, d) or (N,), with their rows aligned.
+        kernels, ridges: The choices, each a `kernel` or a `ridge` of `route`. In each fold, X and Y
+            are fitted once for all the choices that give them the same kernels.
+        folds: The number of parts, each of which is held out in turn.
+        groups, shifts, k, method, weights, covariates, key: As for `validate`.
+
+    Returns:
+        A `Selection`: `scores` and `errors` by kernel and ridge, and the `best` options.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=200)
+        >>> rjax.stats.cross_validate(x, x**2, x, k=1, ridges=[1e-2]).best["kernel"]
+        RBF(bandwidth=None, scale=1.0)
     """
     ranks, folds = checked_ranks(k), require_count("folds", folds, 2)
     for name, choices in (("kernels", kernels), ("ridges", ridges)):
         if not isinstance(choices, tuple | list) or not choices:
             raise ValueError(f"{name} must be a list of one or more choices, not {choices!r}")
-    options = {"method": method, "weights": weights, "covariates": covariates}
-
-    def problems() -> Iterator[Problem]:  # one at a time, since each copies the rows
-        for kernel, ridge in itertools.product(kernels, ridges):
-            yield pose({"x": x, "h": h, "y": y}, kernel=kernel, ridge=ridge, **options)
-
-    for problem in problems():
-        require_memory(problem)
-    first = next(problems())
-    rows = first.plan.rows
-    given = jnp.ones(rows, first.dtype) if first.weights is None else first.weights
-    split_key, key = jax.random.split(checked_key(key))
-    parts = fold_parts(split_key, independent_units(groups, shifts, rows), folds, shifts, given)
-    scores = jnp.array(
-        [[_score(p, method, *part, key, ranks) for part in parts] for p in problems()]
-    )
-    scores = scores.reshape(len(kernels), len(ridges), folds)
-    errors = linalg.safe_sqrt(scores.var(-1, ddof=1) / folds)
-    return Selection(scores.mean(-1), errors, tuple(kernels), tuple(ridges))
+    options = [[checked_options(kernel, r, method, key) for r in ridges] for kernel in kernels]
+    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    scores, errors = _cross_validate((x, h, y), given, options, ranks, folds, bool(shifts))
+    return Selection(scores, errors, tuple(kernels), tuple(ridges))
 
 
-@jax.jit(static_argnums=5)
-def _score(
-    problem: Problem,
-    method: Method | None,
-    fitted: Part,
-    tested: Part,
-    key: Array,
-    ranks: tuple[int, int],
-) -> Array:
-    routing = route(
-        *(view.rows[fitted.rows] for view in problem.views),
-        k=ranks,
-        kernel=[without_origin(view.options.kernel) for view in problem.views],
-        ridge=[view.options.ridge for view in problem.views],  # pyright: ignore[reportArgumentType]
-        method=method,
-        weights=fitted.weights,
-        covariates=take(problem.covariates, fitted.rows),
-        key=key,
-    )
-    shares = tested.weights / tested.weights.sum()
-    scores = routing.scores(**{view.name: view.rows[tested.rows] for view in problem.views})
-    u, w, w_tilde, v = jax.tree.leaves(
-        regress_out(scores, take(problem.covariates, tested.rows), shares)
-    )
-    found, _ = correlations(jnp.hstack([u, v]), jnp.hstack([w, w_tilde]), shares)
-    return nan_unless(routing.converged & problem.valid, found.mean())
+@eager
+def _cross_validate(
+    views: tuple[Any, ...],
+    given: dict[str, Any],
+    options: list[list[Options]],
+    k: tuple[int, int],
+    folds: int,
+    shifts: bool,
+) -> tuple[Array, Array]:
+    families: dict[Any, list[int]] = {}
+    for place, (first, *_) in enumerate(options):
+        leaves, structure = jax.tree.flatten([first.kernels[name] for name in "xy"])
+        outer = structure, *(leaf if isinstance(leaf, int | float) else id(leaf) for leaf in leaves)
+        families.setdefault(outer, []).append(place)
+
+    found, (x, h, y) = {}, views
+    split_seed, fit_seed = evaluate_now(random.split, options[0][0].seed)
+    for places in families.values():
+        own = options[places[0]]
+        named = [("h", h, options[place][0].kernels["h"]) for place in places]
+        rows, layers = read_layers(own[0], x, named, y, **given)
+        units = independent_units(concrete_groups(rows), shifts, len(rows))
+        weights = xp.ones(len(rows), rows.dtype) if rows.weights is None else rows.weights
+        grid: dict[str, Any] = {"ridges": [Choice(each.ridges, each.valid) for each in own]}
+        shared, score = own[0].but(seed=fit_seed, valid=True), jax.tree_util.Partial(_score)
+        for fold, parts in enumerate(fold_parts(split_seed, units, folds, shifts, weights)):
+            fitted, tested = (part.of(rows.but(groups=None)) for part in parts)
+            for block in solve_grid(fitted, layers, shared, k, score, tested=tested, **grid):
+                for i, j in np.ndindex(len(block.layers), len(block.ridges)):
+                    found[places[block.layers[i]], block.ridges[j], fold] = block.cells[i, 0, j]
+    scores = xp.stack([found[index] for index in sorted(found)]).reshape(len(options), -1, folds)
+    return scores.mean(-1), linalg.safe_sqrt(scores.var(-1, ddof=1) / folds)
+
+
+def _score(routing: Routing, tested: Rows) -> Array:
+    u, w, w_tilde, v = centered_scores(routing, tested)
+    found, _ = correlations(xp.hstack([u, v]), xp.hstack([w, w_tilde]), tested.all_shares())
+    return nan_unless(routing.converged, found.mean())

@@ -3,14 +3,35 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rjax.numerics.checks import evaluate_now
-from rjax.numerics.control import is_traced
-from rjax.stats.groups import group_codes
+from rjax.inputs.arguments import namespace, require
+from rjax.inputs.rows import Rows
+from rjax.numerics import random
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, scatter, xp
+
+# With fewer, the held-out half has too few orderings to reach p = 0.05 with room to spare.
+FEWEST_GROUPS = 10
+_SHUFFLED_ROWS = 2**16  # more are split a stretch at a time, so that a streamed file can be too
+
+
+class Split(NamedTuple):
+    """The positions of the rows to fit on and to test on, both rising; and a seed for each step."""
+
+    fitted: Any
+    tested: Any
+    fit_seed: Any
+    test_seed: Any
+
+
+class HeldOutUnits(NamedTuple):
+    """Whether each group is held out, or else each row; how many rows that is; and the seeds."""
+
+    flags: Any
+    rows: int
+    fit_seed: Any
+    test_seed: Any
 
 
 class Part(NamedTuple):
@@ -19,39 +40,89 @@ class Part(NamedTuple):
     rows: Array
     weights: Array
 
+    def of(self, rows: Rows) -> Rows:
+        return rows.take(self.rows).but(weights=self.weights)
 
-def concrete_codes(groups: Any, rows: int) -> np.ndarray | None:
-    if is_traced(groups):
+
+def hold_out(rows: Rows, seed: Any, shifts: bool, share: float) -> tuple[Split, Rows, Rows]:
+    """A split of checked rows, and its two parts."""
+    split = rows.split
+    # Under `jit`, automatic axes do not say whether they split the rows, so those pass.
+    if split and split.axes and (split.mesh.abstract_mesh.explicit_axes or not is_traced(rows)):
+        raise ValueError(
+            "holding rows out would move rows between devices; shard the two parts separately, "
+            "and call route on one and evaluate on the other"
+        )
+    groups = concrete_groups(rows)
+    lengths = None if groups is None else np.bincount(groups)
+    flags, count, *seeds = draw_held_out(seed, len(rows), lengths, shifts, share)
+    order = namespace(flags).argsort(flags if groups is None else flags[groups], stable=True)
+    found = Split(order[:-count], order[-count:], *seeds)
+    parts = [rows.take(found.fitted), rows.take(found.tested)]
+    if rows.weights is not None:
+        for place, name in enumerate(("fitted", "held-out")):
+            some = evaluate_now(lambda weights: weights.any(), parts[place].weights)
+            valid = require(some, f"weights are all zero on the {name} rows")
+            parts[place] = parts[place].but(valid=rows.valid & valid)
+    return found, parts[0], parts[1]
+
+
+def draw_held_out(
+    seed: Any, rows: int, lengths: np.ndarray | None, shifts: bool, share: float
+) -> HeldOutUnits:
+    """Split independent rows at random, keep groups of these `lengths` whole, or cut a series."""
+    if not isinstance(share, float) or not 0 < share < 1:
+        raise ValueError(f"held_out must be a static share between 0 and 1, not {share!r}")
+    if lengths is None:
+        count, cause = round(rows * share), f"{rows} rows"
+    else:
+        # Groups are dealt out in order of length, so the parts are alike and their sizes static.
+        dealt = np.diff(np.floor(np.arange(len(lengths) + 1) * share + 0.5)) > 0
+        count, cause = int(-np.sort(-lengths)[dealt].sum()), f"{rows} rows in {len(lengths)} groups"
+    if min(count, rows - count) < 2:
+        raise ValueError(f"{cause} cannot be split into two parts of at least 2 rows")
+
+    def draw(seed: Any) -> tuple[Any, ...]:
+        seed, *others = random.split(seed, 3)
+        if lengths is not None:
+            return scatter(
+                xp.zeros(len(lengths), bool), _longest_first(seed, lengths), dealt
+            ), *others
+        if shifts:
+            return xp.repeat(np.array([False, True]), np.array([rows - count, count])), *others
+        starts, flags = range(0, rows, _SHUFFLED_ROWS), []
+        for start, own in zip(
+            starts, [seed, *random.split(seed, len(starts) + 1)[2:]], strict=True
+        ):
+            end = min(start + _SHUFFLED_ROWS, rows)
+            chosen = random.permutation(own, end - start)[
+                : round(end * share) - round(start * share)
+            ]
+            flags.append(scatter(xp.zeros(end - start, bool), chosen, True))
+        return xp.concatenate(flags), *others
+
+    flags, fit_seed, test_seed = evaluate_now(draw, seed)
+    return HeldOutUnits(flags, count, fit_seed, test_seed)
+
+
+def concrete_groups(rows: Rows) -> np.ndarray | None:
+    if is_traced(rows.groups):
         raise ValueError(
             "groups sets the sizes of the split, so it cannot be traced; close over it"
         )
-    return None if groups is None else np.asarray(group_codes(groups, rows)[0])
+    return rows.groups
 
 
-def independent_units(groups: Any, shifts: bool, rows: int) -> np.ndarray:
+def independent_units(groups: np.ndarray | None, shifts: bool, rows: int) -> np.ndarray:
     """For each row, the number of its unit: itself, its group, or one of √N stretches of series."""
-    codes = concrete_codes(groups, rows)
     if not shifts:
-        return np.arange(rows) if codes is None else codes
-    places = np.arange(rows) if codes is None else np.argsort(np.argsort(codes, kind="stable"))
+        return np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+    places = np.arange(rows) if groups is None else np.argsort(np.argsort(groups, stable=True))
     return places * math.isqrt(rows) // rows
 
 
-def split_rows(
-    key: Array, rows: int, codes: np.ndarray | None, shifts: bool, held_out: float
-) -> tuple[Array, Array]:
-    """The positions of the rows to fit on and to test on, each in rising order."""
-    if not isinstance(held_out, float) or not 0 < held_out < 1:
-        raise ValueError(f"held_out must be a static share between 0 and 1, not {held_out!r}")
-    fitted, tested = evaluate_now(lambda key: _split(key, rows, codes, bool(shifts), held_out), key)
-    if min(len(fitted), len(tested)) < 2:
-        cause = f"{rows} rows" if codes is None else f"{rows} rows in {codes.max() + 1} groups"
-        raise ValueError(f"{cause} cannot be split into two parts of at least 2 rows")
-    return fitted, tested
-
-
 def fold_parts(
-    key: Array, units: np.ndarray, folds: int, shifts: bool, weights: Array
+    seed: Any, units: np.ndarray, folds: int, shifts: bool, weights: Array
 ) -> list[tuple[Part, Part]]:
     """For each fold, the other rows and its own. A series is cut into stretches, in order."""
     lengths = np.bincount(units)
@@ -67,42 +138,17 @@ def fold_parts(
     else:
         dealt = turns % folds
         sizes = np.bincount(dealt, -np.sort(-lengths)).astype(int)
-        numbers = jnp.asarray(dealt)[jnp.argsort(_longest_first(key, lengths))]
+        numbers = evaluate_now(lambda s: xp.argsort(_longest_first(s, lengths)) % folds, seed)
     own = [numbers[units] == fold for fold in range(folds)]
     most_fitted, most_tested = len(units) - int(sizes.min()), int(sizes.max())
     return [(gather(~m, weights, most_fitted), gather(m, weights, most_tested)) for m in own]
 
 
-@jax.jit(static_argnums=2)
+@compiled(2)
 def gather(chosen: Array, weights: Array, size: int) -> Part:
-    rows = jnp.argsort(~chosen, stable=True)[:size]
-    return Part(rows, jnp.where(chosen[rows], weights[rows], 0))
+    rows = xp.argsort(~chosen, stable=True)[:size]
+    return Part(rows, xp.where(chosen[rows], weights[rows], 0))
 
 
-def take(array: Any, index: Array | np.ndarray) -> Any:
-    if array is None:
-        return None
-    if isinstance(array, Array) or is_traced(index):
-        return jnp.asarray(array)[index]
-    return np.asarray(array)[np.asarray(index)]
-
-
-def _split(
-    key: Array, rows: int, codes: np.ndarray | None, shifts: bool, share: float
-) -> tuple[Array, Array]:
-    if codes is None:
-        count = round(rows * share)
-        order = jnp.arange(rows)[::-1] if shifts else jax.random.permutation(key, rows)
-        return jnp.sort(order[count:]), jnp.sort(order[:count])
-
-    # Groups are dealt out in order of length, so the parts are alike and their sizes are static.
-    lengths = np.bincount(codes)
-    dealt = np.diff(np.floor(np.arange(len(lengths) + 1) * share + 0.5)) > 0
-    count = int(-np.sort(-lengths)[dealt].sum())
-    is_tested = jnp.zeros(len(lengths), bool).at[_longest_first(key, lengths)].set(dealt)[codes]
-    order = jnp.argsort(~is_tested, stable=True)
-    return order[count:], order[:count]
-
-
-def _longest_first(key: Array, lengths: np.ndarray) -> Array:
-    return jnp.lexsort((jax.random.bits(key, lengths.shape, jnp.uint32), jnp.asarray(-lengths)))
+def _longest_first(seed: Any, lengths: np.ndarray) -> Array:
+    return xp.lexsort((random.bits(seed, len(lengths)), xp.asarray(-lengths)))

@@ -1,1 +1,1 @@
-"""Whole jobs: a file to a report, and the demo."""
+"""Whole jobs: a file to a report, a network to a routing, a resumable stream, and the demos."""

@@ -11,17 +11,18 @@ from rjax.kernels.dot import Linear
 from rjax.kernels.labels import Delta
 from rjax.models.run import Log
 from rjax.report.content import BeliefGeometry, Circuit, Curves, Grokking, Layer, Report
+from rjax.routing.definition import route
 from rjax.routing.diagnostics import unannounced
 from rjax.routing.results import Routing
-from rjax.routing.route import route
-from rjax.stats.validate import Validation
-from rjax.workflows.dataset import Dataset
-from rjax.workflows.modular_addition import ModularAddition
-from rjax.workflows.next_token import train_on_process
-from rjax.workflows.probe_model import probe_model
-from rjax.workflows.route_arrays import Progress, describe_layer
-from rjax.workflows.route_model import model_views, route_views
-from rjax.workflows.sequences import activations_by_position, filter_batch, sample_batch
+from rjax.stats.evaluate import Validation
+from rjax.workflows.files.advice import about_result
+from rjax.workflows.files.output import Progress
+from rjax.workflows.files.top_rows import TopRows
+from rjax.workflows.networks.modular_addition import ModularAddition
+from rjax.workflows.networks.next_token import train_on_process
+from rjax.workflows.networks.probe_model import probe_model
+from rjax.workflows.networks.route_model import model_views, route_views
+from rjax.workflows.networks.sequences import activations_by_position, filter_batch, sample_batch
 
 _MODULUS, _TRAIN_SHARE, _RELUS = 31, 0.6, 128
 _LENGTH, _WIDTH, _PAST, _FUTURE, _SEQUENCES = 10, 64, 4, 2, 2048
@@ -106,7 +107,10 @@ def mess3(seed: int, progress: Progress) -> Report:
     )
     validation = route_views(views, process.symbols, k=(8, 4), key=route_key)
     words = np.array(["".join("ABC"[token] for token in row) for row in np.asarray(views.past)])
-    rows = Dataset({layer: np.asarray(views.hidden)}, words.shape, words, False, views.groups)
+    top = TopRows(validation.routing)
+    top.add(np.asarray(views.hidden))
+    notes = list(about_result(validation))
+    routed = Layer(layer, validation, notes, *top.extremes(words.shape, words.take))
     settings = {
         "source": f"a transformer of two layers, width {_WIDTH}",
         "process": "Mess3, x = 0.05, α = 0.85",
@@ -118,7 +122,7 @@ def mess3(seed: int, progress: Progress) -> Report:
         "seed": seed,
     }
     found = BeliefGeometry(_curves(run), probes, layer, np.asarray(beliefs).reshape(-1, 3), probed)
-    return Report(settings, [describe_layer(layer, validation, rows, [])], found)
+    return Report(settings, [routed], found)
 
 
 DEMOS = {"grokking": grokking, "mess3": mess3}

@@ -1,20 +1,23 @@
+import dataclasses
 import json
 import os
 import tracemalloc
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
+import rjax
 from rjax.cli.main import app
 from rjax.io.arrays import open_arrays
 from rjax.stats.evaluate_stream import HeldOut
 from rjax.workflows import route_stream
-from rjax.workflows.file_rows import FileRows
-from rjax.workflows.settings import Settings
-from rjax.workflows.stream_file import CHECKPOINTS, stream_file
+from rjax.workflows.files.file_rows import FileRows
+from rjax.workflows.files.route_file import CHECKPOINTS, Streaming, report_on
+from rjax.workflows.files.settings import Settings, named_options
 from tests import systems
 
 X, H, Y = systems.network(20_000)
@@ -22,7 +25,7 @@ TOKENS = np.char.add(" t", np.arange(20_000).astype(str))
 ARRAYS = {
     name: a.reshape(2000, 10, -1) for name, a in {"x": X, "h": H, "y": Y, "t": TOKENS}.items()
 }
-SETTINGS = Settings("x", ("h",), "y", "t", k=(2, 2), kernel=("linear",) * 3)
+SETTINGS = Settings("x", ("h",), "y", named_options(("linear",) * 3), k=(2, 2), labels="t")
 JOB = ["--x", "x", "--h", "h", "--y", "y", "--kernel", "linear", "--k", "2", "--out", "out"]
 
 
@@ -38,7 +41,8 @@ def run(*arguments):
 
 def halves(settings):
     rows = FileRows(open_arrays(Path("a.npz")), settings)
-    return [np.hstack([at for at, _ in rows.part("h", held_out=held)]) for held in (False, True)]
+    held_out = np.hstack([flags for _, flags in rows.batches(["h"])])
+    return np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
 
 def test_a_file_that_does_not_fit_is_streamed_and_gives_what_its_halves_give():
@@ -71,11 +75,38 @@ def test_a_file_that_does_not_fit_is_streamed_and_gives_what_its_halves_give():
     assert_allclose(layer["held_out"]["p_decoder"], 1e-3)
 
 
-def test_top_rows_are_the_most_extreme_held_out_rows_with_their_context():
-    (layer,) = stream_file(open_arrays(Path("a.npz")), SETTINGS, Path(), progress=print).layers
-    held_out = halves(SETTINGS)[1]
-    scores = np.asarray(layer.validation.routing.scores(h=H[held_out]).w_tilde[:, 1])
-    rows, examples = held_out[np.argsort(scores)[:6]], layer.decoder_rows[1].lowest
+@pytest.mark.parametrize("layout", [(2000, 10), (20_000,)], ids=["sequences", "rows"])
+def test_streaming_changes_neither_the_held_out_rows_nor_a_linear_result(layout):
+    arrays = {"x": X, "h": H, "deeper": H**3, "y": Y}
+    np.savez("a.npz", **{name: array.reshape(*layout, -1) for name, array in arrays.items()})
+    groups = np.arange(20_000) // 10 if len(layout) > 1 else None
+    for streamed in ([], ["--stream"], ["--stream", "--memory", "0.008"]):
+        result = run("--h", "deeper", "--seed", "5", "--resamples", "0", *streamed)
+        assert ("Routing h, deeper" in result.stderr) == ("--memory" not in streamed)
+        for layer in json.loads(Path("out/routing.json").read_text())["layers"]:
+            options = {"groups": groups, "kernel": rjax.Linear(), "key": jax.random.key(5)}
+            wanted = rjax.validate(X, arrays[layer["name"]], Y, k=2, **options)
+            assert_allclose(layer["R"], wanted.routing.R, atol=1e-4)
+            assert_allclose(layer["held_out"]["decoder"], wanted.decoder, atol=1e-5)
+            assert_allclose(layer["held_out"]["p_decoder"], wanted.p_decoder)
+
+
+def test_a_long_file_is_split_as_validate_splits_its_rows():
+    view = np.arange(150_001, dtype=np.float32)
+    np.savez("a.npz", x=view, h=view, y=view)
+    wanted = rjax.validate(view, view, view, k=1, kernel=rjax.Linear(), permutations=1)
+    held_out = halves(Settings("x", ("h",), "y"))[1]
+    assert held_out.tolist() == wanted.held_out_rows.tolist()
+    assert len(held_out) == 75_000
+    assert len(np.intersect1d(held_out, held_out - 2**16)) < 0.55 * (75_000 - 2**15)
+
+
+@pytest.mark.parametrize("streaming", [None, Streaming(1, Path())], ids=["loaded", "streamed"])
+def test_top_rows_are_the_most_extreme_rows_with_their_context(streaming):
+    settings = dataclasses.replace(SETTINGS, resamples=0)
+    (layer,) = report_on(FileRows(open_arrays(Path("a.npz")), settings), print, streaming).layers
+    scores = np.asarray(layer.validation.routing.scores(h=H).w_tilde[:, 1])
+    rows, examples = np.argsort(scores)[:6], layer.decoder_rows[1].lowest
     assert [example.label for example in examples] == list(TOKENS[rows])
     for example, row in zip(examples, rows, strict=True):
         assert example.place == f"row {row // 10}, {row % 10}"
@@ -83,12 +114,12 @@ def test_top_rows_are_the_most_extreme_held_out_rows_with_their_context():
 
 
 def test_an_interrupted_command_goes_on_where_it_was_unless_the_file_has_changed(monkeypatch):
-    add, starts = route_stream._add, []
+    add, starts = route_stream.add_batch, []
 
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(route_stream, "_add", lambda *job: starts.append(job[2]) or add(*job))
+    monkeypatch.setattr(route_stream, "add_batch", lambda *job: starts.append(job[2]) or add(*job))
     with monkeypatch.context() as patch:
         patch.setattr(HeldOut, "add", interrupt)
         assert run("--stream").exit_code == 130
@@ -107,16 +138,16 @@ def test_groups_text_and_covariates_are_read_as_they_are_in_memory():
     shaped = {"words": words.reshape(2000, 10), "document": documents.reshape(2000, 10)}
     np.savez("a.npz", **ARRAYS, **shaped, length=length)
     options = {"groups": "document", "covariates": ("position", "length", "words")}
-    settings = Settings("words", ("h",), "y", kernel=("delta", "rbf", "rbf"), **options)
+    settings = Settings("words", ("h",), "y", named_options(("delta", "rbf", "rbf")), **options)
     rows = FileRows(open_arrays(Path("a.npz")), settings)
     assert list(rows.covariate_kinds.values()) == ["10 categories", "linear", "3 categories"]
     codes = np.unique(words, return_inverse=True)[1]
     table = np.column_stack(
         [np.eye(10)[np.arange(20_000) % 10], length.repeat(10), np.eye(3)[codes]]
     )
-    for places, batch in rows.part("h", held_out=True):
-        assert_allclose(batch["x"][:, 0], codes[places])
-        assert_allclose(batch["covariates"], table[places])
+    batches = [batch for batch, _ in rows.batches(["h"])]
+    assert_allclose(np.vstack([batch["x"] for batch in batches])[:, 0], codes)
+    assert_allclose(np.vstack([batch["covariates"] for batch in batches]), table)
     fitted, held_out = (set(documents[half]) for half in halves(settings))
     assert (len(fitted), len(held_out), len(fitted | held_out)) == (15, 15, 30)
 
@@ -133,7 +164,7 @@ def test_reading_holds_a_few_blocks_however_long_the_file():
     )
     tracemalloc.start()
     rows = FileRows(open_arrays(Path("a.npz")), Settings("x", ("h",), "y"))
-    count = sum(len(places) for places, _ in rows.part("h", held_out=False))
+    count = sum(held_out.sum() for _, held_out in rows.batches(["h"]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 300_000

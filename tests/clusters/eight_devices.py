@@ -12,10 +12,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rjax
-from rjax.kernels import subsample
-from rjax.kernels.rows import rows_to_fit
+from rjax.inputs.rows import SHIFTABLE, checked_view
 from rjax.kernels.sample import Sample
-from rjax.numerics import collectives, shards
+from rjax.numerics import sharding
 from tests import reference, systems
 from tests.clusters import jobs
 from tests.compare import assert_matches_reference
@@ -131,7 +130,7 @@ def test_an_exact_sweep_can_give_each_device_one_cell():
 def test_sharded_integers_keep_the_digits_under_an_offset():
     steps = np.random.default_rng(0).integers(-9, 9, (16, 1), np.int32)
     (view,) = jobs.spread([steps + 10**9], mesh_of(AxisType.Explicit, rows=8), "rows")
-    rows, origin, _ = rows_to_fit("x", view, rjax.Linear(), np.dtype("float32"))
+    rows, origin, _ = checked_view("x", view, SHIFTABLE, np.dtype("float32"))
     assert_array_equal(np.asarray(rows, float) + np.asarray(origin, float), steps + 10**9)
 
 
@@ -142,10 +141,10 @@ def test_weighted_landmarks_do_not_depend_on_the_split():
 
     def choose(axes, part):
         sample = Sample(*part, np.dtype("float32"), axes=axes)
-        merged = collectives.merge_across(part[0][0], jnp.append, axes)
-        return subsample.at_random(sample, 2000, jax.random.key(0)), merged
+        merged = sharding.merge_across(part[0][0], jnp.append, axes)
+        return sample.at_random(2000, np.zeros(2, np.uint32)), merged
 
-    on = jax.jit(lambda *part: shards.on_shards(choose, shards.find_split(part), part))
+    on = jax.jit(lambda *part: sharding.on_shards(choose, sharding.find_split(part), part))
     chosen, firsts = on(*jobs.spread([rows, weights], mesh_of(AxisType.Auto, rows=6), "rows"))
     assert_array_equal(chosen, on(rows, weights)[0])
     assert_array_equal(firsts, rows[::50_021, 0])
@@ -172,6 +171,6 @@ def test_training_is_that_of_one_device_with_the_batch_split():
         rjax.models.train(build, sample, loss, optimizer=optax.sgd(0.1), steps=1, mesh=mesh)
 
     train(lambda key: jax.random.normal(key, (16, 2)))
-    assert [sharding.shard_shape((16, 2)) for sharding in seen] == [(2, 2)]
+    assert [each.shard_shape((16, 2)) for each in seen] == [(2, 2)]
     with pytest.raises(ValueError, match="it gives none"):
         train(lambda key: None)

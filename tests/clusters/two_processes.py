@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from rjax.routing.covariates import checked_covariates
+from rjax.inputs.rows import checked_covariates
 from tests.clusters import jobs
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors import safe_open
 
 import rjax
+from rjax.io import schema
 from tests import systems
+from tests.io import stored
 
 X, H, Y = systems.network(60)
 WORDS = np.int32(X > 0)
+STORED = sorted(Path(__file__).parent.glob("format_*/every_kind/*.safetensors"))
 NEW = systems.network(7, seed=1)
 
 
@@ -129,7 +133,7 @@ def test_other_files_are_refused(path, routing):
         (whole[:-9], "truncated"),
         (pickle.dumps({"sigma": 1}), "not safetensors"),
         (safetensors.numpy.save({"a": X}), "not written by rjax.save"),
-        (safetensors.numpy.save(arrays, metadata | {"format": "2"}), "format 2.*upgrade"),
+        (safetensors.numpy.save(arrays, metadata | {"format": "3"}), "format 3.*upgrade"),
         (
             safetensors.numpy.save(arrays, metadata | {"tree": '{"class": "os", "fields": {}}'}),
             "damaged",
@@ -152,3 +156,53 @@ def test_files_of_format_1_still_open(name):
     assert_allclose(np.hstack(jax.tree.leaves(scores)), expected, atol=1e-3)
     if name == "fourier":
         assert_allclose(rjax.observe(routing, rows["h"], rows["y"]).R, routing.R, atol=2e-3)
+
+
+def assert_reads_as(found, wanted, place):
+    if isinstance(wanted, dict):
+        assert found.keys() == wanted.keys(), place
+        for name in wanted:
+            assert_reads_as(found[name], wanted[name], f"{place}.{name}")
+    elif not re.search(r"\.(twice|scores|gram|observed)", place) or isinstance(wanted, str):
+        assert_array_equal(found, wanted, err_msg=place)
+    else:  # computed anew from what was stored
+        assert_allclose(np.float64(found), np.float64(wanted), atol=1e-3, err_msg=place)
+
+
+@pytest.mark.filterwarnings("ignore::rjax.ConvergenceWarning")
+@pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parts[-3]} {path.stem}")
+def test_a_file_of_every_kind_and_format_opens_whole(path, tmp_path):
+    """`tests.io.stored` wrote these once, with what could be read from them. Never rewrite them."""
+    loaded = rjax.load(path, kernel=stored.laplace)
+    wanted = json.loads((path.parent / "readings.json").read_text())[path.stem]
+    assert_reads_as(stored.readings(loaded), wanted, path.stem)
+
+    held = {np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(loaded)}
+    with safe_open(path, "numpy") as file:
+        probes = re.findall(r'"probe": {"array": "(\w+)"', file.metadata()["tree"])
+        assert all(file.get_tensor(name).tobytes() in held for name in {*file.keys()} - {*probes})
+    rjax.save(tmp_path / "again", loaded)
+    assert_identical(rjax.load(tmp_path / "again", kernel=stored.laplace), loaded)
+
+
+@pytest.mark.filterwarnings("ignore::rjax.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "folder", sorted({path.parent for path in STORED}), ids=lambda f: f.parent.name
+)
+def test_a_stored_checkpoint_resumes(folder, path):
+    path.write_bytes((folder / "checkpoint.safetensors").read_bytes())
+    job = {"k": 2, "sample": stored.batch(), "checkpoint": path, **stored.STREAM}
+    found = rjax.route_stream([stored.batch()] * 2, **job)
+    wanted = json.loads((folder / "readings.json").read_text())["checkpoint"]["twice"]
+    assert_reads_as(stored.readings(found), wanted, "checkpoint.twice")
+
+
+def test_the_stored_files_cover_the_schema_and_name_no_class():
+    newest = [path for path in STORED if path.parts[-3] == f"format_{schema.FORMAT}"]
+    trees = []
+    for path in newest:
+        with safe_open(path, "numpy") as file:
+            trees.append(file.metadata()["tree"])
+    words = set(re.findall(r'"([^"]+)"', " ".join(trees)))
+    assert schema.KINDS.keys() <= words
+    assert not {read_as.__name__ for read_as, _ in schema.KINDS.values()} & words

@@ -86,7 +86,7 @@ def test_finite_features_give_the_gram_matrix(kernel, rows):
 @pytest.mark.parametrize("kernel", [rjax.RBF(), rjax.Matern(0.5), rjax.Matern(2.5)], ids=repr)
 def test_fourier_features_approach_the_kernel(kernel):
     fitted = rjax.fit_kernel(A, kernel=kernel)
-    drawn = fitted.kernel.with_fourier_features(jax.random.key(0), 3, 100_000, FLOAT32)
+    drawn = fitted.kernel.with_fourier_features(np.zeros(2, np.uint32), 3, 100_000, FLOAT32)
     features = drawn.features(jnp.asarray(A), FLOAT32)
     assert_allclose(rjax.center(features @ features.T), rjax.center(fitted(A)), atol=0.015)
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import rjax
 from rjax.cli.main import app
-from rjax.numerics.arguments import as_numbers
+from rjax.inputs.arguments import as_numbers
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 

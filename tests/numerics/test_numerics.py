@@ -6,7 +6,7 @@ from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 
 from rjax.numerics import batches, factorize
-from rjax.numerics.control import run_if
+from rjax.numerics.backend import run_if
 from rjax.numerics.whitening import whitening
 
 
@@ -17,7 +17,9 @@ def test_batches_see_each_row_once(rows):
     def visits(batch):
         return jnp.zeros(rows).at[batch.positions].add(batch.weights * batch.rows)
 
-    assert_allclose(batches.sum_batches(visits, data, None, jnp.float32), data / rows, rtol=1e-6)
+    assert_allclose(
+        batches.fold_batches(visits, None, data, None, jnp.float32), data / rows, rtol=1e-6
+    )
     assert_array_equal(batches.map_batches(lambda part: 2 * part, data), 2 * data)
     gradient = jax.grad(lambda d: batches.map_batches(lambda part: 2 * part, d).sum())(data)
     assert_array_equal(gradient, 2)

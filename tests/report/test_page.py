@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from rjax.report.marks import GRAY
-from rjax.workflows.route_arrays import route_arrays
-from rjax.workflows.route_file import write_report
-from rjax.workflows.settings import Settings
+from rjax.workflows.files.output import write_report
 from tests import systems
 from tests.browser import opened
+from tests.reports import report_of
 
 MARKUP = ["<", "&", "&amp;", "</td>", "<script>alert(1)</script>", '"><img src=x onerror=alert(1)>']
 LAYER = "<i>h</i> $\\frac$ {{ 7*7 }}"
@@ -23,10 +22,8 @@ def report():
     views = {"x": x, LAYER: np.hstack([x, h[:, :3]]), "plain": h, "y": y}
     arrays = {name: view.reshape(24, 10, -1) for name, view in views.items()}
     arrays["tokens"] = np.resize([*MARKUP, "a\nb", " é\udc80"], (24, 10))
-    settings = Settings(
-        "x", (LAYER, "plain"), "y", "tokens", k=(3, 3), kernel=("linear",) * 3, ridge=0.0
-    )
-    return route_arrays(arrays, settings, source="</title>.npz", progress=lambda _: None)
+    options = {"labels": "tokens", "k": (3, 3), "kernel": ("linear",) * 3, "ridge": 0.0}
+    return report_of(arrays, (LAYER, "plain"), "<title>.npz", **options)
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,9 @@ from matplotlib import pyplot
 from numpy.testing import assert_allclose
 
 import rjax
-from rjax.routing.sweeping import posing, spread
-from rjax.routing.sweeping import sweep as sweeps
+from rjax.numerics import grids
+from rjax.routing import grid
+from rjax.routing.options import checked_options
 from tests import reference, systems
 from tests.compare import assert_matches_reference, assert_same_routing
 
@@ -18,11 +19,11 @@ SCALES = [0.5, 1.0, 2.0]
 LINEAR = rjax.Linear()
 
 
-def with_modes(layers, scales, ridges, *, k=3, chunk=None, **options):
-    options = {"kernel": rjax.RBF(), "method": None, "weights": None} | options
-    named = {f"layer {place}": layer for place, layer in enumerate(layers)}
-    posed = posing.pose_sweep(X, named, Y, scales, ridges, **options)
-    return sweeps.solve_sweep(posed, k, chunk=chunk, keep_modes=True)
+def with_modes(layers, scales, ridge, *, k=3, kernel=None, method=None, weights=None, **given):
+    options = checked_options(kernel or rjax.RBF(), ridge, method, None)
+    named = [(f"layer {place}", h, options.kernels["h"]) for place, h in enumerate(layers)]
+    rows, kernels = grid.read_layers(options, X, named, Y, weights=weights, **given)
+    return grid.route_layers(rows, kernels, options, (k, k), list(map(grid.Choice, scales)))
 
 
 def test_each_exact_cell_is_the_dense_answer():
@@ -58,12 +59,15 @@ def test_each_cell_is_the_single_call_with_its_modes(method, chunk, monkeypatch)
         return rjax.RBF(), rjax.Standardized(rjax.RBF(scale=scale) + LINEAR), rjax.RBF()
 
     layers, ridges = [h + np.float64(1e6) for h in (H, H**3)], [1e-2, 1e-3]
-    swept = with_modes(layers, SCALES, ridges, chunk=chunk, kernel=kernels(1.0), **options)
+    swept = rjax.sweep(
+        X, layers, Y, scales=SCALES, ridges=ridges, chunk=chunk, kernel=kernels(1.0), **options
+    )
+    whole = [with_modes(layers, SCALES, ridge, kernel=kernels(1.0), **options) for ridge in ridges]
     for index in np.ndindex(2, 3, 2):
-        h, found = layers[index[0]], swept.routing(*index)
+        h, found = layers[index[0]], whole[index[2]][index[0]][index[1]]
         ridge = ridges[index[2]]
         single = rjax.route(X, h, Y, kernel=kernels(SCALES[index[1]]), ridge=ridge, **options)
-        assert_same_routing(swept.result.cell(*index), single)
+        assert_same_routing(swept.cell(*index), single)
         assert jax.tree.structure(found) == jax.tree.structure(single)
         for ours, theirs in zip(
             *map(jax.tree.leaves, ((found.h, found.provenance), (single.h, single.provenance))),
@@ -93,8 +97,8 @@ def test_a_ridge_of_zero_gives_the_planted_routing_whatever_the_pieces(monkeypat
     assert_allclose(whole.sigma[:2, 0, 1], [planted[0]] * 2, atol=1e-5)
     assert_allclose(np.abs(whole.R[1, 0, 1]), planted[1], atol=1e-4)
 
-    cut = []
-    monkeypatch.setattr(sweeps, "pieces", lambda p, _: cut.extend(posing.pieces(p, 1100)) or cut)
+    cut, pieces = [], grid._pieces
+    monkeypatch.setattr(grid, "_pieces", lambda *job: cut.extend(pieces(*job[:-1], 1100)) or cut)
     assert_same_routing(rjax.sweep(x, np.stack(layers), y, **options), whole)
     assert len(cut) > 2
 
@@ -159,7 +163,7 @@ def test_an_absurd_scale_leaves_the_other_cells_as_they_were():
 @pytest.mark.parametrize("method", [None, rjax.Nystrom(32)], ids=repr)
 def test_a_grid_keeps_its_axes_of_length_one(method):
     def routing():
-        return with_modes([H], [1.0], [0.1], method=method).routing(0, 0, 0)
+        return with_modes([H], [1.0], 0.1, method=method)[0][0]
 
     single = jax.eval_shape(lambda: rjax.route(X, H, Y, k=3, ridge=0.1, method=method))
     found, wanted = (
@@ -220,8 +224,8 @@ def test_a_sweep_too_large_for_memory_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("grid", "cut"),
+    ("shape", "cut"),
     [(([12], 4, 1), (4, 2, 1)), (([1], 1, 16), (1, 1, 8)), (([8], 8, 8), (8, 1, 1))],
 )
-def test_cells_are_divided_evenly_among_devices(grid, cut):
-    assert spread.factors(8, *grid) == cut
+def test_cells_are_divided_evenly_among_devices(shape, cut):
+    assert grids.factors(8, *shape) == cut

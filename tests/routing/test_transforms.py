@@ -107,7 +107,7 @@ def test_float32_stays_float32_under_strict_promotion(method, enabled):
     "options",
     [
         {"kernel": rjax.Linear()},
-        ({"kernel": rjax.Standardized(rjax.RBF()), "method": rjax.Nystrom(64)},),
+        {"kernel": rjax.Standardized(rjax.RBF()), "method": rjax.Nystrom(64)},
     ],
     ids=repr,
 )
@@ -139,6 +139,6 @@ def test_no_lapack_call_is_batched(method):
         return r.R.sum() + r.h.effective_dimension
 
     text = jax.jit(jax.vmap(jax.vmap(jax.grad(loss)))).lower(np.zeros((7, 11, *H.shape))).as_text()
-    calls = [line for line in text.splitlines() if "@lapack_" in line and "gesdd" not in line]
+    calls = [line for line in text.splitlines() if "@lapack_" in line]
     assert calls
     assert not [line for line in calls if "tensor<7x" in line or "tensor<11x" in line]

@@ -3,14 +3,15 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from rjax.numerics.backend import compiled, xp
 from rjax.solvers import chebyshev, moments
-from rjax.solvers.dual import dual_modes
-from rjax.solvers.gram_view import gram_view
-from rjax.solvers.ridge import penalty
+from rjax.solvers.dual import Gram
+from rjax.solvers.interface import penalty
 
 
 @given(st.integers(0, 10_000))
@@ -19,8 +20,8 @@ def test_merged_moments_are_those_of_all_rows(seed):
     rows, weights = rng.normal(50, size=(3, 20, 300)), rng.uniform(size=(3, 20))
     weights[rng.integers(3)] = 0
     parts = [
-        moments.batch_moments({"a": jnp.asarray(a)}, jnp.asarray(p), [("a", "a")])
-        for a, p in zip(rows, weights, strict=True)
+        moments.gather({"a": moments.center(a, p)}, p, [("a", "a")])
+        for a, p in zip(jnp.asarray(rows), jnp.asarray(weights), strict=True)
     ]
     expected = np.cov(rows.reshape(60, 300).T, aweights=weights.ravel(), bias=True)
     assert_allclose(
@@ -40,21 +41,23 @@ def test_chebyshev_solves_and_transposes_an_unsymmetric_system(x64):
     assert_allclose(jax.vjp(solve, right)[1](right)[0], np.linalg.solve(matrix.T, right), atol=1e-7)
 
 
-@jax.jit
-def top_six(first, second):
-    views = (gram_view(gram, penalty(1e-3, jnp.float32), None) for gram in (first, second))
-    return dual_modes(*views, 6)
+@compiled()
+def top_six(*grams):
+    shares, ridge = xp.full(320, 1 / 320, np.float32), penalty(1e-3, np.float32)
+    outer, inner = (Gram.of(gram.astype(np.float32), shares).whiten(ridge) for gram in grams)
+    return outer.modes(inner, 6)
 
 
+@pytest.mark.parametrize("solve", [top_six, jax.jit(top_six)], ids=["host", "xla"])
 @given(st.integers(0, 10_000))
-def test_krylov_finds_a_planted_spectrum(seed):
+def test_krylov_finds_a_planted_spectrum(solve, seed):
     """Gram matrices with shared eigenvectors have σ² = p₁p₂, for the eigenvalues p of P."""
     rng = np.random.default_rng(seed)
     noise = rng.normal(size=(320, 200))
     vectors = np.linalg.qr(noise - noise.mean(0))[0]
     variances = rng.uniform(size=(2, 200)) ** rng.uniform(1, 30, (2, 1))
     variances /= variances.sum(1, keepdims=True)
-    modes = top_six(*(320 * vectors * v @ vectors.T for v in variances))
+    modes = solve(*(320 * vectors * v @ vectors.T for v in variances))
     expected = np.sort(np.sqrt(np.prod(variances / (variances + 1e-3), 0)))[::-1][:6]
     assert modes.diagnostics.converged
     assert_allclose(modes.correlations, expected, atol=1e-4)

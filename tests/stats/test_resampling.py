@@ -74,7 +74,7 @@ def test_cross_validation_prefers_the_kernel_and_ridge_that_generalise():
 def test_folds_keep_groups_whole_and_test_each_row_once(shifts):
     units = np.repeat(np.arange(7), [5, 1, 3, 3, 8, 2, 3])
     tested = []
-    for parts in fold_parts(jax.random.key(1), units, 3, shifts, jax.numpy.ones(25)):
+    for parts in fold_parts(np.uint32([0, 1]), units, 3, shifts, jax.numpy.ones(25)):
         fitted, own = (np.asarray(part.rows)[np.asarray(part.weights) > 0] for part in parts)
         assert len(fitted) + len(own) == 25
         assert not set(units[fitted]) & set(units[own])

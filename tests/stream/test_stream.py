@@ -1,5 +1,3 @@
-"""One file, so that its few compiled shapes are shared."""
-
 import dataclasses
 import gc
 import signal
@@ -17,11 +15,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import rjax
 from rjax import stream
 from rjax.io.checkpoint import Digest
-from rjax.routing.streaming import steps
-from rjax.routing.streaming.totals import Count, no_totals
 from rjax.solvers.moments import Moments
-from rjax.stats.kept_rows import KeptRows
+from rjax.solvers.totals import Count, Totals
+from rjax.stats.evaluate_stream import KeptRows
 from tests import systems
+from tests.compare import compilations
 
 LONG = systems.network(13_000)
 SHORT = tuple(view[:200] for view in LONG)
@@ -134,12 +132,13 @@ def test_batches_are_let_go():
     assert most <= 2
 
 
+@pytest.mark.usefixtures("engine")
 def test_steps_merge_in_any_order_and_compile_nothing_for_a_new_length(empty, routing):
-    stream.update(empty, *(view[:5] for view in SHORT))
-    compiled = steps._add._cache_size()
+    stream.update(empty, *map(jax.device_put, (view[:5] for view in SHORT)))
     batches = cut(SHORT, 0, 1, 20, 77)
-    states = [stream.update(empty, *map(jax.device_put, batch)) for batch in batches]
-    assert steps._add._cache_size() == compiled
+    with compilations() as compiled:
+        states = [stream.update(empty, *map(jax.device_put, batch)) for batch in batches]
+    assert compiled == []
     merged = empty
     for state in reversed(states):
         merged = stream.merge(state, merged)
@@ -199,7 +198,12 @@ def test_sums_and_counts_hold_beyond_the_digits_of_float32():
     def step(number, totals):
         return totals.plus(batch(jnp.where(number < 1_500_000, 5.0, 7.0)), jnp.float32(1))
 
-    totals = jax.lax.fori_loop(0, 3_000_000, step, no_totals(batch(jnp.float32(0))))
+    totals = jax.lax.fori_loop(
+        0,
+        3_000_000,
+        step,
+        jax.tree.map(jnp.zeros_like, Totals.of(batch(jnp.float32(0)), jnp.float32(0))),
+    )
     found = [totals.weight, totals.moments.means["a"][0], totals.moments.covariance("a", "a")[0, 0]]
     assert_allclose(found, [3e8, 6, 1.3], rtol=1e-6)
     big = Count.of(np.uint32(2**32 - 1))
@@ -289,7 +293,7 @@ def test_a_column_that_was_constant_in_the_sample_is_flagged_when_it_varies():
 
 def test_a_sample_smaller_than_m_says_how_many_landmarks_it_gave():
     state = jax.eval_shape(lambda: rjax.stream.init(*SHORT, method=rjax.Nystrom(1024)))
-    assert state.frame.method == rjax.Nystrom(len(SHORT[0]))
+    assert "method=Nystrom(m=200)" in repr(state)
 
 
 def test_a_checkpoint_sees_other_data_under_an_offset_and_before_a_short_last_chunk(tmp_path):
@@ -397,6 +401,52 @@ def test_a_killed_run_resumes_to_the_same_bits_and_only_on_the_same_job(whole, t
     assert seekable.asked == 4096
     rounded = [np.nextafter(view, np.inf) for view in LONG]
     assert_identical(rjax.route_stream([rounded], **job), whole)
+
+
+def test_many_layers_and_observables_share_one_pass(tmp_path):
+    x, h, y = (view[:5000] for view in LONG)
+    layers, outputs = {"late": h**3, 0: h[:, :4]}, {"y": y, "first": y[:, 0]}
+    covariates = np.sin(np.arange(5000.0))
+
+    def batches(layers, outputs):
+        whole = {"x": x, "h": layers, "y": outputs, "covariates": covariates}
+        for rows in np.array_split(np.arange(5000), 7):
+            yield {name: pick(views, rows) for name, views in whole.items()}
+
+    def pick(views, rows):
+        return {n: v[rows] for n, v in views.items()} if isinstance(views, dict) else views[rows]
+
+    sample = stream.sample(batches(layers, outputs), rows=1000)
+    assert list(sample["h"]) == ["late", 0]
+    options = {"k": 1, "sample": sample, "checkpoint": tmp_path / "c", **NYSTROM}
+    found = rjax.route_stream(batches(layers, outputs), **options)
+    assert list(found) == [(layer, output) for layer in layers for output in outputs]
+    assert_identical(rjax.route_stream(batches(layers, outputs), **options)[0, "y"], found[0, "y"])
+    evidence = stream.evaluate(found, batches(layers, outputs), permutations=19)
+    for (layer, output), routing in found.items():
+        own = sample | {"h": sample["h"][layer], "y": sample["y"][output]}
+        alone = rjax.route_stream(
+            batches(layers[layer], outputs[output]), k=1, sample=own, **NYSTROM
+        )
+        assert_identical(routing, alone)
+        wanted = stream.evaluate(alone, batches(layers[layer], outputs[output]), permutations=19)
+        assert_identical(evidence[layer, output], wanted)
+    assert list(rjax.route_stream([(x, h, outputs)], k=1, **LINEAR)) == [("h", "y"), ("h", "first")]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"a": SHORT[1]}, r"batch 1: h\['b'\] must be in every batch"),
+        ({"a": SHORT[1], "b": SHORT[1] * np.inf}, r"h\['b'\] has NaN or infinity in row 200"),
+        ({("a", 1): SHORT[1]}, "named by text or integers"),
+        ({}, "dicts of one or more"),
+    ],
+)
+def test_a_bad_view_of_a_dict_is_named(second, message):
+    x, h, y = SHORT
+    with pytest.raises(ValueError, match=message):
+        rjax.route_stream([(x, {"a": h, "b": h}, y), (x, second, y)], **LINEAR)
 
 
 def as_dicts(views, groups, size):

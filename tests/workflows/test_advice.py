@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 import rjax
-from rjax.workflows import advice
-from rjax.workflows.route_arrays import route_arrays
-from rjax.workflows.settings import Settings
+from rjax.workflows.files import advice
 from tests import systems
+from tests.reports import report_of
 
 X, H, Y = systems.network(240)
 NOISE = np.random.default_rng(0).normal(size=(200, 64))
@@ -13,13 +12,15 @@ LINEAR = ("linear",) * 3
 
 
 def warnings_for(x=X, h=H, y=Y, **options):
-    settings = Settings("x", ("h",), "y", **{"k": (3, 2), "kernel": LINEAR} | options)
-    report = route_arrays({"x": x, "h": h, "y": y}, settings, source="", progress=lambda _: None)
+    options = {"k": (3, 2), "kernel": LINEAR} | options
+    report = report_of({"x": x, "h": h, "y": y}, ("h",), **options)
     return "\n".join(report.layers[0].warnings)
 
 
 def about(view, kernel=rjax.RBF(), standardized=False):  # noqa: B008
-    return "\n".join(advice.about_view("v", view, kernel, standardized))
+    return "\n".join(
+        advice.about_view("v", view, rjax.Standardized(kernel) if standardized else kernel)
+    )
 
 
 def test_clean_data_gets_no_warning():

@@ -5,7 +5,7 @@ from flax import linen, nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rjax
-from rjax.routing.streaming.batches import Reader
+from rjax.inputs.batches import Reader
 
 INPUTS = np.random.default_rng(0).normal(size=(3, 4, 5, 2)).astype(np.float32)
 ROWS = INPUTS.reshape(60, 2)

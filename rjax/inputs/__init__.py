@@ -1,0 +1,1 @@
+"""The one door: whatever a user passes becomes checked rows, numbers and keys."""

@@ -1,0 +1,215 @@
+"""The batches of a stream: checked for their layout, and cut into chunks of one size."""
+
+import ast
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from rjax.inputs.arguments import as_numbers, namespace
+from rjax.inputs.rows import as_view
+from rjax.numerics import backend
+from rjax.numerics.backend import is_traced
+
+# Aligned arrays: the views, and any of "weights", "covariates" and "groups". A view is "x", "h" or
+# "y", or one of a dict of them, such as "h['block5']".
+Arrays = dict[str, Any]
+
+CHUNK_ROWS = 4096
+_FEWEST_ROWS = 128
+_BESIDE_VIEWS = ("weights", "covariates", "groups")
+_FIELDS = ("x", "h", "y", *_BESIDE_VIEWS)
+
+
+def as_batch(batch: Any) -> Arrays:
+    """Check the shapes of one batch, and bring it to the host unless it `_is_ready`."""
+    given = _by_name(batch)
+    groups = given.pop("groups", None)
+    rows: Arrays = {name: as_numbers(name, value) for name, value in given.items()}
+    if not _is_ready(rows):
+        rows = in_numpy(rows)
+    rows = {name: a if name == "weights" else as_view(name, a) for name, a in rows.items()}
+    if groups is not None:
+        rows["groups"] = groups if is_traced(groups) else np.asarray(groups)
+    for name, array in rows.items():
+        if name in ("weights", "groups") and array.shape != (length(rows),):
+            raise ValueError(f"{name} must have shape ({length(rows)},), not {array.shape}")
+        if len(array) != length(rows):
+            raise ValueError(f"{name} has {len(array)} rows, but x has {length(rows)}")
+    if "covariates" in rows and rows["covariates"].dtype.kind in "iub":
+        raise ValueError(
+            "the covariates of a stream must be floats, since its categories are not known in "
+            "advance; pass categories one-hot"
+        )
+    return rows
+
+
+def views_of(rows: Arrays) -> Arrays:
+    return {name: array for name, array in rows.items() if name not in _BESIDE_VIEWS}
+
+
+def view_name(role: str, label: Any) -> str:
+    if not isinstance(label, str | int | np.integer):
+        raise ValueError(f"the views of {role} must be named by text or integers, not {label!r}")
+    return f"{role}[{str(label) if isinstance(label, str) else int(label)!r}]"
+
+
+def label_of(name: str) -> str | int:
+    """What the user called a view."""
+    return ast.literal_eval(name[2:-1]) if name.endswith("]") else name
+
+
+def as_given(rows: Arrays) -> dict[str, Any]:
+    """The batch with its dicts of views put together again."""
+    batch: dict[str, Any] = {}
+    for name, array in rows.items():
+        holder = batch.setdefault(name[0], {}) if name.endswith("]") else batch
+        holder[label_of(name)] = array
+    return batch
+
+
+def length(rows: Arrays) -> int:
+    return len(rows["x"])
+
+
+def in_numpy(rows: Arrays) -> Arrays:
+    return rows if is_traced(rows) else {name: np.asarray(array) for name, array in rows.items()}
+
+
+def select(rows: Arrays, index: slice | np.ndarray) -> Arrays:
+    return {name: array[index] for name, array in rows.items()}
+
+
+def join(parts: Sequence[Arrays]) -> Arrays:
+    """One batch from several, of which those without weights weigh 1 a row."""
+    if len(parts) == 1:
+        return parts[0]
+    if any("weights" in part for part in parts):
+        parts = [part | {"weights": weights_of(part)} for part in parts]
+    return {name: namespace(parts).concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def weights_of(rows: Arrays) -> Any:
+    return rows["weights"] if "weights" in rows else np.ones(length(rows), np.float32)
+
+
+def pieces(rows: Arrays, size: int | None = None) -> Iterator[tuple[int, int, Arrays]]:
+    """Each piece's first row, its number of real rows, and the piece, which has weights.
+
+    For XLA, pieces are padded with weightless rows to `size`, or else to a power of two.
+    """
+    total, rows = length(rows), rows | {"weights": weights_of(rows)}
+    if backend.on_host() or _is_ready(rows):
+        yield from [(0, total, rows)] if total else []
+        return
+    size = size or min(CHUNK_ROWS, max(_FEWEST_ROWS, 1 << (total - 1).bit_length()))
+    for start in range(0, total, size):
+        places = np.arange(start, start + size)
+        piece = select(rows, np.minimum(places, total - 1))
+        piece["weights"] = piece["weights"] * (places < total)
+        yield start, min(size, total - start), piece
+
+
+class Reader:
+    """Takes any number of rows at a time from a stream, whose first row is number `position`."""
+
+    def __init__(self, batches: Iterable[Any], position: int = 0) -> None:
+        if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+            raise ValueError(
+                f"batches must be an iterable of (x, h, y), not {type(batches).__name__}"
+            )
+        self.position = position
+        self._batches = _checked(batches)
+        self._waiting: list[Arrays] = []
+
+    def take(self, count: int) -> Arrays | None:
+        """`count` rows, fewer at the end of the stream, and then None."""
+        parts, missing = [], count
+        while missing and self._has_more():
+            rows = in_numpy(self._waiting.pop())
+            if length(rows) > missing:
+                self._waiting.append(select(rows, slice(missing, None)))
+            # Copied, since the source may write its next batch into the same memory.
+            parts.append({name: array[:missing].copy() for name, array in rows.items()})
+            missing -= length(parts[-1])
+        self.position += count - missing
+        return join(parts) if parts else None
+
+    def peek(self, count: int) -> Arrays | None:
+        rows = self.take(count)
+        if rows is not None:
+            self._waiting.append(rows)
+            self.position -= length(rows)
+        return rows
+
+    def chunks(self) -> Iterator[tuple[int, Arrays]]:
+        """The rest of the stream, with the number of each chunk's first row."""
+        while self._has_more():
+            start = self.position
+            if _is_ready(self._waiting[-1]):
+                self.position += length(self._waiting[-1])
+                yield start, self._waiting.pop()
+            else:
+                yield start, self.take(CHUNK_ROWS) or {}
+
+    def _has_more(self) -> bool:
+        if not self._waiting:
+            self._waiting.extend(itertools.islice(self._batches, 1))
+        return bool(self._waiting)
+
+
+def _checked(batches: Iterable[Any]) -> Iterator[Arrays]:
+    """The batches that have rows, which must all be laid out like the first."""
+    first = None
+    for number, batch in enumerate(batches):
+        try:
+            rows = as_batch(batch)
+        except ValueError as error:
+            raise ValueError(f"batch {number}: {error}") from error
+        if not length(rows):
+            continue
+        layout = {name: a.shape[1:] for name, a in rows.items() if name != "weights"}
+        first = first or layout
+        for name in first.keys() ^ layout.keys():
+            raise ValueError(f"batch {number}: {name} must be in every batch or in none")
+        for name in (name for name in first if layout[name] != first[name]):
+            raise ValueError(
+                f"batch {number}: {name} has {layout[name][0]} columns, "
+                f"but earlier batches have {first[name][0]}"
+            )
+        yield rows
+
+
+def _is_ready(rows: Arrays) -> bool:
+    """Whether a batch is best left as it is: traced, sharded, or whole chunks on a device."""
+    if is_traced(rows):
+        return True
+    h = next(array for name, array in rows.items() if name[0] == "h")
+    if not isinstance(h, Array) or not h.ndim:
+        return False
+    return len(h.devices()) > 1 or len(h) % CHUNK_ROWS == 0
+
+
+def _by_name(batch: Any) -> dict[str, Any]:
+    if isinstance(batch, tuple | list) and len(batch) in (3, 4):
+        batch = dict(zip(_FIELDS, batch, strict=False))
+    if not isinstance(batch, Mapping):
+        found = f"{len(batch)} items" if isinstance(batch, tuple | list) else type(batch).__name__
+        raise ValueError(f"a batch is (x, h, y), (x, h, y, weights) or a dict, not {found}")
+    given = {name: batch[name] for name in _FIELDS if batch.get(name) is not None}
+    if not set("xhy") <= given.keys() or not batch.keys() <= set(_FIELDS):
+        raise ValueError(
+            "a batch has x, h and y, and may have weights, covariates and groups; "
+            f"this one has {', '.join(str(name) for name in batch if batch[name] is not None)}"
+        )
+    flat = {}
+    for name, value in given.items():
+        if not isinstance(value, Mapping):
+            flat[name] = value
+        elif name in ("h", "y") and value:
+            flat |= {view_name(name, label): view for label, view in value.items()}
+        else:
+            raise ValueError(f"{name} must be an array; only h and y may be dicts of one or more")
+    return flat

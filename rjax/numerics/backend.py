@@ -1,0 +1,335 @@
+"""How array code runs: at once in NumPy, or traced and compiled by JAX.
+
+The core is written once, against `xp` and the control flow below. An `eager` call on concrete
+arrays runs it in NumPy, and so compiles nothing. Under `jit`, `vmap` or `grad`, on a mesh, or for
+a large job on an accelerator, `xp` is `jax.numpy` and each `compiled` stage is one XLA program.
+"""
+
+import contextlib
+import contextvars
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, ParamSpec, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive, get_opaque_trace_state
+from jax.interpreters import ad, batching, mlir
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+# Beside an accelerator, a job up to this size is done on the host before XLA could compile it.
+_SMALL_ROWS, _SMALL_NUMBERS = 1024, 2**22
+_MOST_WORKERS = 16  # more wait on Python's lock, and each holds its own intermediates
+_ALIGNMENT = 64  # a CPU device adopts memory on this boundary, and copies any other
+_LEAVES = np.ndarray | np.generic | int | float
+
+
+class _Host(NamedTuple):
+    trace: Any
+    workers: int
+
+
+_HOST: contextvars.ContextVar[_Host | None] = contextvars.ContextVar("rjax_host", default=None)
+
+
+def on_host() -> bool:
+    """Whether `xp` is NumPy here. It is not inside a JAX transformation that host code starts."""
+    state = _HOST.get()
+    return state is not None and state.trace == get_opaque_trace_state()
+
+
+class _Namespace:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np if on_host() else jnp, name)
+
+
+if TYPE_CHECKING:
+    xp = jnp
+else:
+    xp = _Namespace()
+
+
+def eager(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` in NumPy if its arguments allow. Its results are JAX arrays either way."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if on_host() or not _suits_host(leaves := jax.tree.leaves((args, kwargs))):
+            return function(*args, **kwargs)
+        with host():
+            result = function(*args, **kwargs)
+        return _to_jax(result, [leaf for leaf in leaves if isinstance(leaf, Array)])
+
+    return call
+
+
+def compiled(*static: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jax.jit`, with these positions static, unless the call can be `eager`."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        program: Any = jax.jit(function, static_argnums=static)
+
+        @eager
+        @functools.wraps(function)
+        def call(*args: Any) -> T:
+            if not on_host():
+                return program(*args)
+            return function(*(a if i in static else to_numpy(a) for i, a in enumerate(args)))  # pyright: ignore[reportCallIssue]
+
+        return call  # pyright: ignore[reportReturnType]
+
+    return decorate
+
+
+def evaluate_now(function: Callable[..., T], data: Any, *options: Any) -> T:
+    """Call `function` at once if `data` is concrete, even inside the caller's `jit`.
+
+    It runs on the host if that is where the data is.
+    """
+    if is_traced(data):
+        return function(lax.stop_gradient(data), *options)
+    if on_host():
+        return function(data, *options)
+    placed = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(data))
+    with jax.core.eval_context(), contextlib.nullcontext() if placed else host():
+        return function(data, *options)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _suits_host(leaves: list[Any]) -> bool:
+    arrays = [leaf for leaf in leaves if isinstance(leaf, Array)]
+    if is_traced(arrays) or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    if any(isinstance(leaf, jax.sharding.Mesh) for leaf in leaves):
+        return False
+    if not all(isinstance(a.sharding, jax.sharding.SingleDeviceSharding) for a in arrays):
+        return False
+    if is_traced(jax.device_put(0)):  # inside `jit`, even work on constants is staged
+        return False
+    if jax.default_backend() == "cpu":
+        return True
+    shapes = [tuple(shape) for leaf in leaves if (shape := getattr(leaf, "shape", ()))]
+    few_rows = all(shape[0] <= _SMALL_ROWS for shape in shapes)
+    return few_rows and sum(map(math.prod, shapes)) <= _SMALL_NUMBERS
+
+
+def to_numpy(tree: T) -> T:
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, Array) else leaf, tree)
+
+
+def to_device(array: np.ndarray, device: Any = None) -> Array:
+    """A JAX array that later changes to `array` do not reach, for the price of one copy."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if array.ndim and jax.default_backend() == "cpu":
+        size = array.size * dtype.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        array, source = memory[start : start + size].view(dtype).reshape(array.shape), array
+        np.copyto(array, source, casting="unsafe")
+    with jax.core.eval_context():
+        return jax.device_put(array, device)
+
+
+def _to_jax(tree: T, given: list[Array]) -> T:
+    """Each array is moved once, and to the device that the caller's arrays are committed to."""
+    device = next((array.device for array in given if array.committed), None)
+    moved: dict[int, Array] = {}
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return jax.device_put(leaf, device) if isinstance(leaf, _LEAVES) else leaf
+        if id(leaf) not in moved:
+            moved[id(leaf)] = to_device(leaf, device)
+        return moved[id(leaf)]
+
+    return jax.tree.map(move, tree)
+
+
+class _BlasThreads:
+    """Holds BLAS to one thread while any call is on the host, and then puts back what was set.
+
+    NumPy and SciPy each bring a BLAS whose idle threads spin, against each other and against any
+    busy process. So the host runs whole tasks side by side, as many as BLAS had threads.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._limit = threading.Lock(), 0, None
+        self.count = 1
+
+    @functools.cached_property
+    def _libraries(self) -> ThreadpoolController:
+        import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that it is found)
+
+        return ThreadpoolController().select(user_api="blas")
+
+    def hold(self, change: int) -> None:
+        with self._lock:
+            self._holders += change
+            if self._holders > 0 and self._limit is None:
+                self.count = min(
+                    (each["num_threads"] for each in self._libraries.info()), default=1
+                )
+                self._limit = self._libraries.limit(limits=1)
+            elif self._holders <= 0 and self._limit is not None:
+                self._limit.restore_original_limits()
+                self._limit = None
+
+
+_BLAS = _BlasThreads()
+
+
+@contextlib.contextmanager
+def host(workers: int | None = None, *, blas_threads: bool = False) -> Iterator[None]:
+    """Run the block in NumPy. `blas_threads` lifts the limit that an enclosing block has set."""
+    change = -1 if blas_threads else 1
+    _BLAS.hold(change)
+    token = _HOST.set(_Host(get_opaque_trace_state(), workers or min(_BLAS.count, _MOST_WORKERS)))
+    try:
+        with np.errstate(all="ignore"):  # as in XLA, NaN and infinity are values
+            yield
+    finally:
+        _HOST.reset(token)
+        _BLAS.hold(-change)
+
+
+def workers() -> int:
+    """How many tasks `in_parallel` would run at once."""
+    state = _HOST.get()
+    return state.workers if state is not None and on_host() else 1
+
+
+def in_parallel(task: Callable[..., T], items: Sequence[Any], most: int | None = None) -> list[T]:
+    """`task` of each item: on the host in up to `most` threads, and otherwise in turn."""
+    available = workers()
+    count = min(available, len(items), most or available)
+    if count < 2:
+        return [task(item) for item in items]
+    x64 = jax.dtypes.canonicalize_dtype(float) == np.float64  # JAX keeps this for each thread
+
+    def run(item: Any) -> T:
+        with jax.enable_x64(bool(x64)), host(available // count):
+            return task(item)
+
+    pool = ThreadPoolExecutor(count)
+    try:
+        return list(pool.map(run, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    if not on_host():
+        return lax.while_loop(unfinished, step, state)
+    while unfinished(state):
+        state = step(state)
+    return state
+
+
+def fori_loop(count: int, step: Callable[[Any, T], T], state: T) -> T:
+    if not on_host():
+        return lax.fori_loop(0, count, step, state)
+    return functools.reduce(lambda state, turn: step(turn, state), range(count), state)
+
+
+def run_if(needed: Array, compute: Callable[..., T], *operands: Any, otherwise: T) -> T:
+    """`compute(*operands)` if needed. Not differentiable.
+
+    Under `vmap`, `lax.cond` always runs both branches. This loop of at most one turn is skipped
+    unless some member of the batch needs it.
+    """
+    if on_host():
+        return compute(*operands) if needed else otherwise
+
+    def turn(state: tuple[Array, T]) -> tuple[Array, T]:
+        # The barrier keeps XLA from hoisting the work out of the loop.
+        flag, inputs = lax.optimization_barrier((state[0], operands))
+        return jnp.zeros_like(flag), compute(*inputs)
+
+    return lax.while_loop(lambda state: state[0], turn, (needed, otherwise))[1]
+
+
+def scatter(target: Array, index: Any, values: Any, *, add: bool = False) -> Array:
+    """A copy of `target` with `values` set at `index`, or added there."""
+    if not on_host():
+        return target.at[index].add(values) if add else target.at[index].set(values)
+    result: Any = np.array(target)
+    if add:
+        np.add.at(result, index, values)
+    else:
+        result[index] = values
+    return result
+
+
+def stop_gradient(tree: T) -> T:
+    return tree if on_host() else lax.stop_gradient(tree)
+
+
+class CustomJVP(jax.custom_jvp):
+    """`jax.custom_jvp`, which the host has no use for."""
+
+    def __call__(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self.fun(*args) if on_host() else super().__call__(*args)
+
+
+def first_order_only(tree: T) -> T:
+    """Pass the inputs of a derivative rule through this: differentiating the rule then raises."""
+    return jax.tree.map(_undifferentiable.bind, tree)
+
+
+def _refuse(primals: Any, tangents: Any) -> NoReturn:
+    raise NotImplementedError("rjax gives first derivatives only; second derivatives are refused")
+
+
+# A primitive, because reverse mode strips `custom_jvp` rules from the body of a `scan`.
+_undifferentiable = Primitive("rjax_first_order_only")
+_undifferentiable.def_impl(lambda value: value)
+_undifferentiable.def_abstract_eval(lambda value: value)
+mlir.register_lowering(_undifferentiable, lambda context, value: [value])
+batching.defvectorized(_undifferentiable)
+ad.primitive_jvps[_undifferentiable] = _refuse
+
+
+def nan_unless(valid: Array | bool, tree: T) -> T:
+    """Turn every float in `tree`, and its gradient, into NaN unless `valid`."""
+    if valid is True or (on_host() and np.all(valid)):
+        return tree
+    factor = xp.where(valid, 1, np.nan)
+
+    def spoil(leaf: Array) -> Array:
+        leaf = xp.asarray(leaf)
+        return leaf * factor.astype(leaf.dtype) if is_float(leaf) else leaf
+
+    return jax.tree.map(spoil, tree)
+
+
+def nan_gradient_unless(valid: Array | bool, tree: T) -> T:
+    """`tree` itself, uncopied. Masks further on cannot turn its gradient back into zeros."""
+    if valid is True:
+        return tree
+    return jax.tree.map(lambda leaf: _guard(valid, leaf) if is_float(leaf) else leaf, tree)
+
+
+@CustomJVP
+def _guard(valid: Array | bool, value: Array) -> Array:
+    return value
+
+
+@_guard.defjvp
+def _guard_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return primals[1], nan_unless(primals[0], tangents[1])
+
+
+def is_float(array: Array | np.ndarray) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)

@@ -1,0 +1,424 @@
+"""The stages of the path as functions of their own: kernels, Gram matrices and whitened views."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from rjax.inputs.arguments import checked_ranks, require
+from rjax.inputs.rows import NUMBERS, Rows, checked_rows, checked_view
+from rjax.kernels.base import BaseKernel
+from rjax.kernels.sample import Sample
+from rjax.kernels.wrappers import FittedKernel
+from rjax.numerics import linalg
+from rjax.numerics.backend import compiled, eager, evaluate_now, nan_unless, xp
+from rjax.numerics.batches import map_batches
+from rjax.numerics.linalg import matmul
+from rjax.numerics.pytree import pytree, showing
+from rjax.routing import definition
+from rjax.routing.covariates import regress_out
+from rjax.routing.definition import View
+from rjax.routing.diagnostics import ViewDiagnostics, announce, announced, find_problems
+from rjax.routing.options import (
+    DEFAULT_KERNEL,
+    Method,
+    NoRidge,
+    Options,
+    RidgeOption,
+    ViewPlan,
+    checked_options,
+    plan_for,
+    require_memory,
+)
+from rjax.routing.results import Readout, Summary
+from rjax.routing.statistics import Statistics
+from rjax.solvers.dual import DualView, Gram, center_gram
+from rjax.solvers.interface import PairDiagnostics, Ridge, penalty
+from rjax.solvers.primal import Covariance, FeatureRows, PrimalView
+
+
+@eager
+def fit_kernel(
+    rows: ArrayLike, *, kernel: BaseKernel = DEFAULT_KERNEL, weights: ArrayLike | None = None
+) -> FittedKernel:
+    """Freeze a kernel's bandwidth and scaling at their values for some rows.
+
+    Args:
+        rows: A view, (N, d) or (N,).
+        kernel, weights: As for `route`.
+
+    Returns:
+        A `FittedKernel`, to call on rows or to pass as `kernel`.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> print(rjax.fit_kernel(np.array([0.0, 1.0, 3.0])).bandwidth)
+        2.0
+    """
+    options = checked_options(kernel, None, None, None, ["rows"])
+    return _fit_kernel(options.read({"rows": rows}, weights=weights), options)
+
+
+@eager
+def gram(
+    rows: ArrayLike, others: ArrayLike | None = None, *, kernel: BaseKernel = DEFAULT_KERNEL
+) -> Float[Array, "n m"]:
+    """The Gram matrix of two sets of rows.
+
+    Args:
+        rows: (n, d) or (n,). The kernel is fitted to these.
+        others: (m, d) or (m,). None is `rows`.
+        kernel: Any kernel.
+
+    Returns:
+        k(rowsᵢ, othersⱼ), of shape (n, m).
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> print(np.asarray(rjax.gram([1.0, 2.0], [3.0], kernel=rjax.Linear())).T)
+        [[3. 6.]]
+    """
+    return fit_kernel(rows, kernel=kernel)(rows, others)
+
+
+@eager
+def center(gram: ArrayLike, *, weights: ArrayLike | None = None) -> Float[Array, "n n"]:
+    """Centre a Gram matrix.
+
+    Args:
+        gram: A symmetric (N, N) matrix.
+        weights: As for `route`.
+
+    Returns:
+        The Gram matrix of the same features, less their weighted mean.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> print(np.asarray(rjax.center(np.eye(2)))[0])
+        [ 0.5 -0.5]
+    """
+    rows = _checked_grams({"gram": gram}, weights)
+    return nan_unless(rows.valid, center_gram(rows.views["gram"], rows.all_shares())[0])
+
+
+@eager
+def route_grams(
+    x: ArrayLike,
+    h: ArrayLike,
+    y: ArrayLike,
+    *,
+    k: int | tuple[int, int] = 8,
+    ridge: RidgeOption = None,
+    weights: ArrayLike | None = None,
+) -> Summary:
+    """The routing of three Gram matrices.
+
+    With no columns to take signs from, each outer mode gets a positive covariance with the first
+    row of its Gram matrix. So here the signs, alone, depend on the order of the rows.
+
+    Args:
+        x, h, y: Symmetric (N, N) matrices, centred or not.
+        k, ridge, weights: As for `route`, but a ridge must be positive.
+
+    Returns:
+        A `Summary`: with no kernel, it cannot score new rows.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> same = rjax.gram(np.arange(30) % 2, kernel=rjax.Delta())
+        >>> print(np.asarray(rjax.route_grams(same, same, same, k=1, ridge=0.5).sigma).round(3))
+        [0.5]
+    """
+    ranks, options = checked_ranks(k), checked_options(DEFAULT_KERNEL, ridge, None, None)
+    for name, given in options.ridges.items():
+        if isinstance(given, NoRidge):
+            raise ValueError(f"ridge on {name} must be positive for a Gram matrix")
+    return announced(
+        _route_grams(_checked_grams({"x": x, "h": h, "y": y}, weights), options, ranks)
+    )
+
+
+@pytree
+class WhitenedView:
+    """One view on the rows it was fitted to, as `whiten` gives it.
+
+    With F its centred features and p the weights, Z = √p F (C + λI)^(−½) and P = Z Zᵀ.
+
+    Attributes:
+        weights: p, which sums to 1. The other fields are internal.
+    """
+
+    weights: Float[Array, " n"]
+    view: View
+    centered: Array | None
+
+    __repr__ = showing("effective_dimension")
+
+    @property
+    def kernel(self) -> FittedKernel:
+        """The fitted kernel."""
+        return self.view.statistics.kernel  # pyright: ignore[reportReturnType]
+
+    @property
+    def diagnostics(self) -> ViewDiagnostics:
+        """How the view was represented and regularised."""
+        return self.view.diagnostics
+
+    @property
+    def effective_dimension(self) -> Float[Array, ""]:
+        """tr P."""
+        return self.diagnostics.effective_dimension
+
+    @property
+    def leverages(self) -> Float[Array, " n"]:
+        """The diagonal of P."""
+        return _ask(self.form, "leverages")
+
+    @property
+    def z(self) -> Float[Array, "n m"]:
+        """Z, up to a rotation of its columns. A view held as a Gram matrix has N of them."""
+        return _ask(self.form, "whitened")
+
+    @property
+    def features(self) -> Float[Array, "n m"]:
+        """√p F, up to a rotation of its columns."""
+        return _ask(self.form, "features")
+
+    @property
+    def form(self) -> DualView | FeatureRows:
+        form = self.view.form
+        return form if isinstance(form, DualView) else FeatureRows(self.centered, form.whitener)  # pyright: ignore[reportArgumentType]
+
+    @eager
+    def smooth(self, targets: ArrayLike) -> Array:
+        """Apply P to some targets.
+
+        Args:
+            targets: (N,) or (N, t), on the fitted rows.
+
+        Returns:
+            Their kernel ridge regression, less their mean. Rows of weight 0 get 0.
+        """
+        return _smooth(self, self._weighted(targets)).reshape(np.shape(targets))
+
+    @eager
+    def predict(self, targets: ArrayLike, rows: ArrayLike) -> Array:
+        """Extend `smooth` to new rows.
+
+        Args:
+            targets: (N,) or (N, t), on the fitted rows.
+            rows: New rows of this view.
+
+        Returns:
+            The regression of `smooth`, evaluated on `rows`.
+        """
+        found = regression(self, self._weighted(targets)).score(*self.kernel.accept("rows", rows))
+        return found.reshape(-1, *np.shape(targets)[1:])
+
+    def _weighted(self, targets: ArrayLike) -> Array:
+        columns, _, valid = checked_view("targets", targets)
+        if len(columns) != len(self.weights):
+            raise ValueError(
+                f"targets has {len(columns)} rows, but the view has {len(self.weights)}"
+            )
+        return _weighted(self.weights, columns, valid)
+
+
+@eager
+def whiten(
+    rows: ArrayLike,
+    *,
+    kernel: BaseKernel = DEFAULT_KERNEL,
+    ridge: Ridge | None = None,
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+) -> WhitenedView:
+    """Whiten one view.
+
+    Args:
+        rows: A view, (N, d) or (N,).
+        kernel, ridge, method, weights, key: As for `route`, with one view.
+
+    Returns:
+        A `WhitenedView`, which holds N × m numbers for m features.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> rows = np.random.default_rng(0).normal(size=(50, 3))
+        >>> round(float(rjax.whiten(rows, kernel=rjax.Linear(), ridge=0).leverages.sum()), 3)
+        3.0
+    """
+    options = checked_options(kernel, ridge, method, key, ["rows"])
+    return whiten_as(options.read({"rows": rows}, weights=weights), options, "rows")
+
+
+@eager
+def cross_covariance(
+    a: WhitenedView, b: WhitenedView, *, whitened: bool = True
+) -> Float[Array, "ma mb"]:
+    """The cross-covariance of two views' features.
+
+    Args:
+        a, b: Results of `whiten`, on aligned rows with the same weights.
+        whitened: False leaves the features as they are.
+
+    Returns:
+        Z_aᵀ Z_b, whose singular values are the canonical correlations; or F_aᵀ p F_b.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> a, b = (rjax.whiten(v, kernel=rjax.Linear(), ridge=0) for v in ([0, 1, 2], [0, 2, 1]))
+        >>> print(np.asarray(rjax.cross_covariance(a, b)).round(3))
+        [[0.5]]
+    """
+    if a.weights.shape != b.weights.shape:
+        raise ValueError(f"b has {len(b.weights)} rows, but a has {len(a.weights)}")
+    alike = evaluate_now(lambda pair: xp.allclose(*pair, atol=0), (a.weights, b.weights))
+    valid = require(alike, "b was whitened with other weights than a")
+    left, right = (view.z if whitened else view.features for view in (a, b))
+    return nan_unless(valid, matmul(left.T, right))
+
+
+@eager
+def whiten_as(rows: Rows, options: Options, role: str, name: str | None = None) -> WhitenedView:
+    """Whiten the view `name` of checked rows, as `route` would in this role."""
+    one = rows.only(**{role: name or role}).but(split=None)
+    plan = plan_for(one, options)
+    require_memory(one, plan, held=2 * plan.rows * plan.views[role].features)
+    found, usable = _whiten(one, options)
+    described = {name or role: found.diagnostics}
+    announce(usable, found.effective_dimension, lambda: find_problems(described, {}))
+    return found
+
+
+@compiled()
+def regression(view: WhitenedView, columns: Array) -> Readout:
+    """The ridge regression of targets that are centred and multiplied by √p."""
+    form = view.form
+    if isinstance(form, DualView):
+        coefficients = form.expansion(form.resolve(columns))
+    else:
+        coefficients = matmul(form.whitener, matmul(form.whitened().T, columns))
+    return view.view.readout(coefficients)  # pyright: ignore[reportReturnType]
+
+
+class PairScores(NamedTuple):
+    """`outer` and `inner` are the scores of the fitted rows, each times √p."""
+
+    correlations: Array
+    outer: Array
+    inner: Array
+    diagnostics: PairDiagnostics
+
+
+def pair_modes(
+    outer: WhitenedView, inner: WhitenedView, count: int, through: WhitenedView | None = None
+) -> PairScores:
+    """What `cca` would find, signs included; or the modes of Z_outerᵀ P_through Z_inner."""
+    pair = _pair_modes(outer, inner, through, count)
+    views, pairs = {"outer": outer.diagnostics, "inner": inner.diagnostics}, {"pair": pair[-1]}
+    announce(pair.diagnostics.converged, pair.correlations, lambda: find_problems(views, pairs))
+    return pair
+
+
+@compiled(3)
+def _pair_modes(
+    outer: WhitenedView, inner: WhitenedView, through: WhitenedView | None, count: int
+) -> PairScores:
+    if through is None and outer.centered is None and inner.centered is None:
+        found = definition.modes(outer.view, inner.view, count).modes
+        scores = found.covectors * found.correlations, found.vectors
+    else:
+        left, right = outer.form.features(), inner.form.features()
+        cross = matmul(left.T, right if through is None else through.form.project(right))
+        views = _as_primal(outer, left, {}), _as_primal(inner, right, {"": cross})
+        found = definition.modes(*views, count).modes
+        scores = matmul(left, found.outer_coefficients), matmul(right, found.inner_coefficients)
+    return PairScores(found.correlations, *scores, found.diagnostics)
+
+
+def _as_primal(given: WhitenedView, features: Array, crosses: dict[str, Array]) -> View:
+    """A view on these `features` of its rows, with no functions to score others."""
+    form = given.view.form
+    if isinstance(form, PrimalView):
+        sums = dataclasses.replace(form.covariance, crosses=crosses, name="")
+        form = dataclasses.replace(form, covariance=sums)
+    else:
+        reference = None if form.gram.reference is None else matmul(form.gram.reference, features)
+        matrix, zero = linalg.cross_product(features), xp.zeros_like(features[0])
+        sums = Covariance(matrix, zero, form.gram.trace, zero[0], reference, crosses, "", True)
+        form = sums.whiten(penalty(form.ridge.absolute, features.dtype))
+    return View(dataclasses.replace(given.view.statistics, functions=None), form, given.diagnostics)
+
+
+@compiled()
+def _whiten(rows: Rows, options: Options) -> tuple[WhitenedView, Array]:
+    ((name, view),) = definition.whitened_views(rows, options).items()
+    rows, centered, functions = rows.guarded(options.valid), None, view.statistics.functions
+    shares = rows.all_shares()
+    if isinstance(view.form, PrimalView):
+        values = map_batches(lambda part: functions.features(part, rows.dtype)[0], rows.views[name])  # pyright: ignore
+        centered = regress_out(values - view.form.covariance.means, rows.covariates, shares)
+        centered = linalg.safe_sqrt(shares)[:, None] * centered
+    found = nan_unless(view.statistics.valid, WhitenedView(shares, view, centered))
+    return found, view.diagnostics.resolved & xp.isfinite(found.effective_dimension)
+
+
+@compiled(1)
+def _ask(form: DualView | FeatureRows, quantity: str) -> Array:
+    return getattr(form, quantity)()
+
+
+@compiled()
+def _weighted(weights: Array, columns: Array, valid: Any) -> Array:
+    columns = nan_unless(valid, columns.astype(weights.dtype))
+    return linalg.safe_sqrt(weights)[:, None] * (columns - matmul(weights, columns))
+
+
+@compiled()
+def _smooth(view: WhitenedView, columns: Array) -> Array:
+    return (
+        view.form.project(columns) * linalg.safe_reciprocal(linalg.safe_sqrt(view.weights))[:, None]
+    )
+
+
+@compiled()
+def _fit_kernel(rows: Rows, options: Options) -> FittedKernel:
+    kernel = options.kernels["rows"].fit(Sample.of(rows, "rows"))
+    frozen = FittedKernel(
+        kernel, rows.origins["rows"], rows.views["rows"].shape[1], rows.dtype.name
+    )
+    return nan_unless(rows.valid & options.valid, frozen)
+
+
+def _checked_grams(given: dict[str, ArrayLike], weights: ArrayLike | None) -> Rows:
+    rows = checked_rows(given, dict.fromkeys(given, NUMBERS), weights=weights, to_fit=False)
+    grams, valid = {}, rows.valid
+    for name, matrix in rows.views.items():
+        if matrix.shape[0] != matrix.shape[1]:
+            raise ValueError(f"{name} must be a square Gram matrix, not of shape {matrix.shape}")
+        symmetric = evaluate_now(_is_symmetric, matrix, rows.dtype)
+        valid &= require(symmetric, f"{name} must be a symmetric Gram matrix")
+        grams[name] = matrix.astype(rows.dtype)
+    return rows.but(views=grams, valid=valid)
+
+
+@compiled(1)
+def _is_symmetric(matrix: Array, dtype: np.dtype) -> Array:
+    matrix = matrix.astype(dtype)
+    return xp.abs(matrix - matrix.T).max() <= 1e-4 * xp.abs(matrix).max()
+
+
+@compiled(2)
+def _route_grams(rows: Rows, options: Options, k: tuple[int, int]) -> Summary:
+    found, plan = {}, ViewPlan("gram", len(rows), len(rows))
+    for name, matrix in rows.guarded(options.valid).views.items():
+        varies, matrix = xp.any(matrix != matrix[0, 0]), linalg.symmetrize(matrix)
+        sums = Gram.of(matrix, rows.all_shares(), varies, reference=matrix[0])
+        found[name] = Statistics(sums, None, None, rows.valid & options.valid, plan)
+    views = definition.whiten_all(found, options, rows.counted(), rows.dtype)
+    return definition.routing(**views, k=k).summary

@@ -1,0 +1,238 @@
+"""From rows to statistics: each view's fitted kernel, and its Gram matrix or its moments."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Self, TypeVar
+
+import numpy as np
+from jax import Array
+
+from rjax.inputs.arguments import Valid
+from rjax.inputs.rows import Rows
+from rjax.kernels import feature_maps
+from rjax.kernels.feature_maps import Explicit, FeatureMap, Landmarks, Sections
+from rjax.kernels.sample import Sample
+from rjax.kernels.wrappers import FittedKernel
+from rjax.numerics import linalg, random
+from rjax.numerics.backend import in_parallel, stop_gradient, xp
+from rjax.numerics.batches import Batch, fold_batches
+from rjax.numerics.pytree import pytree, static
+from rjax.routing.covariates import covariate_basis
+from rjax.routing.diagnostics import Drift
+from rjax.routing.options import PLACES, NoRidge, Options, Plan, ViewPlan, role_of
+from rjax.solvers import moments
+from rjax.solvers.dual import Gram
+from rjax.solvers.moments import COVARIATES, Centered, Moments
+from rjax.solvers.primal import Covariance
+
+T = TypeVar("T")
+
+
+def is_outer(name: str) -> bool:
+    return role_of(name) not in ("h", "b")
+
+
+@pytree
+class SignReference:
+    """Rows (n, d) to exp(clip(s, ±3)/2), (n, 1), where s is a standardised sum of z-scores.
+
+    Each outer mode is given a positive covariance with this lopsided function of its own view,
+    which depends on neither the solver, the order of the rows nor the basis of H.
+    """
+
+    means: Array
+    mix: Array
+
+    @staticmethod
+    def fit(sample: Sample) -> "SignReference":
+        sample = sample.without_gradient()
+        means = sample.column_means
+        # Unequal weights, so that no symmetry between columns cancels the covariance.
+        mix = xp.asarray((np.arange(1, len(means) + 1) + 0.3) ** -0.5, sample.dtype)
+        raw = SignReference(means, mix * linalg.safe_reciprocal(sample.column_deviations()))
+        deviation = linalg.nonzero(xp.sqrt(sample.mean(lambda rows: raw.total(rows) ** 2)))
+        return SignReference(means, raw.mix / deviation)
+
+    def total(self, rows: Array) -> Array:
+        centered = xp.asarray(stop_gradient(rows), self.means.dtype) - self.means
+        return linalg.matmul(centered, self.mix)[:, None]
+
+    def __call__(self, rows: Array) -> Array:
+        return xp.exp(xp.clip(self.total(rows), -3, 3) / 2)
+
+
+@pytree
+class FittedView:
+    """What is fitted to a view, and then frozen while its statistics are taken.
+
+    Attributes:
+        features: None where the plan is a Gram matrix.
+        reference: For an outer view, the function that fixes signs.
+        fourier_error: The approximation error of Fourier features.
+    """
+
+    kernel: FittedKernel
+    features: FeatureMap | None
+    reference: SignReference | None
+    fourier_error: Array | None
+    plan: ViewPlan = static()
+
+    def widened(self, factor: Array, sample: Sample) -> Self:
+        """The view that a bandwidth `factor` times as large would have given."""
+        kernel, features = self.kernel.widened(factor), self.features
+        if isinstance(features, Landmarks):
+            features = Landmarks.at(kernel.kernel, features.sections.anchors, sample.dtype)
+        elif isinstance(features, Explicit):
+            features = Explicit(features.kernel.widened(factor))
+        return dataclasses.replace(self, kernel=kernel, features=features)._audited(sample)
+
+    def _audited(self, sample: Sample) -> Self:
+        if not (self.plan.form == "fourier" and isinstance(self.features, Explicit)):
+            return self
+        error = feature_maps.gram_error(self.kernel.kernel, self.features, sample)
+        return dataclasses.replace(self, fourier_error=error)
+
+
+@pytree
+class Statistics:
+    """All that whitening needs of one view. Its modes are sums over `functions` of a row."""
+
+    sums: Gram | Covariance
+    kernel: FittedKernel | None
+    functions: FeatureMap | Sections | None
+    valid: Valid
+    plan: ViewPlan = static()
+    fourier_error: Array | None = None
+    drift: Drift | None = None
+
+
+def statistics(rows: Rows, options: Options, plan: Plan) -> dict[str, Statistics]:
+    """Every view's statistics, with those that pair each outer view with each inner one."""
+    rows, valid = rows.guarded(options.valid), rows.valid & options.valid
+    covariates = white_covariates(rows)
+
+    def dual(name: str) -> Statistics:
+        view = fit_view(rows, name, options, plan.views[name])
+        return gram_statistics(rows, name, view, covariates, valid)
+
+    if plan.is_dual:
+        return dict(zip(rows.views, in_parallel(dual, list(rows.views)), strict=True))
+    views = fit_views(rows, options, plan)
+    sums = fold(rows, covariates, lambda *batch: batch_moments(views, *batch)[0], moments.merge)
+    return {
+        name: feature_statistics(name, views, sums, Sample.of(rows, name).varies(), valid)
+        for name in views
+    }
+
+
+def fit_views(rows: Rows, options: Options, plan: Plan) -> dict[str, FittedView]:
+    fitted = in_parallel(lambda n: fit_view(rows, n, options, plan.views[n]), list(rows.views))
+    return dict(zip(rows.views, fitted, strict=True))
+
+
+def fit_view(rows: Rows, name: str, options: Options, plan: ViewPlan) -> FittedView:
+    role, sample, features = role_of(name), Sample.of(rows, name), None
+    given, width = options.kernels[role], rows.views[name].shape[1]
+    kernel = (given.fit_span if isinstance(options.ridges[role], NoRidge) else given.fit)(sample)
+    if plan.form == "features":
+        features = Explicit(kernel)
+    elif plan.form != "gram":
+        seed = random.split(options.seed, 3)[PLACES[role]]
+        if plan.form == "fourier":
+            features = Explicit(kernel.with_fourier_features(seed, width, plan.size, rows.dtype))
+        else:
+            anchors = feature_maps.choose_landmarks(kernel, sample, plan.size, seed)
+            features = Landmarks.at(kernel, anchors, rows.dtype)
+    frozen = FittedKernel(kernel, rows.origins[name], width, rows.dtype.name)
+    reference = SignReference.fit(sample) if is_outer(name) else None
+    return FittedView(frozen, features, reference, None, plan)._audited(sample)
+
+
+def white_covariates(rows: Rows) -> Array | None:
+    if rows.covariates is None:
+        return None
+    return covariate_basis(rows.covariates, rows.all_shares(), rows.axes)
+
+
+def gram_statistics(
+    rows: Rows,
+    name: str,
+    view: FittedView,
+    covariates: Array | None,
+    valid: Valid,
+    gram: Array | None = None,
+) -> Statistics:
+    """`gram` is the view's reduced Gram matrix, if that is already known."""
+    data, shares = rows.views[name], rows.all_shares()
+    gram = view.kernel.gram(data, data, rows.dtype, reduced=True) if gram is None else gram
+    reference = view.reference and view.reference(data)[:, 0]
+    sums = Gram.of(xp.asarray(gram), shares, Sample.of(rows, name).varies(), covariates, reference)
+    sections = Sections(view.kernel.kernel, data, shares, sums.means)
+    return Statistics(sums, view.kernel, sections, valid, view.plan)
+
+
+def feature_statistics(
+    name: str, views: Mapping[str, FittedView], sums: Moments, varies: Array, valid: Valid
+) -> Statistics:
+    view, outers = views[name], [] if is_outer(name) else list(filter(is_outer, views))
+    own = Covariance.of(sums, name, outers, varies, from_gram=view.plan.form == "nystrom")
+    return Statistics(own, view.kernel, view.features, valid, view.plan, view.fourier_error)
+
+
+def fold(
+    rows: Rows,
+    covariates: Array | None,
+    summarize: Callable[[dict[str, Array], Array | None, Array], T],
+    merge: Callable[[T, T], T],
+    threads: int | None = None,
+) -> T:
+    """One pass, which merges `summarize(views, covariates, weights)` over batches of the rows."""
+
+    def of(batch: Batch) -> T:
+        return summarize(*batch.rows, batch.weights)
+
+    aligned = rows.views, covariates
+    return fold_batches(of, merge, aligned, rows.shares(), rows.dtype, rows.axes, threads=threads)
+
+
+def batch_moments(
+    views: Mapping[str, FittedView],
+    rows: Mapping[str, Array],
+    covariates: Array | None,
+    weights: Array,
+) -> tuple[Moments, dict[str, Centered]]:
+    """The moments of one batch, and the blocks that any further inner view is paired with."""
+    given = {} if covariates is None else {COVARIATES: moments.center(covariates, weights)}
+    parts, partners = [], dict(given)
+    for name in sorted(views, key=is_outer, reverse=True):
+        paired = given if is_outer(name) else partners
+        sums, centered = view_moments(name, views[name], rows[name], weights, paired)
+        parts.append(sums)
+        partners |= {name: centered} if is_outer(name) else {}
+    return moments.union(parts), partners
+
+
+def view_moments(
+    name: str,
+    view: FittedView,
+    rows: Array,
+    weights: Array,
+    partners: Mapping[str, Centered],
+    gram: Array | None = None,
+) -> tuple[Moments, Centered]:
+    """One view's moments with itself and with `partners`, and its centred features.
+
+    `gram` is that of the rows with the landmarks, if it is already known.
+    """
+    assert view.features is not None
+    if gram is not None and isinstance(view.features, Landmarks):
+        values, missed = view.features.from_gram(rows, gram)
+    else:
+        values, missed = view.features.features(rows, weights.dtype)
+    blocks = {name: values, moments.missed_block(name): missed[:, None]}
+    pairs = [(other, name) for other in (name, *partners)]
+    if view.reference is not None:
+        blocks[reference := moments.reference_block(name)] = view.reference(rows)
+        pairs += [(reference, name), *((other, reference) for other in partners)]
+    own = {block: moments.center(columns, weights) for block, columns in blocks.items()}
+    return moments.gather({**partners, **own}, weights, pairs), own[name]

@@ -1,1 +1,0 @@
-"""A routing from rows that arrive batch by batch."""

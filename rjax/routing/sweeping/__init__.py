@@ -1,1 +1,0 @@
-"""`sweep`: a grid of routings that share their work."""

@@ -1,0 +1,1 @@
+"""From files of activations to a report."""

@@ -1,0 +1,153 @@
+"""From two files of activations to a comparison in a folder."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from rjax.calculus.comparison import compare
+from rjax.io.arrays import Header, Loaded, open_arrays
+from rjax.numerics.memory import free_bytes, too_large
+from rjax.report.content import ComparisonReport
+from rjax.routing.diagnostics import unannounced
+from rjax.routing.options import make_plan
+from rjax.workflows.files import advice
+from rjax.workflows.files.file_rows import FileRows, as_text, row_shape_of
+from rjax.workflows.files.output import Progress, require_writable, write_report
+from rjax.workflows.files.settings import Settings
+
+_SAME_INPUT = 1e-4  # of the inputs' spread: what recomputing them may change
+
+
+def compare_files(
+    paths: Sequence[Path],
+    settings: Settings,
+    out: Path,
+    *,
+    progress: Progress,
+    memory: float | None = None,
+) -> ComparisonReport:
+    """`settings.h` names one hidden state for each of the two files."""
+    require_writable(out)
+    sources = [open_arrays(path) for path in paths]
+    each = [dataclasses.replace(settings, h=(name,)) for name in settings.h]
+    headers = [
+        {n: s.header(n) for n in own.array_names()} for s, own in zip(sources, each, strict=True)
+    ]
+    rows = _require_comparable(paths, headers, each)
+    _require_room(headers, settings, rows, memory or free_bytes())
+    arrays = [{n: s.read(n) for n in named} for s, named in zip(sources, headers, strict=True)]
+    _require_same_inputs(
+        paths, settings.x, *(named[settings.x].reshape(rows, -1) for named in arrays)
+    )
+    _share_text_codes(arrays, settings)
+
+    views, notes, options = [], [], settings.options
+    for letter, path, named, own in zip("AB", paths, arrays, each, strict=True):
+        file, names = FileRows(Loaded(path, named), own), {"x": own.x, "h": own.h[0], "y": own.y}
+        try:
+            views.append({role: next(file.view(name, role, rows)) for role, name in names.items()})
+        except ValueError as error:
+            raise ValueError(f"in {path}, {error}") from error
+        for role, name in names.items():
+            found = advice.about_view(name, views[-1][role], options.kernels[role])
+            notes += found if role == "x" else [f"In {letter}: {note}" for note in found]
+
+    progress("Comparing the two systems")
+    with unannounced():
+        comparison = compare(
+            views[0]["x"],
+            *((system["h"], system["y"]) for system in views),
+            k=settings.k,
+            kernel=[options.kernels[role] for role in "xhy"],
+            ridge=settings.ridge,
+            method=options.method,
+            key=options.seed,
+        )
+    described = {"sources": [path.resolve().name for path in paths], "rows": rows}
+    described |= {
+        "x": settings.x,
+        "h": list(settings.h),
+        "y": settings.y,
+        **settings.describe_fit(),
+    }
+    notes = list(dict.fromkeys([*advice.about_comparison(comparison), *notes]))
+    report = ComparisonReport(described, comparison, notes)
+    write_report(report, out, progress)
+    return report
+
+
+def _require_comparable(
+    paths: Sequence[Path], headers: Sequence[Mapping[str, Header]], each: Sequence[Settings]
+) -> int:
+    """The number of rows."""
+    counts = [
+        math.prod(row_shape_of({name: header.shape for name, header in named.items()}, own))
+        for named, own in zip(headers, each, strict=True)
+    ]
+    if counts[0] != counts[1]:
+        raise ValueError(
+            f"{paths[0]} has {counts[0]:,} rows and {paths[1]} has {counts[1]:,}; "
+            "to be compared, both systems must be run on the same inputs"
+        )
+    for name, reason in (
+        (each[0].x, "--x must be an input that the two systems share, such as the tokens"),
+        (each[0].y, "different output spaces cannot be compared; give --y an output they share"),
+    ):
+        first, second = (math.prod(named[name].shape) // counts[0] for named in headers)
+        if first != second:
+            raise ValueError(
+                f"{name} has {first} columns in {paths[0]} and {second} in {paths[1]}: {reason}"
+            )
+    return counts[0]
+
+
+def _require_same_inputs(
+    paths: Sequence[Path], name: str, first: np.ndarray, second: np.ndarray
+) -> None:
+    """Up to the rounding of the coarser dtype."""
+    floats = [view.dtype for view in (first, second) if jnp.issubdtype(view.dtype, jnp.floating)]
+    if any(view.dtype.kind in "US" for view in (first, second)):
+        same = as_text(first) == as_text(second)
+    elif floats:
+        first, second = first.astype(np.float64), second.astype(np.float64)
+        rounding = max(float(jnp.finfo(dtype).eps) for dtype in floats) * np.abs(first)
+        with np.errstate(invalid="ignore"):  # NaN passes here, and is named later
+            low, high = np.quantile(first, [0.1, 0.9], axis=0)
+            same = ~(np.abs(first - second) > rounding + _SAME_INPUT * (high - low))
+    else:
+        same = first == second
+    if not same.all():
+        raise ValueError(
+            f"{name} differs between {paths[0]} and {paths[1]}, first in row "
+            f"{same.all(1).argmin()}; both systems must be run on the same inputs, in the same "
+            "order, and --x must be an input that they share"
+        )
+
+
+def _share_text_codes(arrays: Sequence[dict[str, np.ndarray]], settings: Settings) -> None:
+    """Numbered apart, one word could get two numbers."""
+    outputs = [named[settings.y] for named in arrays]
+    if settings.options.kernels["y"].compares_labels and any(y.dtype.kind in "US" for y in outputs):
+        words = np.unique(np.concatenate([as_text(y).ravel() for y in outputs]))
+        for named, y in zip(arrays, outputs, strict=True):
+            named[settings.y] = np.searchsorted(words, as_text(y))
+
+
+def _require_room(
+    headers: Sequence[Mapping[str, Header]], settings: Settings, rows: int, memory: float
+) -> None:
+    needed = 3 * sum(header.nbytes for named in headers for header in named.values())
+    views = [(headers[0][settings.x], "x", rows)]
+    views += [(headers[0][settings.y], "y", count) for count in (rows, 2 * rows)]
+    views += [(named[h], "h", rows) for named, h in zip(headers, settings.h, strict=True)]
+    for header, role, count in views:
+        plan = make_plan(count, {role: math.prod(header.shape) // rows}, settings.options)
+        # Each view is held as its features, whitened and not, and one more copy on the way.
+        needed += plan.working_bytes(np.dtype("f4")) + 12 * count * plan.views[role].features
+    if needed > memory:
+        remedy = "use --method nystrom with fewer --landmarks, or bring fewer rows"
+        raise too_large(f"comparing {rows:,} rows", needed, memory, remedy)

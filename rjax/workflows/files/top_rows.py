@@ -1,0 +1,76 @@
+"""The rows that score highest and lowest on each mode of H."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rjax.numerics.linalg import host_matmul
+from rjax.report.content import TOP_ROWS, Example, Extremes
+from rjax.routing.results import Routing
+
+_SHOWN = 6
+_CONTEXT_ROWS, _CONTEXT_CHARACTERS = 3, 18
+
+
+class TopRows:
+    """Keeps the rows that are among some mode's most extreme so far.
+
+    Scores are taken less their fit to the covariates, as found on a sample of H.
+    """
+
+    def __init__(
+        self, routing: Routing, h: Any = None, covariates: np.ndarray | None = None
+    ) -> None:
+        self.routing, self.seen = routing, 0
+        self.places = np.zeros(0, np.int64)
+        self.scores = np.zeros((0, sum(routing.R.shape)))
+        if covariates is not None:
+            self.center, scores = covariates.mean(0, dtype=np.float64), self._score(h)
+            self.slopes = np.linalg.lstsq(covariates - self.center, scores, 1e-7)[0]
+
+    def add(self, h: np.ndarray, covariates: np.ndarray | None = None) -> None:
+        scores = self._score(h)
+        if covariates is not None:
+            scores -= host_matmul(covariates - self.center, self.slopes)
+        places = np.append(self.places, self.seen + np.arange(len(h)))
+        scores, self.seen = np.vstack([self.scores, scores]), self.seen + len(h)
+        ends = (np.argsort(sign * scores, 0, stable=True)[:TOP_ROWS] for sign in (1, -1))
+        kept = np.union1d(*ends)
+        self.places, self.scores = places[kept], scores[kept]
+
+    def extremes(
+        self, row_shape: tuple[int, ...], read_labels: Callable[[np.ndarray], np.ndarray | None]
+    ) -> tuple[list[Extremes], list[Extremes]]:
+        """For the encoder's modes, and the decoder's. A label is shown once, with its count."""
+        wanted = np.unique(np.maximum(self.places[:, None] - np.arange(_CONTEXT_ROWS + 1), 0))
+        texts = read_labels(wanted)
+        labels = {} if texts is None else dict(zip(wanted.tolist(), texts.tolist(), strict=True))
+        # Pieces of running text carry their own spaces; words and ids need some between them.
+        gap = "" if any(label.startswith(" ") for label in labels.values()) else " "
+
+        def example(row: int, score: float, count: int) -> Example:
+            index = [int(i) for i in np.unravel_index(row, row_shape)]
+            place, context = f"row {', '.join(map(str, index))}", ""
+            if labels and len(index) > 1:
+                before = range(row - min(index[-1], _CONTEXT_ROWS), row)
+                context = "".join(labels[each] + gap for each in before)
+            if len(context) > _CONTEXT_CHARACTERS:
+                context = "…" + context[1 - _CONTEXT_CHARACTERS :]
+            return Example(labels.get(row, place), context, place, score, count)
+
+        def top(column: np.ndarray, sign: int) -> list[Example]:
+            order = np.argsort(sign * column, stable=True)[: min(TOP_ROWS, self.seen // 4)]
+            rows = self.places[order].tolist()
+            _, firsts, counts = np.unique(
+                [labels.get(r, r) for r in rows], True, return_counts=True
+            )
+            shown = sorted(zip(firsts.tolist(), counts.tolist(), strict=True))[:_SHOWN]
+            return [example(rows[i], float(column[order[i]]), count) for i, count in shown]
+
+        found = [Extremes(top(column, -1), top(column, 1)) for column in self.scores.T]
+        return found[: len(self.routing.sigma)], found[len(self.routing.sigma) :]
+
+    def _score(self, h: np.ndarray) -> np.ndarray:
+        scores = self.routing.scores(h=h)
+        return np.hstack([np.asarray(scores.w), np.asarray(scores.w_tilde)], dtype=np.float64)

@@ -1,0 +1,1 @@
+"""Where processes, Flax networks and routing meet."""

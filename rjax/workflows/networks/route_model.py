@@ -1,0 +1,123 @@
+"""From a network and its process to a routing of past → layer → future."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from rjax.inputs.arguments import checked_key, require_count
+from rjax.kernels.dot import Linear
+from rjax.mechanics.windows import window_kernel
+from rjax.models import Run
+from rjax.processes import Process
+from rjax.routing.options import KernelOption
+from rjax.stats.evaluate import Validation, validate
+from rjax.workflows.networks.sequences import (
+    activations_by_position,
+    require_process,
+    sample_batch,
+    sequence_length,
+)
+
+
+class Views(NamedTuple):
+    """Aligned rows, one for each position that has a whole past and a whole future.
+
+    `hidden` has read `positions` tokens, of which `past` are the last; `future` comes next.
+    `groups` is the row's sequence in `tokens`.
+    """
+
+    past: Int[Array, "n past"]
+    hidden: Float[Array, "n width"]
+    future: Int[Array, "n future"]
+    groups: np.ndarray
+    positions: np.ndarray
+    tokens: Int[Array, "sequences length"]
+
+
+def model_views(
+    model: Any,
+    process: Process,
+    layer: str,
+    *,
+    past: int = 4,
+    future: int = 2,
+    sequences: int = 1024,
+    length: int | None = None,
+    variables: Any = None,
+    key: Array | None = None,
+) -> Views:
+    """Draw sequences, run the model on them, and line up one layer with the tokens around it.
+
+    Args:
+        model: A causal model, with or without a BOS position: NNX, or Linen with `variables`.
+            A `models.Run` stands for its last model.
+        layer: A name for `models.capture`.
+        past, future: The lengths of the two windows.
+        length: That of each sequence, futures included. None is what a run was trained on, or a
+            `Transformer`'s context plus one, or else 24.
+    """
+    require_process(process)
+    if not isinstance(layer, str):
+        raise ValueError(f"layer must be one name, not {layer!r}")
+    length = sequence_length(model, length)
+    model = model.model if isinstance(model, Run) else model
+    if require_count("past", past) + require_count("future", future) > length:
+        raise ValueError(f"past {past} and future {future} do not fit in the length {length}")
+    tokens = sample_batch(process, checked_key(key), require_count("sequences", sequences), length)
+
+    read = np.arange(past, length - future + 1)
+    hidden = activations_by_position(model, tokens[:, : read[-1]], [layer], variables)[layer]
+    return Views(
+        past=tokens[:, read[:, None] + np.arange(-past, 0)].reshape(-1, past),
+        hidden=hidden[:, -len(read) :].reshape(-1, hidden.shape[-1]),
+        future=tokens[:, read[:, None] + np.arange(future)].reshape(-1, future),
+        groups=np.repeat(np.arange(sequences), len(read)),
+        positions=np.tile(read, sequences),
+        tokens=tokens,
+    )
+
+
+def route_model(
+    model: Any,
+    process: Process,
+    layer: str,
+    *,
+    past: int = 4,
+    future: int = 2,
+    sequences: int = 1024,
+    length: int | None = None,
+    variables: Any = None,
+    kernel: KernelOption | None = None,
+    key: Array | None = None,
+    **options: Any,
+) -> Validation:
+    """`validate` on `model_views`: what a layer takes from the past, and holds of the future.
+
+    A `kernel` of None is linear on the layer, and `Delta` on each window, or `Hamming` if it has
+    over 1,024 possible words. Other `options` are those of `validate`.
+    """
+    sample_key, key = jax.random.split(checked_key(key))
+    views = model_views(
+        model,
+        process,
+        layer,
+        past=past,
+        future=future,
+        sequences=sequences,
+        length=length,
+        variables=variables,
+        key=sample_key,
+    )
+    return route_views(views, process.symbols, kernel=kernel, key=key, **options)
+
+
+def route_views(
+    views: Views, symbols: int, *, kernel: KernelOption | None = None, **options: Any
+) -> Validation:
+    if kernel is None:
+        ends = [window_kernel(symbols, window.shape[1]) for window in (views.past, views.future)]
+        kernel = ends[0], Linear(), ends[1]
+    return validate(*views[:3], groups=views.groups, kernel=kernel, **options)
