@@ -1,15 +1,26 @@
 """rjax beside its peers, in one run: python -m benchmarks.speed [ROW ...]"""
 
 import functools
+import subprocess
 import sys
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import rjax
 from benchmarks import peers, stream
-from benchmarks.job import PEER_LANDMARKS, RIDGE, K, Network, network, require_agreement, spectra
-from benchmarks.timing import describe_machine, matmul_rate, race
+from benchmarks.job import (
+    PEER_LANDMARKS,
+    RIDGE,
+    WIDTHS,
+    K,
+    Network,
+    network,
+    require_agreement,
+    spectra,
+)
+from benchmarks.timing import describe_machine, race
 from tests import systems
 
 SUBSAMPLE, SEEDS = 4000, range(4)
@@ -46,16 +57,14 @@ def nystrom() -> None:
     jobs = {name: functools.partial(job.route, method=method) for name, method in METHODS.items()}
     title = "Nyström, N=100,000, against scikit-learn and cca-zoo"
     times = race(title, jobs | {"peer": lambda: fit_peer(*job)})
-    rate = matmul_rate(2048)
-    print(f"  the peer's error is {peer_error:.1e}; products run at {rate / 1e9:.0f} GFLOP/s")
-    for name, method in METHODS.items():
+    print(f"  the peer's error is {peer_error:.1e}")
+    for name in METHODS:
         result = jobs[name]()
         fits = [small.route(method=result.method, key=jax.random.key(s)) for s in SEEDS]
         error = np.mean([np.abs(spectra(fit) - truth).max() for fit in fits])
         print(
             f"  {result.method}: {times['peer'].median / times[name].median:.1f}x the peer's "
-            f"speed, {error / peer_error:.2f}x its error, "
-            f"{job.operations(method=method) / times[name].median / rate:.0%} of that rate"
+            f"speed, {error / peer_error:.2f}x its error"
         )
     require_agreement(spectra(job.route()), fit_peer(*job)(), 2 * float(peer_error))
 
@@ -74,9 +83,7 @@ def ridges() -> None:
     (x, h, y), grid = job.views, np.logspace(-4, -1, 16)
     sweep = functools.partial(rjax.sweep, x, [h], y, ridges=grid, k=K, kernel=job.kernels)
     times = race("16 ridges, Nyström, N=100,000", {"sweep": sweep, "one fit": job.route})
-    share = job.operations() / times["sweep"].median / matmul_rate(2048)
     print(f"  {times['sweep'].median / times['one fit'].median:.2f}x one fit")
-    print(f"  the products of one fit are {share:.0%} of the product rate in that time")
     singles = np.stack([spectra(job.route(ridge=float(ridge))) for ridge in grid], 1)
     require_agreement(spectra(sweep())[:, 0, 0], singles, 1e-4)
 
@@ -90,14 +97,14 @@ def layers() -> None:
             hs[-1] + np.tanh(hs[-1] @ rng.normal(size=(256, 256)).astype(np.float32) / 16) / 2
         )
 
-    def sweep(chunk: int | None = None) -> rjax.Sweep:
-        return rjax.sweep(x, hs, y, scales=scales, ridges=[RIDGE], k=K, chunk=chunk)
+    def sweep() -> rjax.Sweep:
+        return rjax.sweep(x, hs, y, scales=scales, ridges=[RIDGE], k=K)
 
     def calls() -> list[rjax.Routing]:
         kernels = [(rjax.RBF(), rjax.RBF(scale=scale), rjax.RBF()) for scale in scales]
         return [rjax.route(x, h, y, k=K, ridge=RIDGE, kernel=each) for h in hs for each in kernels]
 
-    jobs = {"sweep": sweep, "sweep, chunk=4": lambda: sweep(4), "48 calls": calls}
+    jobs = {"sweep": sweep, "48 calls": calls}
     times = race("12 layers × 4 bandwidths, exact, N=1,000", jobs, rounds=3)
     print(f"  {times['48 calls'].median / times['sweep'].median:.2f}x the speed of 48 calls")
     singles = np.stack([spectra(result) for result in calls()], 1)
@@ -117,7 +124,32 @@ def gradients() -> None:
         race(f"Σσ + Στ + ΣR² by the default method, N={rows:,}", jobs, rounds=3)
 
 
-ROWS = {row.__name__: row for row in (exact, nystrom, linear, ridges, layers, gradients)}
+def busy() -> None:
+    x, h, y = systems.network(300, WIDTHS)
+
+    @jax.jit
+    @jax.grad
+    def step(h: jax.Array) -> jax.Array:
+        r = rjax.route(x, h, y)
+        return r.sigma.sum() + r.tau.sum() + (r.R**2).sum()
+
+    def steps(threads: int | None = None) -> None:
+        with threadpool_limits(threads, "blas"):
+            for _ in range(10):
+                step(h).block_until_ready()
+
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
+    try:
+        jobs = {"as it comes": steps, "one BLAS thread": lambda: steps(1)}
+        times = race("Ten gradient steps on 300 rows, beside two busy processes", jobs, rounds=7)
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()
+    print(f"  {times['as it comes'].median / times['one BLAS thread'].median:.2f}x the time")
+
+
+ROWS = {row.__name__: row for row in (exact, nystrom, linear, ridges, layers, gradients, busy)}
 ROWS["stream"] = stream.report
 
 

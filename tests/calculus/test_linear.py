@@ -318,7 +318,9 @@ def test_algorithms_are_equal_up_to_rotation_width_and_pace():
     ]
     same = calculus.compare_algorithms(x, (carry, y), (slowed, y), **options)
     assert same.distance < 1e-4
-    assert same.path.sum(1)[:4].tolist() == [1, 3, 1, 2]
+    # The first two steps have the same signature, so only rounding divides their four partners.
+    assert same.costs[0, 1] < 1e-4
+    assert np.add.reduceat(same.path.sum(1), [0, 2, 3, 4])[:3].tolist() == [4, 1, 2]
 
     different = calculus.compare_algorithms(x, (carry, y), (two_pass, y), **options)
     assert different.relative_distance > 0.1
