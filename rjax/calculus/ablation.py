@@ -1,4 +1,4 @@
-"""Does the model use a mode? Take it out of H, or keep only it, beside random directions."""
+"""Ablation of modes: remove them from H, or keep only them, against random directions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,7 +63,7 @@ def ablate(
     covariates: Any = None,
     key: Array | None = None,
 ) -> Ablation:
-    """Regress the chosen modes out of H, and run the rest of the model.
+    """Ablate modes: regress them out of H, run the rest of the model, and measure its output.
 
     Args:
         routing: A result of `route`.
@@ -71,11 +71,26 @@ def ablate(
         downstream: Maps all those rows, (N, d), to their outputs, (N, ...). It must be traceable.
         encoder, decoder: The modes wⱼ and w̃ₖ to use, counted from 0. Or a (k, m) matrix of
             floats, whose columns mix them: nearly tied modes seldom hold one feature each.
-        keep: Keep only their part of H, and its mean or what the covariates explain.
+        keep: Keep only the modes' part of H, with its mean and what the covariates explain.
         measure: Maps the outputs to numbers. None is the share of the intact outputs' variance
             that is still reproduced.
         draws: The number of random controls of each kind.
-        weights, covariates: Those of these rows, unless they are the fitted ones.
+        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+        key: Chooses the random controls. None is a fixed key.
+
+    Returns:
+        An `Ablation`: the measure with H `intact`, with the `modes` ablated, and for each control.
+
+    Example:
+        The model reads only the second column of H, so nothing is left without that mode.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> h, y = x * [3, 1], x * [0, 1]
+        >>> r = rjax.route(x, h, y, k=2, kernel=rjax.Linear())
+        >>> a = rjax.calculus.ablate(r, h, lambda h: h * np.array([0, 1]), encoder=[1], draws=2)
+        >>> print(a.intact, a.modes < 0.05)
+        1.0 True
     """
     scores, checked = any_scores(routing, weights, covariates, h=h)
     shares, covariates = checked.all_shares(), checked.covariates
@@ -128,7 +143,7 @@ def ablate(
 def on_fitted_scale(
     downstream: Callable[[Array], Array], origin: Array | None, rows: int
 ) -> Callable[[Array], Array]:
-    """`downstream`, for rows that are measured from `origin`, with its output's shape checked."""
+    """Wrap `downstream` to take rows measured from `origin`, and to check its output's shape."""
     if not callable(downstream):
         raise ValueError(
             f"downstream must be a function from H to Y, not {type(downstream).__name__}"

@@ -1,4 +1,4 @@
-"""Are two algorithms the same? A distance between their sequences of hidden states."""
+"""The distance between two algorithms, each given as a sequence of hidden states."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -23,13 +23,13 @@ Algorithm = tuple[Sequence[ArrayLike] | Mapping[str, ArrayLike], ArrayLike]
 
 @pytree
 class AlgorithmComparison:
-    """Two sequences of steps, paired in order, where either may wait for the other.
+    """An in-order pairing of two algorithms' steps, in which either may wait for the other.
 
     Attributes:
         costs: [s, t] is the distance between step s of the first and step t of the second.
         distance: The largest cost in the pairing that makes it least. This Fréchet distance obeys
             the triangle inequality among systems with the same outputs.
-        relative_distance: That over the norm of the largest step.
+        relative_distance: `distance` over the norm of the largest step.
         path: Marks the pairing with the least total cost, as in dynamic time warping.
         mean_cost: The mean cost along it. One odd step moves it less, but it is no metric.
     """
@@ -55,12 +55,33 @@ def compare_algorithms(
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> AlgorithmComparison:
-    """Compare two runs (hs, y) on the same rows x, whose steps `hs` may differ in number and width.
+    """Measure the distance between two algorithms, from their sequences of hidden states.
 
-    A step is its operators uσ²uᵀ, uσRτvᵀ and vτ²vᵀ, over all modes. They are equal for two steps
-    just when a rotation of H turns the modes of one into those of the other, so modes are aligned
-    afresh for every pair of steps, whatever their order, signs or ties. The cost is the Frobenius
-    distance between them. Options are those of `route`.
+    A step is described by its operators uσ²uᵀ, uσRτvᵀ and vτ²vᵀ, over all modes. Two steps have
+    equal operators exactly when a rotation of H turns the modes of one into those of the other, so
+    the order, signs and ties of modes do not matter. The cost of pairing two steps is the
+    Frobenius distance between their operators.
+
+    Args:
+        x: The inputs that both algorithms were run on, (N, d) or (N,).
+        first, second: Each a pair (hs, y). `hs` is a list or mapping of the hidden states in
+            order, which may differ in number and width. The two y must have the same columns.
+        kernel, ridge, method, weights, key: As for `route`. The options for H serve every step.
+
+    Returns:
+        An `AlgorithmComparison`: the `costs` of all pairs of steps, the Fréchet `distance`, and
+        the cheapest `path`.
+
+    Example:
+        The second algorithm takes the same steps, but repeats the first one.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> half = x * [1, 0]
+        >>> fast, slow = ([half, x], x), ([half, half, x], x)
+        >>> c = rjax.calculus.compare_algorithms(x, fast, slow, kernel=rjax.Linear())
+        >>> print(f"{c.distance:.2f}", c.path.tolist())
+        0.00 [[True, True, False], [False, False, True]]
     """
     systems = {"first": first, "second": second}
     steps, outputs = [], {}
@@ -124,7 +145,7 @@ def _warp(costs: Array, size: Array, resolved: Array) -> AlgorithmComparison:
 
 
 def _least_so_far(costs: Array, combine: Callable[[Array, Array], Array]) -> Array:
-    """[s, t] is the best value of a pairing of the first s steps with the first t."""
+    """Return a table whose [s, t] is the least cost of pairing the first s and first t steps."""
     wall = jnp.full(1, np.inf, costs.dtype)
 
     def fill_row(above: Array, row: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""What reaches a behaviour: the weight of each path, and how far two behaviours share theirs."""
+"""The weight of each path through a routing, and the angles between two observables' routings."""
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,12 @@ _SAME_ENCODER = 1e-4
 
 @pytree
 class Attribution:
-    """`paths[j, k]` is σⱼ Rⱼₖ τₖ, and `mass` the sum of their squares.
+    """The weights of the paths from input modes to output modes.
 
-    `encoder` and `decoder` are each mode's share of that mass. Read tied modes' shares as a sum.
+    Attributes:
+        paths: [j, k] is σⱼ Rⱼₖ τₖ.
+        mass: The sum of their squares.
+        encoder, decoder: Each mode's share of that mass. Read tied modes' shares as a sum.
     """
 
     paths: Float[Array, "k1 k2"]
@@ -53,7 +56,24 @@ class Angles:
 
 
 def attribution(routing: Summary) -> Attribution:
-    """The weight of each path from an input mode to an output mode. Takes a batch too."""
+    """Compute the weight σⱼ Rⱼₖ τₖ of each path from an input mode to an output mode.
+
+    Args:
+        routing: A result of `route`, its `summary`, or a batch of either.
+
+    Returns:
+        An `Attribution`: the `paths`, their squared `mass`, and each mode's share of it.
+
+    Example:
+        Y reads only the weaker encoder mode.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> h, y = x * [3, 1], x * [0, 1]
+        >>> r = rjax.route(x, h, y, k=2, kernel=rjax.Linear())
+        >>> print(np.asarray(rjax.calculus.attribution(r).encoder).round(1))
+        [0. 1.]
+    """
     _require_summary("routing", routing)
     paths = routing.sigma[..., None] * routing.R * routing.tau[..., None, :]
     mass = jnp.sum(paths**2, (-2, -1))
@@ -64,10 +84,27 @@ def attribution(routing: Summary) -> Attribution:
 def observable_angles(
     first: Summary, second: Summary, *, least_overlap: ArrayLike = LEAST_OVERLAP
 ) -> Angles:
-    """Do two observables read the same encoder modes? The angles between the columns of each R.
+    """Measure the principal angles between the encoder modes that two observables read.
 
-    The two must share their encoder, as `observe` makes them. A direction counts as used if its
-    singular value in R exceeds `least_overlap`; weaker ones would point anywhere.
+    These are the angles between the column spaces of the two R.
+
+    Args:
+        first, second: Two routings, or their summaries, that share an encoder, as those from
+            `observe` do.
+        least_overlap: A direction counts as read if its singular value in R exceeds this. Weaker
+            ones could point anywhere.
+
+    Returns:
+        An `Angles`, in radians: 0 for a direction that both read, and π/2 for unrelated ones.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> first = rjax.route(x, x, x * [1, 0], k=2, kernel=rjax.Linear())
+        >>> second = rjax.observe(first, x, x * [0, 1])
+        >>> found = rjax.calculus.observable_angles(first, second)
+        >>> print(found.ranks, found.angles[0] > 1.4)  # one direction each, nearly orthogonal
+        [1 1] True
     """
     for name, routing in (("first", first), ("second", second)):
         _require_summary(name, routing)
@@ -87,7 +124,10 @@ def observable_angles(
 def column_angles(
     first: Array, second: Array, overlaps: Array, room: Array, least_overlap: ArrayLike
 ) -> Angles:
-    """Between the spans of two R, whose encoder modes have these `overlaps` and lie in `room`."""
+    """Return the principal angles between the column spaces of two R.
+
+    `overlaps` has the cosines between their encoder modes, which span `room` dimensions together.
+    """
     floor = jnp.asarray(least_overlap, first.dtype)
     bases = [top_triplets(matrix, floor, min(matrix.shape)).left for matrix in (first, second)]
     cross = matmul(bases[0].T, matmul(overlaps, bases[1]))

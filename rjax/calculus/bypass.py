@@ -1,4 +1,4 @@
-"""Does Y bypass H? The share of Y that X explains once H has been used."""
+"""The share of Y that bypasses H: what X still explains once H has been used."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ _KERNELS = (Standardized(DEFAULT_KERNEL), Standardized(DEFAULT_KERNEL), DEFAULT_
 
 @pytree
 class Bypass:
-    """Shares of the variance of Y, on held-out rows.
+    """How much of Y bypasses H, in shares of the variance of Y on held-out rows.
 
     Attributes:
         share: What X adds to the prediction of Y from H. Noise can make it slightly negative.
@@ -74,13 +74,34 @@ def bypass(
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Bypass:
-    """Regress Y on H, then what is left on X and H. Each half of the rows scores the other.
+    """Estimate the share of the variance of Y that comes from X without passing through H.
 
-    The regressions choose their own ridges and bandwidths, so `ridge` serves only the composition
-    residual. Y is its columns, rescaled if its kernel is, or its kernel's features if those are
-    finite, as one-hot labels are. Other options are those of `validate`.
+    Y is regressed on H, and the residuals on X and H together. Each half of the rows scores the
+    fit to the other. If H determines X, a skip connection looks like a path through H;
+    `calculus.push` can tell them apart.
 
-    If H determines X, a skip connection looks like a path through H; `calculus.push` can tell.
+    Args:
+        x, h, y: Views of shape (N, d) or (N,), with their rows aligned. The target is the features
+            of Y's kernel if they are finite, as one-hot labels are. Otherwise it is the columns of
+            `y`, rescaled if the kernel rescales them.
+        groups, shifts: As for `validate`.
+        kernel: One kernel, or one for each view. The default z-scores X and H. The regressions
+            choose their own bandwidths.
+        ridge: As for `route`, but only for the composition residual: the regressions choose their
+            own ridges.
+        method, weights, key: As for `validate`.
+
+    Returns:
+        A `Bypass`: the `share` that X adds, its standard `error`, and the share that H `explained`.
+
+    Example:
+        Y is a copy of X, and H holds only one of its two columns.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> b = rjax.bypass(x, x * [1, 0], x, kernel=rjax.Linear())
+        >>> print(f"{b.share:.1f} {b.explained:.1f}")
+        0.5 0.5
     """
     options = checked_options(kernel, ridge, method, key)
     rows = options.read({"x": x, "h": h, "y": y}, weights=weights, groups=groups)
@@ -113,7 +134,10 @@ def bypass(
 
 
 def _regressor(options: Options, rows: Rows, role: str, kernel: FittedKernel) -> FittedKernel:
-    """For rows measured from the origin. Z-scoring keeps a linear model, and resolves it better."""
+    """Return the kernel to regress on a view whose rows are measured from its origin.
+
+    A linear kernel is z-scored, which keeps the model linear and conditions it better.
+    """
     if isinstance(options.kernels[role], Linear):
         view = rows.views[role].astype(rows.dtype)
         return fit_kernel(view, kernel=Standardized(Linear()), weights=rows.weights)
@@ -144,7 +168,10 @@ def _as_floats(name: str, rows: Array, kernel: FittedKernel, dtype: np.dtype) ->
 def _held_out_residuals(
     options: Options, known: Rows, targets: Array, units: Array | None, fitted: Part, tested: Part
 ) -> tuple[Array, Array]:
-    """`known` has H as "h", and X beside H as "x"."""
+    """Return the tested rows' residuals without and with X, and whether every fit was resolved.
+
+    `known` has H as "h", and X beside H as "x".
+    """
     rows, new, units = fitted.of(known), tested.of(known).views, take(units, fitted.rows)
     first = regress(options, rows, "h", targets[fitted.rows], units)
     left = targets[tested.rows] - first(new["h"])

@@ -1,4 +1,4 @@
-"""Do two systems work alike? Their spectra, their modes and their routing."""
+"""Comparison of systems by their spectra, their modes and their routing matrices."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,14 +44,14 @@ class Comparison:
             to match the first's. That match is only as good as level 2.
         projected_R: The second R, projected on the first's modes by the overlaps.
         routing_distance: ‖R¹ − aligned_R‖, in the Frobenius norm.
-        angles: Between the input features that each routes to its output.
+        angles: The principal angles between the input features that each routes to its output.
         distance: d_IO = ‖C̃¹_XY − C̃²_XY‖, which depends on neither H nor k.
         relative_distance: d_IO over √(‖C̃¹‖² + ‖C̃²‖²): 0 if equal, 1 if unrelated, √2 if opposite.
         factored_distance: The distance between the two u σRτ vᵀ, which depends on both.
-        masses, shared_mass: Its split: its square is masses[0] + masses[1] − 2 shared_mass.
+        masses, shared_mass: `factored_distance`² is masses[0] + masses[1] − 2 shared_mass.
         similarity: CKA and its kin, between the two hidden states.
         splits_tie: A k cuts a block of tied modes, so levels 2 and 3 are partly arbitrary.
-        approximation_error: That of the worst view.
+        approximation_error: The largest among the views.
     """
 
     sigma: Float[Array, "2 k1"]
@@ -79,7 +79,7 @@ class Comparison:
 
 
 class _Solved(NamedTuple):
-    """`u`, `v` and the two operators are in the whitened coordinates that all systems share."""
+    """One system's routing, with its modes and operators in coordinates that all systems share."""
 
     sigma: Array
     routing: Array
@@ -104,11 +104,20 @@ def compare(
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Comparison:
-    """Compare two systems (h, y) that were run on the same rows x. Options are those of `route`.
+    """Compare two systems, run on the same inputs, by their spectra, modes and routing.
 
-    The hidden states may differ in width. The outputs must lie in one space.
+    Args:
+        x: The inputs, (N, d) or (N,).
+        first, second: Each a pair (h, y) on those rows. The hidden states may differ in width. The
+            outputs must have the same columns, with the same meaning.
+        k, kernel, ridge, method, weights, key: As for `route`, and shared by both systems.
+
+    Returns:
+        A `Comparison`: both routings, the overlaps of their modes, and the distances between them.
 
     Example:
+        Two systems have the same hidden state, but opposite outputs.
+
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))
         >>> c = rjax.compare(x, (x, x[:, 0]), (x, -x[:, 0]), k=2, kernel=rjax.Linear())
@@ -130,10 +139,27 @@ def compare_all(
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Comparison:
-    """`compare` for every pair of M systems: each field gains two first axes, (M, M).
+    """Compare every pair of several systems that were run on the same inputs.
 
     Each system is solved once. Y is whitened on the outputs of all, so `distance` obeys the
     triangle inequality, and differs from that of a pair compared alone.
+
+    Args:
+        x: The inputs, (N, d) or (N,).
+        systems: A list of M ≥ 2 pairs (h, y), each as for `compare`.
+        k, kernel, ridge, method, weights, key: As for `route`, and shared by all systems.
+
+    Returns:
+        A `Comparison` whose arrays gain two leading axes, (M, M): [i, j] compares system i with j.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> systems = [(x, x[:, 0]), (x, -x[:, 0])]
+        >>> c = rjax.calculus.compare_all(x, systems, k=2, kernel=rjax.Linear())
+        >>> print(np.asarray(c.relative_distance).round(2))
+        [[0.   1.41]
+         [1.41 0.  ]]
     """
     if not isinstance(systems, tuple | list) or len(systems) < 2:
         raise ValueError("systems must be a list of two or more pairs (h, y)")
@@ -188,7 +214,7 @@ def _place(encoder: PairScores, decoder: PairScores, x: Array, y: Array) -> _Sol
 
 
 def _nearest_orthonormal(columns: Array) -> Array:
-    """The polar factor of the columns at unit length. Columns of zeros stay so."""
+    """Scale the columns to unit length and return their polar factor. Zero columns stay zero."""
     count = columns.shape[1]
     unit = columns * linalg.safe_reciprocal(linalg.safe_sqrt(count * jnp.sum(columns**2, 0)))
     floor = jnp.asarray(64 * linalg.epsilon(unit.dtype), unit.dtype)

@@ -1,4 +1,4 @@
-"""An observable of the output, routed by composing operators."""
+"""Routing to a function of the output, by composing operators."""
 
 import jax
 import jax.numpy as jnp
@@ -50,10 +50,27 @@ def compose(
     kernel: BaseKernel | None = None,
     ridge: Ridge | None = AS_BEFORE,
 ) -> Composition:
-    """Route to `z`, a function of y, through the decoder that was fitted to y.
+    """Route to a function z of the output, by composing with the decoder that was fitted to y.
 
     The residuals are 0 for linear kernels, a linear function and λ = 0. A ridge leaves some even
-    for z = y. x, h and y are the fitted rows, and the options are those of `observe`.
+    for z = y.
+
+    Args:
+        routing: A result of `route`.
+        x, h, y: The rows that it was fitted on, in their order.
+        z: The function's values on those rows, (N, d) or (N,).
+        k, kernel, ridge: For `z`, as for `observe`. Each defaults to what `y` was given.
+
+    Returns:
+        A `Composition`: `sigma`, `R` and `tau` for `z`, and the residuals of composing.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> r = rjax.route(x, x, x, k=2, kernel=rjax.Linear(), ridge=0)
+        >>> c = rjax.calculus.compose(r, x, x, x, x * [2, -1])
+        >>> print(np.asarray(c.tau).round(2), f"{c.residual:.2f}")
+        [1. 1.] 0.00
     """
     scores, rows = fitted_scores(routing, x, h, y)
     count = len(routing.tau) if k is None else require_count("k", k)

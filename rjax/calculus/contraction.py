@@ -28,8 +28,9 @@ SLACKS = (1e-1, 1e-2, 1e-3)
 
 @pytree
 class Contraction:
-    """With s the singular values of C_XH, each step has s′ⱼ ≤ κ √(sⱼ² + (δ/N) ‖C_XX‖), for any δ.
+    """The unwhitened spectra of each layer, and the data-processing bound on them.
 
+    With s the singular values of C_XH, each step has s′ⱼ ≤ κ √(sⱼ² + (δ/N) ‖C_XX‖), for any δ.
     All layers share one kernel here: its bandwidth is the geometric mean of their own.
 
     Attributes:
@@ -53,7 +54,10 @@ class Contraction:
 def contraction(
     routings: Sequence[Routing], fitted: Sequence[Rows], slacks: Sequence[ArrayLike]
 ) -> Contraction:
-    """`fitted` has x, h and y for each layer, on the fitted rows or on some of them."""
+    """Compute each layer's unwhitened spectra, and each step's bound.
+
+    `fitted` has x, h and y for each layer, on the fitted rows or on some of them.
+    """
     if not isinstance(slacks, tuple | list) or not slacks:
         raise ValueError(f"slacks must be a list of one or more numbers, not {slacks!r}")
     for slack in slacks:
@@ -89,7 +93,7 @@ def contraction(
 
 
 def _on_one_scale(kernels: Sequence[BaseKernel]) -> list[BaseKernel]:
-    """Fitted kernels of one build, each with the geometric mean of their bandwidths and lengths."""
+    """Give fitted kernels of one structure the geometric mean of their bandwidths and lengths."""
     changes: list[dict[str, Any]] = [{} for _ in kernels]
     if (field := kernels[0].length_field) is not None:
         mean = jnp.exp(jnp.log(jnp.array([getattr(kernel, field) for kernel in kernels])).mean())
@@ -110,8 +114,14 @@ def _spectrum(left: Array, right: Array, count: int) -> Array:
 
 @jax.jit
 def _kappa(before: DualView | FeatureRows, after: Array, ridge: Array) -> Array:
-    """Since (G + δI)⁻¹ = (I − P) / δ, for the smoother P at that ridge."""
-    return linalg.safe_sqrt(_spectrum(after, after - before.project(after), 1)[0] / ridge)
+    """κ² is the top eigenvalue of afterᵀ (G + δI)⁻¹ after, and (G + δI)⁻¹ = (I − P) / δ."""
+    if isinstance(before, DualView):
+        return linalg.safe_sqrt(_spectrum(after, before.resolve(after), 1)[0] / ridge)
+    # As the cost of a ridge regression, which rounding in the fit changes only to second order.
+    slopes = matmul(before.whitener, matmul(before.whitened().T, after))
+    misfit = (after - matmul(before.centered, slopes)) * linalg.rsqrt(ridge)
+    both = jnp.vstack([misfit, slopes])
+    return linalg.safe_sqrt(_spectrum(both, both, 1)[0])
 
 
 @jax.jit

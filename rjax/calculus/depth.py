@@ -1,4 +1,4 @@
-"""What happens with depth: the spectra by layer, their bound, and the turn of R."""
+"""Routing across layers: the spectra of each, their bound, and the rotation of R between them."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from rjax.stats.alignment import carry
 
 @pytree
 class Depth:
-    """L layers, and the L − 1 steps between them.
+    """The routings through L layers, and the changes over the L − 1 steps between them.
 
     Attributes:
         sigma, R, tau: What `route` gives for each layer.
@@ -59,10 +59,29 @@ def depth(
     covariates: Any = None,
     key: Array | None = None,
 ) -> Depth:
-    """Route through each of two or more layers `hs`, in order, whose widths may differ.
+    """Route through each layer of a network, and measure how the routing changes with depth.
 
-    `slacks` are the δ / N of the bound, as shares of the layers' variance. Other options are those
-    of `route`.
+    Args:
+        x, y: The inputs and the outputs, (N, d) or (N,).
+        hs: Two or more layers on those rows, in order: a list or mapping of views, whose widths
+            may differ, or an array of shape (layers, N, d).
+        slacks: The values of δ / N at which to bound the unwhitened spectra, as shares of the
+            layers' variance.
+        k, kernel, ridge, method, weights, covariates, key: As for `route`. The options for H serve
+            every layer.
+
+    Returns:
+        A `Depth`: `sigma`, `R` and `tau` for each layer, the `rotation` of R in each step, and the
+        `unwhitened` spectra with their bound.
+
+    Example:
+        Halving a layer leaves the routing as it was, and contracts the unwhitened spectra by ½.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> d = rjax.calculus.depth(x, [x, x / 2], x, k=2, kernel=rjax.Linear())
+        >>> print(f"{d.rotation[0]:.1f} {d.unwhitened.kappa[0, -1]:.1f}")
+        0.0 0.5
     """
     ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
     named = [(name, view, options.kernels["h"]) for name, view in as_layers("hs", hs).items()]
@@ -80,7 +99,10 @@ def across_layers(
     slacks: Sequence[ArrayLike] = SLACKS,
     subset: np.ndarray | None = None,
 ) -> Depth:
-    """`depth`, from routings of the `rows` of `read_layers`. `subset` limits the unwhitened part."""
+    """Build a `Depth` from each layer's routing and the `rows` that `read_layers` gave.
+
+    `subset` picks the rows for the unwhitened spectra. None is all of them.
+    """
     fitted = [rows.only(x="x", h=f"h[{place}]", y="y") for place in range(len(routings))]
     scores = map(centered_scores, routings, fitted)
     steps = [(Scored(r.sigma, r.tau, s), r.R) for r, s in zip(routings, scores, strict=True)]

@@ -1,4 +1,4 @@
-"""Modes as directions in H, and beside the principal components of H."""
+"""Modes as directions in H, and their correlations with the principal components of H."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ from rjax.stats.regression import center
 
 @pytree
 class Directions:
-    """Unit vectors in H, a column for each mode, and zeros above the rank.
+    """The modes as unit vectors in H: a column for each, and zeros above the rank.
 
     Attributes:
         encoder, decoder: If `exact`, the mode is a multiple of h · direction, plus a constant.
@@ -50,10 +50,13 @@ class Directions:
 
 @pytree
 class PCABaseline:
-    """[j, c] is the correlation of mode j with principal component c of H.
+    """The correlations between the modes and the top principal components of H.
 
-    `encoder_r2` and `decoder_r2` are the shares that all of them explain. Near 1, PCA alone finds
-    the same features.
+    Attributes:
+        encoder, decoder: [j, c] is the correlation of mode j with component c.
+        encoder_r2, decoder_r2: The share of each mode that the components explain together. Near
+            1, PCA alone finds the same features.
+        pca: The principal components.
     """
 
     encoder: Float[Array, "k1 components"]
@@ -68,7 +71,29 @@ class PCABaseline:
 def directions(
     routing: Routing, h: ArrayLike, *, weights: ArrayLike | None = None, covariates: Any = None
 ) -> Directions:
-    """Each mode as a direction in H, measured on the rows `h`."""
+    """Express each mode as a direction in H.
+
+    The direction is exact for a linear kernel on H. For any other it is that of Cov(H, mode).
+
+    Args:
+        routing: A result of `route`, whose kernel on H is not for labels.
+        h: Any rows of H, on which to measure the covariances.
+        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+
+    Returns:
+        A `Directions`: a unit vector for each mode, the share of the mode that it explains, and
+        the pattern along which to steer the mode.
+
+    Example:
+        Y reads only the second column of H.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> h, y = x * [3, 1], x * [0, 1]
+        >>> r = rjax.route(x, h, y, k=2, kernel=rjax.Linear())
+        >>> print(np.abs(rjax.calculus.directions(r, h).decoder[:, 0]).round(1))
+        [0. 1.]
+    """
     scores, checked = any_scores(routing, weights, covariates, h=h)
     shares, covariates = checked.all_shares(), checked.covariates
     return _directions(routing, numeric_rows(routing, checked), scores, shares, covariates)
@@ -82,7 +107,27 @@ def pca_baseline(
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> PCABaseline:
-    """The modes beside the top `k` principal components of `h`. None is the larger of the ranks."""
+    """Measure how much of each mode the top principal components of H explain.
+
+    Args:
+        routing: A result of `route`, whose kernel on H is not for labels.
+        h: Any rows of H.
+        k: The number of components. None is the larger of the routing's two numbers of modes.
+        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+
+    Returns:
+        A `PCABaseline`: each mode's correlation with each component, and the share explained.
+
+    Example:
+        The top component is the louder column of H, and misses the one that Y reads.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> h, y = x * [3, 1], x * [0, 1]
+        >>> r = rjax.route(x, h, y, k=2, kernel=rjax.Linear())
+        >>> print(f"{rjax.calculus.pca_baseline(r, h, k=1).decoder_r2[0]:.1f}")
+        0.0
+    """
     scores, checked = any_scores(routing, weights, covariates, h=h)
     shares, covariates = checked.all_shares(), checked.covariates
     count = max(routing.R.shape) if k is None else require_count("k", k)
@@ -91,7 +136,7 @@ def pca_baseline(
 
 
 def numeric_rows(routing: Routing, rows: Rows) -> Array:
-    """H as floats, measured from the fitted kernel's origin."""
+    """Return H as floats, measured from the fitted kernel's origin, or raise if it holds labels."""
     if routing.kernels["h"].compares_labels:
         raise ValueError("routing has a kernel for labels on h, which have no directions")
     return rows.views["h"].astype(routing.R.dtype)

@@ -1,4 +1,4 @@
-"""Is the code linear? What a nonlinear kernel on H adds to the linear one."""
+"""The gain in held-out correlation from adding a nonlinear kernel on H to the linear one."""
 
 import dataclasses
 from typing import Any
@@ -63,11 +63,30 @@ def nonlinear_gain(
     covariates: Any = None,
     key: Array | None = None,
 ) -> NonlinearGain:
-    """Compare the linear kernel on H with its sum with H's `kernel`, at one absolute ridge.
+    """Measure how much each mode's held-out correlation rises when H is read nonlinearly.
 
-    The sum holds every linear function at no higher cost, so in-sample σ can only rise. H is
-    scaled to a total variance of 1 for the linear part. Options are those of `validate`, but X
-    and Y are linear by default: were they not, even H = X would gain, through x² and h².
+    One fit has a linear kernel on H, scaled to a total variance of 1. The other adds H's `kernel`
+    to it, at the same absolute ridge. The sum holds every linear function at no higher cost, so
+    in-sample σ can only rise.
+
+    Args:
+        x, h, y: Views of shape (N, d) or (N,), with their rows aligned.
+        groups, shifts, held_out: As for `validate`.
+        kernel: One kernel, or one for each view. X and Y are linear by default: otherwise even
+            H = X would gain, through x² and h².
+        k, ridge, method, weights, covariates, key: As for `validate`.
+
+    Returns:
+        A `NonlinearGain`: the `encoder` and `decoder` gains, their standard errors, and both fits.
+
+    Example:
+        Y is the square of H, which no linear reading finds. X is already linear in H.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> gain = rjax.calculus.nonlinear_gain(x, x, x**2, k=2)
+        >>> print(gain.encoder > 0.3, gain.decoder > 0.3)
+        [False False] [ True  True]
     """
     ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
     plain, both = _nested_kernels(options.kernels["h"])
@@ -100,7 +119,10 @@ def nonlinear_gain(
 
 
 def _nested_kernels(kernel: BaseKernel) -> tuple[BaseKernel, BaseKernel]:
-    """A rescaling applies to both, or its effect would pass for nonlinearity."""
+    """Return the linear kernel, and its sum with `kernel`.
+
+    A rescaling in `kernel` is applied to both, or its effect would pass for nonlinearity.
+    """
     if kernel.compares_labels:
         raise ValueError(f"kernel on h must be for numbers, to add to a linear one: not {kernel!r}")
     if isinstance(kernel, Rescaling):

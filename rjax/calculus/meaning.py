@@ -1,4 +1,4 @@
-"""What a mode means: its extreme rows, and its place among features that the user names."""
+"""Interpretation of modes: their extreme rows, and their overlap with features the user gives."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,9 +27,10 @@ from rjax.stats.regression import standardize
 
 @pytree
 class TopRows:
-    """Positions of rows, (count, k) for each of `u`, `w`, `w_tilde` and `v`, most extreme first.
+    """The positions of the rows on which each mode is `highest` and `lowest`, most extreme first.
 
-    They are −1 for a mode that is constant on these rows, or NaN.
+    Each of `u`, `w`, `w_tilde` and `v` is (count, k), or None if its view was not given. Positions
+    are −1 for a mode that is NaN or constant on these rows.
     """
 
     highest: Scores
@@ -65,7 +66,29 @@ def top_rows(
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> TopRows:
-    """The rows of any of the views on which each mode is highest and lowest, but for weight 0."""
+    """Find the rows on which each mode is highest and lowest.
+
+    Args:
+        routing: A result of `route`.
+        x, h, y: Any aligned rows of one or more of the views.
+        count: The number of rows to list at each end.
+        weights, covariates: Those of these rows. The fitted rows keep their own by default, though
+            their weights only if `h` is given. Rows of weight 0 are never listed.
+
+    Returns:
+        A `TopRows`: the positions of the `highest` and the `lowest` rows for each mode.
+
+    Example:
+        The first output mode is the second column of Y.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> h, y = x * [3, 1], x * [0, 1]
+        >>> r = rjax.route(x, h, y, k=2, kernel=rjax.Linear())
+        >>> top = rjax.calculus.top_rows(r, y=y, count=1)
+        >>> print(top.highest.v[0, 0] == y[:, 1].argmax(), top.lowest.v[0, 0] == y[:, 1].argmin())
+        True True
+    """
     views = {name: view for name, view in {"x": x, "h": h, "y": y}.items() if view is not None}
     if not views:
         raise ValueError("give at least one of x, h and y")
@@ -85,10 +108,31 @@ def feature_profiles(
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> FeatureProfiles:
-    """The routing profile of features of H, such as a sparse autoencoder's, under any kernel.
+    """Measure how strongly X writes and Y reads given features of H, such as an autoencoder's.
 
-    Give either their `activations` on the rows `h`, (N, features), or `directions`,
-    (d, features), which stand for the activations `h @ directions`.
+    Give either `activations` or `directions`.
+
+    Args:
+        routing: A result of `route`, with any kernel.
+        h: Any rows of H.
+        activations: The features' values on those rows, (N, features).
+        directions: (d, features), which stand for the activations `h @ directions`.
+        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+
+    Returns:
+        A `FeatureProfiles`: each feature's covariance with each mode, and its strengths
+        `from_input` and `to_output`.
+
+    Example:
+        X writes both columns of H, and Y reads only the second.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> h, y = x * [3, 1], x * [0, 1]
+        >>> r = rjax.route(x, h, y, k=2, kernel=rjax.Linear())
+        >>> p = rjax.calculus.feature_profiles(r, h, directions=np.eye(2))
+        >>> print(p.from_input > 0.9, p.to_output > 0.9)
+        [ True  True] [False  True]
     """
     if (activations is None) == (directions is None):
         raise ValueError("give either activations or directions")
@@ -114,10 +158,32 @@ def block_mass(
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> BlockMass:
-    """How σRτ divides between blocks of your own basis, such as the frequencies of a Fourier one.
+    """Divide the squared mass of σRτ between blocks of your own basis, such as Fourier frequencies.
 
-    Each of `inputs` and `outputs` is a block of functions evaluated on the rows, (N, m) or (N,).
-    Only a block's span matters. Modes are projected, not labelled, so ties and mixing do no harm.
+    Modes are projected on the blocks, not assigned to them, so ties and mixing do no harm.
+
+    Args:
+        routing: A result of `route`.
+        x, y: Any aligned rows of X and Y.
+        inputs, outputs: Lists of blocks of functions of X, and of Y. A block holds their values on
+            the rows, (N, m) or (N,), and only its span matters.
+        weights, covariates: Those of these rows. If the routing was fitted with weights, pass them
+            again for the fitted rows.
+
+    Returns:
+        A `BlockMass`: the `shares` that go from each input block to each output block, and each
+        mode's share in each block.
+
+    Example:
+        Everything that reaches Y comes from the second column of X.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> h, y = x * [3, 1], x * [0, 1]
+        >>> r = rjax.route(x, h, y, k=2, kernel=rjax.Linear())
+        >>> found = rjax.calculus.block_mass(r, x, y, [x[:, 0], x[:, 1]], [y])
+        >>> print(np.asarray(found.shares[:, 0]).round(1))
+        [0. 1.]
     """
     scores, checked = any_scores(routing, weights, covariates, x=x, y=y)
     shares, covariates = checked.all_shares(), checked.covariates
@@ -130,7 +196,10 @@ def block_mass(
 def _columns(
     name: str, data: ArrayLike | None, rows: int, dtype: np.dtype, *, shift: bool = True
 ) -> Array:
-    """With `shift`, an offset that would swamp a column in `dtype` is taken off first."""
+    """Return `data` as checked columns of `dtype`.
+
+    With `shift`, an offset that would swamp a column in `dtype` is taken off first.
+    """
     expected = SHIFTABLE if shift else NUMBERS
     columns, _, valid = checked_view(name, data, expected, dtype if shift else None)
     if len(columns) != rows:

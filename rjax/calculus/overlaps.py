@@ -18,7 +18,7 @@ class Scored(NamedTuple):
 
 
 def outer_overlaps(first: Scored, second: Scored, shares: Array) -> tuple[Array, Array]:
-    """u¹ᵀu² and v¹ᵀv² in whitened coordinates, where u² = Z_Xᵀ Z_H w² / σ²."""
+    """Return the cosines u¹ᵀu² and v¹ᵀv² in whitened coordinates, where u² = Z_Xᵀ Z_H w² / σ²."""
 
     def overlap(outer: Array, inner: Array, strengths: Array) -> Array:
         return matmul(outer.T * shares, inner) * linalg.safe_reciprocal(strengths)

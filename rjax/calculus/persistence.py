@@ -1,4 +1,4 @@
-"""Which modes persist across the bandwidths of the kernel on H."""
+"""Persistence of modes across the bandwidths of the kernel on H."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ _LEVEL = 0.01
 
 @pytree
 class Tracks:
-    """The modes of one side. Index [s, j] is mode j at scale s, and t is another scale.
+    """One side's modes across scales. Index [s, j] is mode j at scale s, and t is another scale.
 
     Attributes:
         strengths, held_out: σ or τ, and the held-out correlation.
@@ -51,7 +51,7 @@ class Tracks:
 
 @pytree
 class Persistence:
-    """`encoder` follows the features uⱼ of X across `scales`, and `decoder` the vₖ of Y."""
+    """The modes across bandwidths: `encoder` follows the uⱼ of X, and `decoder` the vₖ of Y."""
 
     scales: Float[Array, " scales"]
     encoder: Tracks
@@ -79,11 +79,33 @@ def persistence(
     covariates: Any = None,
     key: Array | None = None,
 ) -> Persistence:
-    """`validate` at each of the rising `scales` of H's bandwidth, and follow each mode through.
+    """Follow each mode across bandwidths of the kernel on H, validating the routing at each.
 
-    X and Y are whitened alike throughout, so their modes lie in one space. A mode is present at a
-    scale if the significant modes there span `least_presence` of it, however they are ordered or
-    mixed.
+    X and Y are whitened alike at every scale, so their modes lie in one space. A mode is
+    significant if its held-out p-value is at most 0.01.
+
+    Args:
+        x, h, y: Views of shape (N, d) or (N,), with their rows aligned.
+        scales: Two or more positive, rising factors for H's bandwidth.
+        least_presence: A mode is present at a scale if the significant modes there span this share
+            of it, however they are ordered or mixed.
+        groups, shifts, held_out: As for `validate`. Every scale uses the same split.
+        kernel: One kernel, or one for each view. That of H must have a bandwidth.
+        k, ridge, method, weights, covariates, key: As for `validate`.
+
+    Returns:
+        A `Persistence`: for the `encoder` and the `decoder`, each mode's held-out correlation,
+        `presence` and `lifetime` at each scale.
+
+    Example:
+        H holds X at both scales, and nothing of Y, which is noise.
+
+        >>> import numpy as np, rjax
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 200, 2))
+        >>> kernel = rjax.Linear(), rjax.RBF(), rjax.Linear()
+        >>> p = rjax.calculus.persistence(x, x, noise, scales=[1, 2], k=2, kernel=kernel)
+        >>> print(p.encoder.lifetime[0], p.decoder.lifetime[0])
+        [2 2] [0 0]
     """
     ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
     if not (on_h := options.kernels["h"]).has_bandwidth:

@@ -1,4 +1,4 @@
-"""Each entry of R, checked by pushing H and watching Y."""
+"""A causal check of R: push H along each encoder mode, and measure the response of Y."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -45,11 +45,29 @@ def push(
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> Push:
-    """Push every row of `h` along each encoder mode, and differentiate `downstream` with `jvp`.
+    """Push H along each encoder mode, and compare the model's response with what R predicts.
 
-    `downstream` maps all the rows, (N, d), to Y, and holds fixed whatever does not pass through H.
-    Measured and predicted agree for a linear system, and part where a skip connection carries
-    the signal. They also part where a mode is not linear in H: see `directions(...).encoder_r2`.
+    The two agree for a linear system, and differ where a skip connection carries the signal. They
+    also differ where a mode is not linear in H: see `directions(...).encoder_r2`.
+
+    Args:
+        routing: A result of `route`, whose kernels on H and Y are not for labels.
+        h: Any rows of H.
+        downstream: Maps all those rows, (N, d), to Y, and holds fixed whatever does not pass
+            through H. It must be differentiable by `jax.jvp`.
+        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+
+    Returns:
+        A `Push`: the `measured` and the `predicted` responses, and their relative `mismatch`.
+
+    Example:
+        H predicts Y, but the model takes Y from X by a skip connection and ignores the push.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> r = rjax.route(x, x, x, k=2, kernel=rjax.Linear())
+        >>> print(f"{rjax.calculus.push(r, x, lambda h: x + 0 * h).mismatch:.1f}")
+        1.0
     """
     scores, checked = any_scores(routing, weights, covariates, h=h)
     shares = checked.all_shares()

@@ -1,4 +1,4 @@
-"""The usual scores of how alike two representations are."""
+"""Standard similarity scores for two representations: HSIC, CKA, SVCCA and mutual information."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,9 @@ _SVCCA_VARIANCE = 0.99
 
 @pytree
 class Similarity:
-    """All are in-sample, so unrelated views score above 0: shuffle one's rows to see how far.
+    """Similarity scores for two views.
+
+    All are in-sample, so unrelated views score above 0: shuffle one's rows to see how far.
 
     Attributes:
         hsic: ‖C_AB‖², the squared Frobenius norm of the plain cross-covariance of the features.
@@ -41,7 +43,7 @@ class Similarity:
 
 
 class Representation(NamedTuple):
-    """What the scores need of one view, each column times √p."""
+    """The arrays of one view that the scores need, with each row scaled by √(its weight)."""
 
     whitened: Array
     features: Array
@@ -58,7 +60,14 @@ def similarity(
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Similarity:
-    """HSIC, CKA, SVCCA and kernel mutual information of two views. Options are those of `cca`.
+    """Score how alike two views are, by HSIC, CKA, SVCCA and kernel mutual information.
+
+    Args:
+        a, b: Views of shape (N, d) or (N,), with their rows aligned.
+        kernel, ridge, method, weights, key: As for `cca`.
+
+    Returns:
+        A `Similarity`: `hsic`, `cka`, `svcca` and `kernel_information`, all in-sample.
 
     Example:
         >>> import numpy as np, rjax

@@ -17,7 +17,7 @@ from rjax.solvers.interface import Relative
 
 
 class Outputs(NamedTuple):
-    """Z_Y of each system, in shared coordinates."""
+    """The whitened outputs Z_Y of each system, in shared coordinates."""
 
     features: list[Array]
     diagnostics: ViewDiagnostics
@@ -32,7 +32,10 @@ def as_system(name: str, system: Any, parts: str = "(h, y)") -> tuple[Any, Any]:
 def pool_outputs(
     options: Options, rows: Rows, outputs: Mapping[str, Array | np.ndarray]
 ) -> Outputs:
-    """Whitened apart, y and −y would look alike. Equal outputs give the Z_Y of `route`."""
+    """Whiten the outputs of all systems together, since whitened apart y and −y would look alike.
+
+    Equal outputs give the Z_Y of `route`.
+    """
     (first, example), count = next(iter(outputs.items())), len(outputs)
     for name, view in outputs.items():
         if view.shape[1] != example.shape[1]:

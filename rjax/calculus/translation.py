@@ -1,4 +1,4 @@
-"""Can one system's hidden state stand in for another's?"""
+"""Translation of one system's hidden state into another's, scored on held-out rows."""
 
 from typing import Any
 
@@ -53,12 +53,12 @@ class Translation:
 
     @property
     def encoder_gap(self) -> Float[Array, " k2"]:
-        """What the source's encoder lost. It is negative where H makes Y′ easier than X does."""
+        """Correlation with Y′ that X has and H lost. Negative where H makes Y′ easier to read."""
         return self.from_input - self.from_hidden
 
     @property
     def translation_gap(self) -> Float[Array, " k2"]:
-        """What H holds about Y′ that does not pass through the target's decoder modes."""
+        """Correlation with Y′ that H has and the target's decoder modes do not carry."""
         return self.from_hidden - self.from_translated
 
 
@@ -77,9 +77,28 @@ def translate(
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Translation:
-    """Translate the hidden state `h` into that of `target` = (h′, y′), run on the same rows x.
+    """Regress a target system's hidden state on `h`, and test whether `h` can stand in for it.
 
-    Options are those of `validate`. The kernel and the ridge for H serve both hidden states.
+    Args:
+        x: The inputs that both systems were run on, (N, d) or (N,).
+        h: The source system's hidden state on those rows.
+        target: The pair (h′, y′) of the other system, on those rows.
+        groups, shifts, held_out: As for `validate`.
+        k, kernel, ridge, method, weights, key: As for `validate`. The kernel and the ridge for H
+            serve both hidden states.
+
+    Returns:
+        A `Translation`: the `native` and the `stitched` held-out correlations with y′, the gaps
+        that show where the translation loses, and the `R` from the source to the target.
+
+    Example:
+        The source holds only the first of the two inputs that the target passes on.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> t = rjax.calculus.translate(x, x * [1, 0], (x * [3, 1], x), k=2, kernel=rjax.Linear())
+        >>> print(t.native > 0.9, t.stitched > 0.9)
+        [ True  True] [ True False]
     """
     (k1, k2), (other, y) = checked_ranks(k), as_system("target", target)
     options, roles = checked_options(kernel, ridge, method, key), "xhhy"

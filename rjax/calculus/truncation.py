@@ -1,4 +1,4 @@
-"""Which modes matter: the few of each side that keep the most of the end-to-end operator."""
+"""Truncation of a routing to the modes that keep the most of the end-to-end operator."""
 
 import itertools
 import math
@@ -25,7 +25,9 @@ _ALTERNATIONS = 8
 
 @pytree
 class Truncation:
-    """Norms are of C̃_XH C̃_HY, with every mode counted, and not only those that were computed.
+    """The modes that a truncation keeps, and its errors.
+
+    Norms are of C̃_XH C̃_HY, with every mode counted, and not only those that were computed.
 
     Attributes:
         encoder, decoder: The modes to keep, chosen together, in rising order; −1 for bad input.
@@ -33,7 +35,7 @@ class Truncation:
         top_error: The same for keeping the strongest modes of each side.
         top_bound: σ_{k₁+1} τ₁ + σ₁ τ_{k₂+1}, which bounds that truncation in the operator norm.
         norm: The Frobenius norm of the whole.
-        beyond: That of the part outside the routing's modes, which no choice among them keeps.
+        beyond: The norm of the part outside the routing's modes, which no choice among them keeps.
         paths: σRτ, from which the choice was made.
         exhaustive: Every choice was tried. If not, a better one may exist.
     """
@@ -54,7 +56,28 @@ class Truncation:
 def truncate(
     routing: Routing, x: ArrayLike, h: ArrayLike, y: ArrayLike, *, keep: int | tuple[int, int]
 ) -> Truncation:
-    """The best `keep` modes of the routing, or (encoder, decoder). x, h, y are the fitted rows."""
+    """Choose the encoder and decoder modes that together keep the most of the end-to-end operator.
+
+    Args:
+        routing: A result of `route`.
+        x, h, y: The rows that it was fitted on, in their order.
+        keep: The number of modes to keep on each side, or (encoder, decoder).
+
+    Returns:
+        A `Truncation`: the `encoder` and `decoder` modes to keep, their `error`, and the
+        `top_error` of keeping the strongest modes instead.
+
+    Example:
+        Y reads only the weaker encoder mode, so that is the one to keep.
+
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> h, y = x * [3, 1], x * [0, 1]
+        >>> r = rjax.route(x, h, y, k=2, kernel=rjax.Linear())
+        >>> t = rjax.calculus.truncate(r, x, h, y, keep=1)
+        >>> print(t.encoder, t.decoder, t.error < 0.2 < 0.9 < t.top_error)
+        [1] [0] True
+    """
     scores, rows = fitted_scores(routing, x, h, y)
     kept = checked_ranks(keep, "keep")
     if kept[0] > len(routing.sigma) or kept[1] > len(routing.tau):
@@ -105,14 +128,14 @@ def _truncate(
 
 
 def best_block(mass: Array, kept: tuple[int, int]) -> tuple[Array, Array, bool]:
-    """The rows and columns whose block has the largest sum, and whether that is certain."""
+    """Return the rows and columns of the heaviest block, and whether every choice was tried."""
     choices = [math.comb(*pair) for pair in zip(mass.shape, kept, strict=True)]
     if choices[1] < choices[0]:
         columns, rows, exhaustive = best_block(mass.T, (kept[1], kept[0]))
         return rows, columns, exhaustive
 
     def best(matrix: Array, chosen: Array, count: int) -> tuple[Array, Array]:
-        """For each set of rows, the best columns and their sum."""
+        """Return the best columns for each set of rows, and the sum of that block."""
         members = jax.nn.one_hot(chosen, len(matrix), dtype=mass.dtype).sum(1)
         values, places = lax.top_k(matmul(members, matrix), count)
         return places, values.sum(1)
