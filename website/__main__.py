@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sphinx.cmd.build import build_main
 
-from website import reference, tutorials
+from website import api, tutorials
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
@@ -21,7 +21,7 @@ TUTORIALS = [
 ]
 # A page of docs/ that is not named here goes under "Guides", in the order of the README's links.
 RESEARCH = ["docs/findings", "docs/papers"]
-REFERENCE = ["docs/api", *(f"reference/{module}" for module in reference.MODULES)]
+REFERENCE = ["docs/api", *(f"reference/{module}" for module in api.MODULES)]
 
 
 def gather(source: Path) -> None:
@@ -34,7 +34,7 @@ def gather(source: Path) -> None:
         pages[f"docs/{path.name}"] = path.read_text(encoding="utf-8")
     for path in tutorials.NOTEBOOKS.glob("*.py"):
         pages[f"notebooks/{path.stem}.md"] = tutorials.page(path)
-    pages |= {f"reference/{module}.rst": text for module, text in reference.pages().items()}
+    pages |= {f"reference/{module}.rst": text for module, text in api.pages().items()}
 
     (source / "reference").mkdir()
     to_tutorial = re.compile(rf"\b({'|'.join(TUTORIALS)})\.py\)")

@@ -8,11 +8,13 @@ from sphinx.application import Sphinx
 from sphinx.util.nodes import make_refnode
 
 _NAME = re.compile(r"(?:rjax\.)?([\w.]+)(?:\(.*\))?", re.DOTALL)
-_METHOD = re.compile(r"([a-z.]+)\.[A-Z]\w*\.\w+")
+_MODULE = re.compile(r"^[a-z_.]+\.(?=[A-Z])")
 
 
 def link_names(app: Sphinx, tree: nodes.document, page: str) -> None:
     objects = app.env.domains.python_domain.objects
+    # A class and its members are found without their module, which for a result is an inner one.
+    objects = {_MODULE.sub("", name): entry for name, entry in objects.items()}
     for code in list(tree.findall(nodes.literal)):
         match = _NAME.fullmatch(code.astext())
         target = objects.get(_described_as(f"rjax.{match[1]}")) if match else None
@@ -25,12 +27,12 @@ def link_names(app: Sphinx, tree: nodes.document, page: str) -> None:
 
 def _described_as(name: str) -> str:
     """A method is described with the class that it is inherited from."""
-    if not (method := _METHOD.fullmatch(name)):
+    if not _MODULE.match(name):
         return name
     try:
-        return f"{method[1]}.{pkgutil.resolve_name(name).__qualname__}"
+        return pkgutil.resolve_name(name).__qualname__
     except AttributeError:
-        return name
+        return _MODULE.sub("", name)
 
 
 def setup(app: Sphinx) -> dict[str, bool]:
