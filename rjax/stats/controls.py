@@ -1,7 +1,7 @@
-"""`probe`: linear probes beside the controls without which they mislead."""
+"""`probe`: linear probes of a network's layers, scored beside their controls."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from rjax.inputs.arguments import Valid, checked_key, checked_symbols, require_count
+from rjax.inputs.arguments import (
+    Valid,
+    checked_key,
+    checked_symbols,
+    require_concrete,
+    require_count,
+)
 from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, show, static
@@ -20,6 +26,8 @@ from rjax.stats.regression import explained, residuals
 
 Layers = Mapping[str, ArrayLike]
 
+_SCORES = ("r2", "untrained", "shuffled", "decoy", "ngram", "next_token")
+_BEYOND = ("beyond", "untrained_beyond")
 _REGRESSED_OUT = ("ngram", "next_token", "both")
 _MOST_WORDS, _MOST_NGRAM_FEATURES = 256, 4096
 _NOTHING_LEFT = 1e-4
@@ -54,17 +62,43 @@ class Probes:
     layers: tuple[str, ...] = static()
 
     def __repr__(self) -> str:
-        names = ("layers", "r2", "untrained", "shuffled", "decoy", "ngram", "next_token")
+        names = ("layers", *_SCORES)
         beyond = {
             f"{field}[{name!r}]": getattr(self, field)[name]
             for name in _REGRESSED_OUT
-            for field in ("beyond", "untrained_beyond")
+            for field in _BEYOND
         }
         return show("Probes", **{name: getattr(self, name) for name in names}, **beyond)
 
+    def table(self) -> list[dict[str, Any]]:
+        """Return the scores as rows, for `pandas.DataFrame` or `csv.DictWriter`.
+
+        Returns:
+            A dict for each `layer`, and for each `checkpoint`, counted from 0, if there is that
+            axis. The other keys are the fields, with `beyond["ngram"]` as `beyond_ngram`, and so
+            on. A field that lacks an axis repeats along it.
+
+        Raises:
+            ValueError: If the result is traced, or is a batch of results.
+        """
+        require_concrete("table", self)
+        if self.ngram.ndim:
+            raise ValueError("table needs one result, not a batch of them")
+        shape = self.r2.shape
+        columns: dict[str, Any] = {}
+        if len(shape) == 2:
+            columns["checkpoint"] = np.arange(shape[0])[:, None]
+        columns["layer"] = np.array(self.layers, object)
+        columns |= {name: getattr(self, name) for name in _SCORES}
+        for field in _BEYOND:
+            columns |= {f"{field}_{name}": getattr(self, field)[name] for name in _REGRESSED_OUT}
+        columns["prefixes"] = self.prefixes
+        flat = (np.broadcast_to(column, shape).ravel().tolist() for column in columns.values())
+        return [dict(zip(columns, row, strict=True)) for row in zip(*flat, strict=True)]
+
 
 class _Setup(NamedTuple):
-    """What all layers share. Each row of `masks` picks some columns of `controls`."""
+    """The inputs that all layers share. Each row of `masks` picks some columns of `controls`."""
 
     targets: Array
     shuffled: Array
@@ -87,7 +121,7 @@ def probe(
     ridge: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Probes:
-    """How well linear maps read `targets` from each layer, beside every control.
+    """Score linear probes from each layer to `targets`, beside every control.
 
     Arrays have shape (sequences, positions, width), and their last position has read all of
     `tokens`; (sequences, width) is that position alone. Only the positions that all have are used.
@@ -106,6 +140,18 @@ def probe(
         ridge: Relative to the variance of each unit. None is chosen for each target, from 1e-4 up,
             on the fitted folds alone.
         key: Chooses the folds and the shuffle. None is a fixed key.
+
+    Returns:
+        `Probes`: the held-out `r2` of each layer, its controls, and a `table` of them.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> rng = np.random.default_rng(0)
+        >>> tokens, (layer, noise) = rng.integers(2, size=(200, 12)), rng.normal(size=(2, 200, 1))
+        >>> controls = {"untrained": {"h": noise}, "decoy": noise, "next_token": [[0.5] * 2] * 200}
+        >>> (row,) = rjax.stats.probe({"h": layer}, 3 * layer, tokens, **controls).table()
+        >>> print(row["layer"], f"{row['r2']:.2f}", row["untrained"] < 0.1, row["ngram"] < 0.1)
+        h 1.00 True True
     """
     sequences = checked_sequences(tokens)
     if not isinstance(untrained, Mapping) or not untrained:
@@ -153,7 +199,7 @@ def _prepare(
     *,
     ngram: int,
 ) -> tuple[_Setup, Array]:
-    """Also the error that each set of controls leaves in the targets."""
+    """Return the shared `_Setup`, and the error that each set of controls leaves in the targets."""
     recent = _ngram_features(tokens, len(targets) // len(tokens), next_token.shape[1], ngram)
     # Any trained network holds the logits linearly, and they are part of an EHMM's vector.
     logits = jnp.log(jnp.maximum(next_token, jnp.finfo(next_token.dtype).tiny))

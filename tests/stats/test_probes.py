@@ -76,8 +76,18 @@ def planted():
     }
 
 
-def test_every_control_on_a_planted_case(planted):
-    found = probe(**planted)
+@pytest.fixture(scope="module")
+def found(planted):
+    return probe(**planted)
+
+
+@pytest.fixture(scope="module")
+def over_time(planted):
+    checkpoints = iter([planted["untrained"], planted["activations"]])
+    return probe(**planted | {"activations": checkpoints})
+
+
+def test_every_control_on_a_planted_case(found, over_time):
     wanted = {
         "r2": [1, 1 / 3],
         "untrained": [1 / 3, 0],
@@ -92,10 +102,33 @@ def test_every_control_on_a_planted_case(planted):
         assert_allclose(found.beyond[name], [1, deep], atol=0.03, err_msg=name)
         assert_allclose(found.untrained_beyond[name], [untrained, 0], atol=0.03, err_msg=name)
     assert found.layers == ("all", "deep")
-
-    checkpoints = iter([planted["untrained"], planted["activations"]])
-    over_time = probe(**planted | {"activations": checkpoints})
     assert_allclose(over_time.r2, [found.untrained, found.r2], atol=1e-6)
+
+
+def test_the_table_has_a_row_for_each_layer(found):
+    first, last = found.table()
+    wanted = {"layer": "deep", "ngram": found.ngram, "next_token": found.next_token}
+    wanted |= {name: getattr(found, name)[1] for name in ("r2", "untrained", "shuffled", "decoy")}
+    for field in ("beyond", "untrained_beyond"):
+        wanted |= {f"{field}_{name}": scores[1] for name, scores in getattr(found, field).items()}
+    assert last == wanted | {"prefixes": found.prefixes}
+    assert first["layer"] == "all"
+    assert {type(value) for value in first.values()} == {str, float, int}
+
+
+def test_the_table_has_a_row_for_each_checkpoint_and_layer(over_time):
+    rows = over_time.table()
+    places = [(row["checkpoint"], row["layer"]) for row in rows]
+    assert places == [(0, "all"), (0, "deep"), (1, "all"), (1, "deep")]
+    assert [row["r2"] for row in rows] == np.ravel(over_time.r2).tolist()
+    assert [row["untrained"] for row in rows] == 2 * over_time.untrained.tolist()
+
+
+def test_the_table_needs_one_concrete_result(found):
+    with pytest.raises(ValueError, match="table needs values"):
+        jax.jit(lambda probes: probes.table())(found)
+    with pytest.raises(ValueError, match="not a batch"):
+        jax.tree.map(lambda leaf: np.stack([leaf, leaf]), found).table()
 
 
 def test_nothing_is_scored_beyond_a_control_that_explains_everything(planted):
