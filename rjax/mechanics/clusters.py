@@ -1,4 +1,4 @@
-"""Discrete causal states, from the points that pasts map to."""
+"""Discrete causal states, by clustering pasts that predict alike."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _MOST_STATES = 4096
 
 
 class CausalStates(NamedTuple):
-    """States in falling order of probability.
+    """Causal states, in falling order of probability.
 
     Attributes:
         labels: The state of each row of the spectrum's `pasts`; −1 for an impossible one.
@@ -31,15 +31,28 @@ class CausalStates(NamedTuple):
 
     @property
     def entropy(self) -> float:
-        """In bits: the statistical complexity, as far as windows of this length show it."""
+        """The entropy of the states in bits: the statistical complexity that these windows show."""
         return float(0 - self.probabilities @ np.log2(self.probabilities))
 
 
 def causal_states(spectrum: PastFuture, *, tolerance: float | None = None) -> CausalStates:
-    """Group the pasts whose predictions lie within `tolerance` of a likelier past's.
+    """Cluster pasts into causal states, joining each to a likelier past that predicts alike.
 
-    The unit is a standard deviation of a future mode. None is 0.001 for a process and 0.2 for a
-    series. The number of states depends on the values, so `spectrum` cannot be traced.
+    Args:
+        spectrum: One result of `past_future`. It cannot be traced, since the number of states
+            depends on its values.
+        tolerance: The distance within which predictions are joined, in standard deviations of a
+            future mode. None is 0.001 for a process and 0.2 for a series.
+
+    Returns:
+        `CausalStates`: a label for each past, and the states' `centers` and `probabilities`.
+
+    Example:
+        >>> import rjax
+        >>> spectrum = rjax.mechanics.past_future(rjax.processes.golden_mean())
+        >>> states = rjax.mechanics.causal_states(spectrum)
+        >>> print(states.probabilities.round(3), f"{states.entropy:.3f}")
+        [0.667 0.333] 0.918
     """
     if not isinstance(spectrum, PastFuture) or is_traced(spectrum) or spectrum.sigma.ndim != 1:
         raise ValueError("spectrum must be one result of past_future, outside jit, vmap and grad")

@@ -1,4 +1,4 @@
-"""The spectrum of the past and the future, and what follows from it."""
+"""The results of `past_future` and `decay`."""
 
 from typing import Any, cast
 
@@ -54,7 +54,7 @@ class PastFuture:
 
     @property
     def strengths(self) -> Float[Array, " k"]:
-        """What can be believed: an exact σ, or a held-out correlation with p ≤ 0.05; else 0."""
+        """The trusted correlations: an exact σ, or a held-out one with p ≤ 0.05; else 0."""
         if self.held_out is None or self.p_values is None:
             return jnp.where(self.sigma <= self._noise, 0, self.sigma)
         real = (self.p_values <= SIGNIFICANCE) & (self.held_out > 0)
@@ -62,7 +62,7 @@ class PastFuture:
 
     @property
     def kernel_information(self) -> Float[Array, ""]:
-        """−½ Σ log₂(1 − s²) over the k `strengths`.
+        """The kernel information in bits: −½ Σ log₂(1 − s²) over the k `strengths`.
 
         For Gaussian windows it is their mutual information. Otherwise it is not the excess
         entropy, and bounds it on neither side.
@@ -70,13 +70,24 @@ class PastFuture:
         return information(self.strengths, self._noise)
 
     def complexity(self, *, least_strength: float = 0.0) -> Int[Array, ""]:
-        """The kernel complexity: how many `strengths` exceed the least. If it is k, raise k."""
+        """Count the modes that the past and the future share: the kernel complexity.
+
+        Args:
+            least_strength: Only `strengths` above this count.
+
+        Returns:
+            The number of modes. If it is k, there may be more, so raise k.
+        """
         return (self.strengths > least_strength).sum(-1)
 
     def states(self, pasts: Any = None) -> Float[Array, "n k"]:
-        """Kernel causal states: the expected future modes after each past window, one to a row.
+        """Map past windows to kernel causal states: the expected future modes after each.
 
-        Pasts that predict alike get the same point. None stands for `self.pasts`.
+        Args:
+            pasts: One window in each row. None is `self.pasts`.
+
+        Returns:
+            A point for each window. Pasts that predict alike get the same point.
         """
         if pasts is None:
             pasts = self.pasts
@@ -91,7 +102,7 @@ class PastFuture:
 
 @pytree
 class Decay:
-    """The fields of `PastFuture`, with a row for each of `gaps`.
+    """The spectrum of the past and the future at each of `gaps`, with fields as in `PastFuture`.
 
     `rates` has the factor by which each mode's strength falls with one more step of gap, fitted
     where it is above 0; NaN if that is at fewer than two gaps. Modes are matched only by rank.

@@ -28,7 +28,7 @@ _MOST_STATES = 1024
 
 @pytree
 class TwoSlice:
-    """How what the past wrote into the state reaches, `lag` steps on, what the future reads.
+    """The routing from the past, through two states `lag` steps apart, to the future.
 
     Attributes:
         R: R[j, k] is the covariance of encoder mode j of the first state with decoder mode k of
@@ -70,15 +70,22 @@ def two_slice(
     ridge: Ridge | None = None,
     key: Array | None = None,
 ) -> TwoSlice:
-    """R = wᵀ (Z₁ᵀ Z₂) w̃, for the whitened states Z₁ and Z₂ at two moments `lag` steps apart.
+    """Route the past to the future through the states at two moments `lag` steps apart.
 
-    For an HMM the states are its hidden ones, and the answer is exact. For a series it is
-    in-sample; `decay` tests whether anything survives the lag. Other options are those of
-    `past_future`, and `ridge` applies to the windows.
+    R = wᵀ (Z₁ᵀ Z₂) w̃, for the whitened states Z₁ and Z₂. For an HMM the states are its hidden ones,
+    and the answer is exact. For a series it is in-sample; `decay` tests whether anything survives
+    the lag.
 
     Args:
+        source: An HMM, or a series as for `past_future`.
+        lag: The steps between the two states.
         states: For a series: labels or vectors, laid out like it, where entry t comes before step
             t; one more at the end is ignored. None is the series's kernel causal states.
+        past, future, k, kernel, ridge, key: As for `past_future`. `kernel` and `ridge` apply to the
+            windows, not to the states.
+
+    Returns:
+        A `TwoSlice`: `sigma`, `R` and `tau`, and the `transition` between the states.
 
     Example:
         >>> import rjax
@@ -167,7 +174,7 @@ def _of_series(
 def _given_states(
     states: Any, series: windows.Series, steps: np.ndarray, sequences: np.ndarray, lag: int
 ) -> tuple[Any, Any, int | None]:
-    """The states before `steps` and `lag` later; and their number, if they are labels."""
+    """Return the states before `steps` and `lag` later, and the number of labels or None."""
     given = windows.as_series("states", states, as_symbols=True)
     same_count = len(given.lengths) == len(series.lengths)
     if not same_count or not np.isin(extra := given.lengths - series.lengths, (0, 1)).all():

@@ -36,7 +36,7 @@ def past_future(
     method: Method | None = None,
     key: Array | None = None,
 ) -> PastFuture:
-    """Kernel CCA of a window of the past with one of the future, `gap` steps later.
+    """Find the modes that the past shares with the future, by kernel CCA of a window of each.
 
     For a process the answer is exact: every pair of windows from its start, weighted by its
     probability. For a series, the modes are fitted on one half and tested on the other.
@@ -44,10 +44,18 @@ def past_future(
     Args:
         source: A process. Or a series: a string, (steps,), (steps, d) of floats,
             (sequences, steps, d), or a list of arrays, one for each sequence.
+        past, future: The lengths of the two windows.
+        gap: The unseen steps between them.
+        k: The number of modes.
         kernel: One, or (past, future). None is `RBF` for floats and `Delta` on whole windows for
             symbols, or `Hamming` where a series's window has over 1,024 possible words.
         ridge: None is the default of `cca` for a series. For a process it is 0, or `Relative(1e-3)`
             for a kernel without finite features.
+        method: As for `cca`.
+        key: Chooses landmarks, frequencies and the draws of the test. None is a fixed key.
+
+    Returns:
+        A `PastFuture`: the correlations `sigma`, their `strengths`, and the `states` of any pasts.
 
     Example:
         >>> import rjax
@@ -70,7 +78,22 @@ def decay(
     method: Method | None = None,
     key: Array | None = None,
 ) -> Decay:
-    """`past_future` at each of `gaps`, on the same pasts, and the rate at which each mode falls."""
+    """Measure how fast the correlations of the past and the future fall as the gap grows.
+
+    Args:
+        source, past, future, k, kernel, ridge, method, key: As for `past_future`.
+        gaps: The numbers of unseen steps between the windows. All use the same pasts.
+
+    Returns:
+        A `Decay`: `sigma` at each gap, and in `rates` the factor by which each mode falls per step.
+
+    Example:
+        >>> import rjax
+        >>> process = rjax.processes.two_state(flip=0.1)
+        >>> found = rjax.mechanics.decay(process, range(3), past=1, future=1, k=1)
+        >>> print(f"{found.rates[0]:.3f}")  # 1 − 2 × flip
+        0.800
+    """
     if np.ndim(gaps) != 1 or not len(gaps):
         raise ValueError(f"gaps must list some integers, such as range(5), not {gaps!r}")
     spectra = _spectra(source, past, future, gaps, kernel, ridge, k=k, method=method, key=key)
@@ -185,7 +208,7 @@ def _mutual_information(table: Any) -> Any:
 
 
 def _rates(gaps: Array, strengths: Array) -> Array:
-    """A line through the logarithms, weighted by the inverse of their variance."""
+    """Fit each mode's decay factor by a line through its log strengths, weighted by precision."""
     weights = strengths**2 * linalg.safe_reciprocal((strengths**2).sum(0))
     offsets = gaps[:, None] - (weights * gaps[:, None]).sum(0)
     logs = jnp.log(linalg.nonzero(strengths))

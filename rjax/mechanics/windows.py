@@ -44,7 +44,7 @@ class Series(NamedTuple):
 
 
 def window_kernel(symbols: int, length: int) -> BaseKernel:
-    """Whole words where they are few enough to count, and else their likeness."""
+    """Return `Delta` if a window has few enough possible words to count, and else `Hamming`."""
     return Delta(symbols) if symbols**length <= _MOST_COUNTED_WORDS else Hamming()
 
 
@@ -55,7 +55,7 @@ def is_process(source: Any) -> bool:
 
 
 def as_series(name: str, source: Any, *, as_symbols: bool) -> Series:
-    """Text is always read as symbols, and integers are if `as_symbols`."""
+    """Read `source` as a `Series`. Text is always symbols, and integers are if `as_symbols`."""
     if isinstance(source, list | tuple) and any(isinstance(s, str) and len(s) > 1 for s in source):
         raise ValueError(
             f"{name} is a list of strings, which is ambiguous: pass [list(s) for s in {name}] if "
@@ -78,7 +78,7 @@ def as_series(name: str, source: Any, *, as_symbols: bool) -> Series:
 
 
 def encode(alphabet: np.ndarray, symbols: Any) -> Any:
-    """Places in the alphabet."""
+    """Return the index of each symbol in the alphabet."""
     if is_traced(symbols):
         places = jnp.searchsorted(alphabet, symbols)
         return jnp.where(jnp.asarray(alphabet)[places] == symbols, places, -1)
@@ -121,7 +121,7 @@ def exact_kernel(symbols: int, length: int) -> BaseKernel:
 
 
 def _steps(name: str, source: Any) -> Any:
-    """As (sequences, steps, d)."""
+    """Return one part of a series as an array of shape (sequences, steps, d)."""
     source = list(source) if isinstance(source, str) else source
     is_text = not is_traced(source) and np.asarray(source).dtype.kind in "US"
     array = np.asarray(source) if is_text else as_array(name, source)

@@ -25,15 +25,21 @@ def capture(
     replace: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Run `model(*inputs, **options)` and return activations by name. The model is not changed.
+    """Run a Flax model and return its activations by name. The model is not changed.
 
     A name is the dotted path of a submodule, for its output; or of a value that the model sows as
     an intermediate; or "output". A submodule that is called several times gives a tuple.
 
     Args:
-        model: An NNX module, or a Linen module with its `variables`.
+        model: An NNX module, or a Linen module.
+        inputs: The model's positional arguments.
         layers: The names to return. None is all that there are.
+        variables: For a Linen module, the result of `model.init`.
         replace: As for `patch`.
+        options: The model's keyword arguments.
+
+    Returns:
+        A dict from each name to its activation.
 
     Example:
         >>> import rjax
@@ -55,11 +61,23 @@ def patch(
     variables: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """The model's output, with the outputs of some submodules replaced.
+    """Run a Flax model with the outputs of some submodules replaced.
 
-    `replace` maps a name to an array that broadcasts to the activation's shape, or to a function
-    from the activation to a new one. Gradients reach both. A submodule that is called
-    several times takes one replacement for all calls or, outside a scan, a tuple of them.
+    Args:
+        model, inputs, variables, options: As for `capture`.
+        replace: Maps a name to an array that broadcasts to the activation's shape, or to a function
+            from the activation to a new one. Gradients reach both. A submodule that is called
+            several times takes one replacement for all calls or, outside a scan, a tuple of them.
+
+    Returns:
+        The model's output.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> from flax import nnx
+        >>> model = rjax.models.MLP(3, 2, widths=[6], rngs=nnx.Rngs(0))
+        >>> print(rjax.models.patch(model, np.ones(3), replace={"hidden.0": 0}))  # only the bias
+        [0. 0.]
     """
     return _run(model, inputs, options, variables, [], replace)[0]
 

@@ -1,4 +1,4 @@
-"""Where a run keeps its checkpoints: in memory, or in a folder through Orbax."""
+"""Stores for a run's checkpoints: in memory, or in a folder through Orbax."""
 
 import os
 from pathlib import Path
@@ -28,7 +28,7 @@ class InMemory:
 
 
 class OnDisk:
-    """`step_N/arrays` has the state, and `step_N/record` the log so far and the settings.
+    """Checkpoints in a folder: the state in `step_N/arrays`, log and settings in `step_N/record`.
 
     Orbax renames a step into place when it is whole, so a kill leaves the earlier ones intact.
     In a cluster every process calls `save`, and the first one writes.
@@ -54,7 +54,7 @@ class OnDisk:
         return self._read(step, arrays=_orbax().args.PyTreeRestore())["arrays"]
 
     def record(self) -> dict[str, Any]:
-        """That of the last step."""
+        """Return the log and the settings that were saved with the last step."""
         if not (steps := self.steps()):
             raise FileNotFoundError(f"{self.directory} has no checkpoints")
         record = self._read(steps[-1], record=_orbax().args.JsonRestore())["record"]

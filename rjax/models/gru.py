@@ -12,10 +12,24 @@ from rjax.models.layers import TokenEmbedding
 
 
 class GRU(nnx.Module):
-    """Next-token logits from a stack of GRUs. `bos` is as for `Transformer`.
+    """A stack of gated recurrent layers that gives next-token logits.
 
     For `capture`, the states are `hidden.0`, `hidden.1`, … and the output is `logits`. Patching a
     state changes what the layers above read, not the recurrence.
+
+    Args:
+        symbols: The size of the vocabulary, BOS aside.
+        depth: The number of layers.
+        width: The size of the embedding and of each state.
+        bos: Whether the model puts its own token in front, so n tokens give n + 1 positions.
+        rngs: Draws the initial weights.
+
+    Example:
+        >>> import rjax
+        >>> from flax import nnx
+        >>> model = rjax.models.GRU(2, width=4, rngs=nnx.Rngs(0))
+        >>> model([0, 1, 1]).shape, model.hidden_layers
+        ((4, 2), ['hidden.0'])
     """
 
     def __init__(
@@ -28,9 +42,18 @@ class GRU(nnx.Module):
 
     @property
     def hidden_layers(self) -> list[str]:
+        """The names of the states for `capture`, in order."""
         return [f"hidden.{number}" for number in range(len(self.hidden))]
 
     def __call__(self, tokens: ArrayLike) -> Float[Array, "... positions symbols"]:
+        """Compute next-token logits.
+
+        Args:
+            tokens: (..., length).
+
+        Returns:
+            Logits at each position, with one more position in front if `bos`.
+        """
         states = self.embed(tokens)
         for layer in self.hidden:
             states = layer(states)

@@ -1,4 +1,4 @@
-"""The parts that the networks share."""
+"""Layers that the networks share."""
 
 from collections.abc import Callable
 
@@ -13,9 +13,25 @@ Activation = Callable[[Array], Array]
 
 
 class Tap(nnx.Module):
-    """The identity. Passing a value through one gives it a name for `capture` and `patch`."""
+    """An identity layer, which gives the value that it passes a name for `capture` and `patch`.
+
+    Example:
+        >>> import rjax
+        >>> from flax import nnx
+        >>> model = nnx.Sequential(abs, rjax.models.Tap(), lambda value: value + 1)
+        >>> rjax.models.capture(model, -2.0, layers=["layers.1", "output"])
+        {'layers.1': 2.0, 'output': 3.0}
+    """
 
     def __call__(self, value: Array) -> Array:
+        """Pass a value through.
+
+        Args:
+            value: The activation to name.
+
+        Returns:
+            `value`, unchanged.
+        """
         return value
 
 

@@ -15,7 +15,7 @@ _CALL_NUMBERS = itertools.count()
 def run(
     subject: Any, inputs: tuple, options: dict, layers: Collection[str] | None, edits: Edits
 ) -> tuple[Any, dict[str, tuple]]:
-    """The output, and what each requested submodule or sown name gave on each of its calls."""
+    """Run the model; return its output and, by name, each requested activation of each call."""
     model, variables = subject
     running: set[str] = set()
 
@@ -44,7 +44,7 @@ def run(
 
 
 def names(subject: Any, inputs: tuple, options: dict) -> tuple[list[str], list[str]]:
-    """Those of the submodules, and those of the values that the model sows."""
+    """Return the names of the submodules, and the names of the values that the model sows."""
     modules = []
 
     def note(method: Callable[..., Any], args: tuple, kwargs: dict, context: Any) -> Any:

@@ -15,13 +15,25 @@ from rjax.models.layers import Activation, Hidden, TokenEmbedding
 
 
 class MLP(nnx.Module):
-    """Fully connected layers. For `capture`, they are `hidden.0`, `hidden.1`, … and `logits`.
+    """A multilayer perceptron. For `capture`, its layers are `hidden.0`, … and `logits`.
 
     Args:
         inputs: The number of values in a row or, with `symbols`, of tokens.
-        widths: The hidden layers.
-        symbols: The size of the vocabulary. Each token then becomes a vector of `embedding`
-            numbers, from one table, and the vectors are joined.
+        outputs: The number of logits.
+        widths: The size of each hidden layer.
+        symbols: The size of the vocabulary. Each token then becomes a vector, from one table, and
+            the vectors are joined. None takes rows of numbers.
+        embedding: The size of a token's vector.
+        bias: Whether the linear maps have biases.
+        activation: The nonlinearity of the hidden layers.
+        rngs: Draws the initial weights.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> from flax import nnx
+        >>> model = rjax.models.MLP(3, 2, widths=[6], rngs=nnx.Rngs(0))
+        >>> model(np.ones(3)).shape, model.hidden_layers
+        ((2,), ['hidden.0'])
     """
 
     def __init__(
@@ -55,9 +67,18 @@ class MLP(nnx.Module):
 
     @property
     def hidden_layers(self) -> list[str]:
+        """The names of the hidden layers for `capture`, in order."""
         return [f"hidden.{number}" for number in range(len(self.hidden))]
 
     def __call__(self, rows: ArrayLike) -> Float[Array, "... outputs"]:
+        """Compute the logits of each row.
+
+        Args:
+            rows: (..., inputs), of numbers or, with `symbols`, of tokens.
+
+        Returns:
+            The outputs of the last linear map.
+        """
         if (shape := jnp.asarray(rows).shape)[-1:] != (self.inputs,):
             raise ValueError(f"rows must end in an axis of {self.inputs}, not have shape {shape}")
         values = jnp.asarray(rows) if self.embed is None else self.embed(rows)

@@ -15,7 +15,7 @@ _CALL = "__call__"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Hook:
-    """Compared by identity, so an `nnx.jit` in the model never reuses another call's edit."""
+    """A submodule's edit and recording, compared by identity so `nnx.jit` never reuses one."""
 
     edit: Callable[[Any], Any] | None
     record: bool
@@ -27,7 +27,7 @@ class _Hook:
 def run(
     model: Any, inputs: tuple, options: dict, layers: Collection[str] | None, edits: Edits
 ) -> tuple[Any, dict[str, tuple]]:
-    """The output, and what each requested submodule or sown name gave on each of its calls."""
+    """Run the model; return its output and, by name, each requested activation of each call."""
     try:
         return _run(model, inputs, options, layers, edits, nested=True)
     except TypeError as error:
@@ -62,7 +62,7 @@ def _run(
 
 
 def names(model: Any, inputs: tuple, options: dict) -> tuple[list[str], list[str]]:
-    """Those of the submodules, and those of the values that the model sows."""
+    """Return the names of the submodules, and the names of the values that the model sows."""
     sown = jax.eval_shape(lambda: run(model, inputs, options, (), {})[1])
     return [name for name, _ in _submodules(model)], list(sown)
 

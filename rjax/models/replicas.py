@@ -13,7 +13,7 @@ from rjax.numerics.sharding import gathered
 
 
 def checked_mesh(mesh: Any, *, on_disk: bool) -> Mesh | None:
-    """The same devices under automatic axes, where a model needs no annotations."""
+    """Check the mesh, and return it with automatic axes so that a model needs no annotations."""
     if not isinstance(mesh, Mesh | None):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, as jax.make_mesh gives, not {mesh!r}")
     processes = 1 if mesh is None else len({device.process_index for device in mesh.devices.flat})
@@ -28,7 +28,7 @@ def checked_mesh(mesh: Any, *, on_disk: bool) -> Mesh | None:
 
 
 def split_batches(sample: Callable[[Array], Any], mesh: Mesh) -> Callable[[Array], Any]:
-    """`sample`, with the first axis of each array split over all devices."""
+    """Wrap `sample` so that the first axis of each array is split over all devices."""
     by_rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
     def has_rows(leaf: Any) -> bool:
@@ -47,7 +47,7 @@ def split_batches(sample: Callable[[Array], Any], mesh: Mesh) -> Callable[[Array
 
 
 def replicated(program: Callable[..., Any], mesh: Mesh, **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, for arguments and results that every device holds whole."""
+    """Compile `program` with arguments and results that every device holds whole."""
     whole = NamedSharding(mesh, PartitionSpec())
     compiled = jax.jit(program, in_shardings=whole, out_shardings=whole, **options)
 
@@ -60,7 +60,7 @@ def replicated(program: Callable[..., Any], mesh: Mesh, **options: Any) -> Calla
 
 
 def require_same_step(step: int, mesh: Mesh, directory: Any) -> None:
-    """Processes that resumed from different steps would train garbage, or wait forever."""
+    """Raise unless all processes resume from the same step, since they would diverge or hang."""
     by_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     own = jax.make_array_from_callback(
         (mesh.size,), by_device, lambda _: np.array([step], np.int32)

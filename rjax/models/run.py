@@ -60,7 +60,15 @@ class Run:
         return self.at()
 
     def at(self, step: int | None = None, *, seed: int | None = None) -> Any:
-        """A fresh model, in evaluation mode. By default the last step and the first seed."""
+        """Restore the model of one checkpoint and seed.
+
+        Args:
+            step: One of `checkpoints`. None is the last.
+            seed: One of `seeds`. None is the first.
+
+        Returns:
+            A fresh model, in evaluation mode.
+        """
         if step is not None and step not in self.checkpoints:
             raise ValueError(f"step {step} has no checkpoint; these do: {self.checkpoints}")
         if seed is not None and seed not in self.seeds:
@@ -74,12 +82,47 @@ class Run:
 
 
 def load_run(directory: str | os.PathLike, build: state.Build) -> Run:
-    """A run that `train` wrote, finished or not. `build` is the function that it was given."""
+    """Load a run that `train` wrote to a directory, finished or not.
+
+    Args:
+        directory, build: The same as `train` was given.
+
+    Returns:
+        A `Run`, which reads each checkpoint from the directory when it is asked for.
+
+    Example:
+        >>> import optax, rjax, tempfile
+        >>> from flax import nnx
+        >>> build = lambda rngs: nnx.Dict(w=nnx.Param(1.0))
+        >>> task = build, lambda key: None, lambda model, batch: model.w**2
+        >>> with tempfile.TemporaryDirectory() as path:
+        ...     _ = rjax.models.train(*task, optimizer=optax.sgd(0.25), steps=2, directory=path)
+        ...     run = rjax.models.load_run(path, build)
+        ...     print(run.checkpoints, run.model.w[...])
+        [0, 2] 0.25
+    """
     store = OnDisk(directory)
     record = store.record()
     return Run(*state.initial(build, record["seeds"]), store, record)
 
 
 def load_settings(directory: str | os.PathLike) -> dict[str, Any]:
-    """The `settings` that `train` stored, from which to make `build` for `load_run`."""
+    """Load the settings of a saved run, from which to make `build` for `load_run`.
+
+    Args:
+        directory: The same as `train` was given.
+
+    Returns:
+        The `settings` that `train` stored.
+
+    Example:
+        >>> import optax, rjax, tempfile
+        >>> from flax import nnx
+        >>> task = lambda rngs: nnx.Dict(w=nnx.Param(1.0)), lambda key: None, lambda m, _: m.w**2
+        >>> options = {"optimizer": optax.sgd(0.25), "steps": 1, "settings": {"width": 1}}
+        >>> with tempfile.TemporaryDirectory() as path:
+        ...     _ = rjax.models.train(*task, directory=path, **options)
+        ...     rjax.models.load_settings(path)
+        {'width': 1}
+    """
     return OnDisk(directory).record()["settings"]

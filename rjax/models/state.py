@@ -12,7 +12,7 @@ Build = Callable[[nnx.Rngs], Any]
 
 
 class State(NamedTuple):
-    """`other` has what is not trained, such as batch statistics and dropout's keys."""
+    """A training state. `other` has what is not trained, such as batch statistics and keys."""
 
     params: Any
     other: Any
@@ -44,7 +44,7 @@ def initial(build: Build, seeds: Sequence[int]) -> tuple[Any, State]:
 
 
 def to_arrays(state: State) -> dict[str, np.ndarray]:
-    """By dotted path. These names are the format of a checkpoint."""
+    """Flatten the state to arrays by dotted path. These names are the format of a checkpoint."""
     return {
         _name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         for path, leaf in jax.tree.leaves_with_path(state)

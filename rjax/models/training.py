@@ -52,6 +52,9 @@ def train(
         build: From `nnx.Rngs` to a model.
         sample: From a key to a batch. The key depends only on the seed and the step.
         loss: From the model and a batch to a number, or to (number, {name: number}).
+        optimizer: An Optax optimiser.
+        steps: The total number of updates, those before a resume included.
+        seeds: Different integers, each of which sets one model's weights and batches.
         evaluate: From the model to {name: number}, for each entry of the log.
         until: Given each `Log`; training ends before `steps` once it returns true.
         optimum: The least possible loss, to show beside it.
@@ -65,8 +68,22 @@ def train(
         mesh: Devices to split the first axis of each batch over, to the result of one device. If
             they belong to several processes, each makes the same call, with a shared `directory`.
 
+    Returns:
+        A `Run`: the trained `model`, its checkpoints and the `history` of the log.
+
     Raises:
         FloatingPointError: If the loss or a parameter stops being finite. Checkpoints stay.
+
+    Example:
+        >>> import optax, rjax
+        >>> from flax import nnx
+        >>> build = lambda rngs: nnx.Dict(w=nnx.Param(0.0))
+        >>> sample, loss = lambda key: 4.0, lambda model, target: (model.w - target) ** 2
+        >>> run = rjax.models.train(
+        ...     build, sample, loss, optimizer=optax.sgd(0.25), steps=3, log_every=1
+        ... )
+        >>> print(run.history["loss"], run.model.w[...])
+        [[16.  4.  1.]] 3.5
     """
     steps, log_every = require_count("steps", steps), require_count("log_every", log_every)
     if (
@@ -148,7 +165,7 @@ def _resumed_record(store: OnDisk, new: dict[str, Any], steps: int) -> dict[str,
 
 
 def _alike(first: Any, second: Any) -> bool:
-    """A computed setting may differ in its last digits from one machine to the next."""
+    """Compare two settings, letting floats differ in their last digits as machines do."""
     floats = isinstance(first, float) and isinstance(second, float)
     return math.isclose(first, second, rel_tol=1e-6) if floats else first == second
 
@@ -161,7 +178,7 @@ def _compile(
     evaluate: Callable[[Any], Metrics] | None,
     mesh: Mesh | None,
 ) -> Callable[..., tuple[State, Metrics, Array]]:
-    """A function that takes `count` steps for every seed."""
+    """Return a compiled function that takes `count` steps for every seed."""
     if mesh is not None:
         sample = replicas.split_batches(sample, mesh)
 

@@ -16,7 +16,7 @@ _Dense = Callable[[int, int], nnx.Linear]
 
 
 class Transformer(nnx.Module):
-    """A decoder with learned positions. Every weight is drawn with deviation 1/√`width`.
+    """A causal transformer with learned positions. Weights are drawn with deviation 1/√`width`.
 
     With `bos`, the model puts its own token in front, so n tokens give n + 1 positions, and
     position t has read t tokens: the same rows as a process's beliefs.
@@ -27,8 +27,22 @@ class Transformer(nnx.Module):
     Args:
         symbols: The size of the vocabulary, BOS aside.
         context: The most tokens that it reads, BOS aside.
-        mlp_width: None is 4 × `width`.
+        depth: The number of blocks.
+        heads: The number of attention heads, which must divide `width`.
+        width: The size of the residual stream.
+        mlp_width: The hidden units of each MLP. None is 4 × `width`.
         layer_norm: Normalise the input of each attention and MLP, and of the logits.
+        bias: Whether the linear maps and the norms have biases.
+        bos: Whether the model puts its own token in front.
+        activation: The nonlinearity of each MLP.
+        rngs: Draws the initial weights.
+
+    Example:
+        >>> import rjax
+        >>> from flax import nnx
+        >>> model = rjax.models.Transformer(3, 3, depth=1, width=4, mlp_width=4, rngs=nnx.Rngs(0))
+        >>> model([0, 2, 1]).shape, model.hidden_layers
+        ((4, 3), ['blocks.0.resid_pre', 'blocks.0.resid_mid', 'blocks.0.resid_post'])
     """
 
     def __init__(
@@ -73,7 +87,7 @@ class Transformer(nnx.Module):
 
     @property
     def hidden_layers(self) -> list[str]:
-        """The residual stream, in order."""
+        """The names of the residual stream for `capture`, in order."""
         ends = ("resid_mid", "resid_post")
         inner = [f"blocks.{i}.{end}" for i in range(len(self.blocks)) for end in ends]
         return ["blocks.0.resid_pre", *inner]
@@ -81,7 +95,15 @@ class Transformer(nnx.Module):
     def __call__(
         self, tokens: ArrayLike, *, last_only: bool = False
     ) -> Float[Array, "... positions symbols"]:
-        """Next-token logits. With `last_only`, the last block computes only the last position."""
+        """Compute next-token logits.
+
+        Args:
+            tokens: (..., length), with a length of at most `context`.
+            last_only: Whether the last block computes only the last position.
+
+        Returns:
+            Logits at each position, with one more in front if `bos`; or at the last alone.
+        """
         stream = self.embed(tokens)
         if (count := stream.shape[-2] - self.embed.bos) > self.context:
             raise ValueError(f"tokens has {count} positions, but the context is {self.context}")
@@ -97,7 +119,7 @@ class _Attention(nnx.Module):
         self.query, self.key, self.value, self.out = (dense(width, width) for _ in range(4))
 
     def __call__(self, stream: Array, first: int) -> Array:
-        """What attention adds, at the positions from `first` on."""
+        """Return attention's output at the positions from `first` on."""
         stream = _normed(self.norm, stream)
         if first == -1 and self.heads == 1:
             return self._for_one_query(stream)
@@ -116,7 +138,7 @@ class _Attention(nnx.Module):
         return self.out(mixed.reshape(*mixed.shape[:-2], stream.shape[-1]))
 
     def _for_one_query(self, stream: Array) -> Array:
-        """The same, with the key and value maps applied once instead of at every position."""
+        """Attend from the last position with one head, applying the key and value maps once."""
         sought = self.query(stream[..., -1:, :]) @ self.key.kernel[...].T  # the key's bias cancels
         scores = (sought * stream).sum(-1) * stream.shape[-1] ** -0.5
         pattern = self.pattern(jax.nn.softmax(scores)[..., None, None, :])

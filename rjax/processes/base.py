@@ -1,4 +1,4 @@
-"""What every distribution over sequences can do."""
+"""`Process`, the base class of all distributions over sequences."""
 
 import abc
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ _QUICK_PREFIXES, _QUICK_WORDS, _QUICK_OPERATIONS = 2**16, 2**22, 2**32
 
 @pytree
 class Estimate:
-    """A `value`, and how far off it may be beyond rounding. `float()` gives the value."""
+    """A `value` and its `error` beyond rounding. `float()` gives the value."""
 
     value: Values
     error: Values
@@ -39,7 +39,7 @@ class Estimate:
 
 
 class Trace(NamedTuple):
-    """A sequence of n tokens, filtered.
+    """The result of filtering a sequence of n tokens.
 
     Attributes:
         vectors: (n + 1, d), the predictive vector after each prefix: for an HMM, the belief.
@@ -62,6 +62,12 @@ class Process(abc.ABC):
 
     Methods take or give one sequence; batch them with `vmap`. After an impossible word, beliefs
     and next-token distributions are all zeros. A bad token that is traced gives NaN.
+
+    Example:
+        >>> import rjax
+        >>> process = rjax.processes.golden_mean()
+        >>> print(isinstance(process, rjax.processes.Process), process.symbols, process.dimension)
+        True 2 2
     """
 
     operators: Operators
@@ -78,7 +84,7 @@ class Process(abc.ABC):
 
     @property
     def _step_cost(self) -> int:
-        """Roughly the operations that it takes to read one token."""
+        """The approximate number of operations that it takes to read one token."""
         return self.symbols * self.dimension + self.operators.entries[0].size
 
     @abc.abstractmethod
@@ -95,29 +101,65 @@ class Process(abc.ABC):
         return f"{type(self).__name__}({self.operators.describe()})"
 
     def sample(self, key: Array, length: int) -> Int[Array, " length"]:
-        """One sequence, drawn exactly. Bad parameters that are traced give the token −1."""
+        """Draw one sequence exactly.
+
+        Args:
+            key: A JAX random key.
+            length: The number of tokens.
+
+        Returns:
+            The tokens. Bad parameters that are traced give the token −1.
+        """
         length = require_count("length", length, 0)
         self._require_length(length)
         return _checked(*_sample(self, checked_key(key), length))
 
     def filter(self, tokens: ArrayLike) -> Trace:
-        """`predictive_vectors`, `next_token` and each token's log-probability, in one pass."""
+        """Compute predictive vectors, next-token distributions and log-probabilities in one pass.
+
+        Args:
+            tokens: One sequence, (length,).
+
+        Returns:
+            A `Trace`: `vectors`, `next_token`, and the `log_probs` of the tokens.
+        """
         return self._read(tokens, None)
 
     def log_prob(self, tokens: ArrayLike) -> Float[Array, ""]:
-        """log P(tokens) in nats, and −inf for an impossible word."""
+        """Compute the log-probability of a sequence.
+
+        Args:
+            tokens: One sequence, (length,).
+
+        Returns:
+            log P(tokens) in nats, and −inf for an impossible word.
+        """
         return self._read(tokens, "log_prob")
 
     def next_token(self, tokens: ArrayLike) -> Float[Array, "length+1 symbols"]:
-        """Row t is the distribution of the symbol that follows the first t tokens."""
+        """Compute the distribution of the next symbol after each prefix.
+
+        Args:
+            tokens: One sequence, (length,).
+
+        Returns:
+            Probabilities, where row t follows the first t tokens.
+        """
         return self._read(tokens, "next_token")
 
     def predictive_vectors(self, tokens: ArrayLike) -> Float[Array, "length+1 dimension"]:
-        """Row t is all that the first t tokens say about the future."""
+        """Compute the predictive vector of each prefix: all that it says about the future.
+
+        Args:
+            tokens: One sequence, (length,).
+
+        Returns:
+            Vectors, where row t follows the first t tokens.
+        """
         return self._read(tokens, "vectors")
 
     def predictive_basis(self) -> np.ndarray:
-        """Orthonormal columns for the part of a predictive vector that is worth probing for.
+        """Return orthonormal columns for the part of a predictive vector that is worth probing for.
 
         For an HMM or a GHMM it is the identity. For an EHMM it leaves out what cancels in every
         softmax, such as a running total of logits; the parameters then cannot be traced.
@@ -125,18 +167,31 @@ class Process(abc.ABC):
         return np.eye(self.dimension)
 
     def word_probabilities(self, length: int) -> Array:
-        """P(w) for every word of one length, with an axis for each position; at most 2²⁴ words."""
+        """Compute the probability of every word of one length.
+
+        Args:
+            length: The length of the words. There may be at most 2²⁴ of them.
+
+        Returns:
+            P(w), with an axis for each position.
+        """
         self._require_length(require_words(self.symbols, length))
         return _word_table(self, length)
 
     def optimal_loss(
         self, length: int, *, samples: int | None = None, key: Array | None = None
     ) -> Estimate:
-        """The least cross-entropy that any model can have at each position, in nats.
+        """Compute the least cross-entropy that any model can have at each position, in nats.
 
-        Entry t is the entropy of token t given those before it. It is exact, with error 0, as far
-        as the words or beliefs can be listed. Later entries are means over `samples` sequences,
-        and the error is their standard error. None is 16,384 sequences, or fewer if that is slow.
+        Args:
+            length: The number of positions.
+            samples: How many sequences to average over where words or beliefs are too many to list.
+                None is 16,384, or fewer if that is slow.
+            key: Draws those sequences. None is a fixed key.
+
+        Returns:
+            An `Estimate` whose entry t is the entropy of token t given those before it. The error
+            is 0 for exact entries, and the standard error for sampled ones.
         """
         if require_count("length", length) > _MOST_POSITIONS:
             raise ValueError(f"length must be at most {_MOST_POSITIONS:,}, not {length:,}")
@@ -156,7 +211,7 @@ class Process(abc.ABC):
         return Estimate(value, error)
 
     def _exact_losses(self, length: int) -> Values:
-        """The first entries of `optimal_loss`, as many as are quick to list."""
+        """Return as many of the first entries of `optimal_loss` as are quick to list exactly."""
         prefixes = min(_QUICK_PREFIXES, 1 + _QUICK_OPERATIONS // self._step_cost)
         reach = min(
             longest_word(self.symbols, prefixes) + 1,

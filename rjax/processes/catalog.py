@@ -15,10 +15,19 @@ _CHANCE, _ANY = (0, 1), (-np.inf, np.inf)
 
 
 def mess3(x: ArrayLike = 0.05, alpha: ArrayLike = 0.85) -> HMM:
-    """Three states, whose beliefs form a fractal.
+    """Build the Mess3 process: three states and three symbols, with beliefs that form a fractal.
 
-    It moves to each other state with probability `x`, and then names the state that it is in with
-    probability `alpha`, or else one of the other two.
+    Args:
+        x: The probability of moving to each other state, at most 0.5.
+        alpha: The probability that the symbol names the new state. The other two share the rest.
+
+    Returns:
+        An `HMM` with a uniform start.
+
+    Example:
+        >>> import rjax
+        >>> print(rjax.processes.mess3().mixed_states(depth=1).beliefs[1].round(3))  # after a 0
+        [0.85  0.075 0.075]
     """
     x, alpha = as_scalars({"x": (0, 0.5), "alpha": _CHANCE}, x, alpha)
     same = np.eye(3)
@@ -28,7 +37,20 @@ def mess3(x: ArrayLike = 0.05, alpha: ArrayLike = 0.85) -> HMM:
 
 
 def two_state(flip: ArrayLike = 0.1, error: ArrayLike = 0.1) -> HMM:
-    """A bit that flips with probability `flip`, and is misreported with probability `error`."""
+    """Build the two-state process: a hidden bit that flips at random and is reported with noise.
+
+    Args:
+        flip: The probability that the bit flips at each step.
+        error: The probability that the symbol is the opposite of the new bit.
+
+    Returns:
+        An `HMM` with a uniform start.
+
+    Example:
+        >>> import rjax
+        >>> print(rjax.processes.two_state(error=0.2).mixed_states(depth=1).beliefs[1].round(2))
+        [0.8 0.2]
+    """
     flip, error = as_scalars({"flip": _CHANCE, "error": _CHANCE}, flip, error)
     same = np.eye(2)
     moves, emissions = ((1 - p) * same + p * (1 - same) for p in (flip, error))
@@ -36,19 +58,55 @@ def two_state(flip: ArrayLike = 0.1, error: ArrayLike = 0.1) -> HMM:
 
 
 def golden_mean(stay: ArrayLike = 0.5) -> HMM:
-    """No two 1s in a row. State 0 emits 0 and stays with probability `stay`."""
+    """Build the golden mean process, which never emits two 1s in a row.
+
+    Args:
+        stay: The probability that state 0 emits 0 and stays.
+
+    Returns:
+        A stationary `HMM` of two states.
+
+    Example:
+        >>> import rjax
+        >>> print(f"{rjax.processes.golden_mean().entropy_rate().value:.4f}")
+        0.6667
+    """
     (stay,) = as_scalars({"stay": _CHANCE}, stay)
     return _from_edges(2, (0, 0, 0, stay), (1, 0, 1, 1 - stay), (0, 1, 0, 1))
 
 
 def even(stay: ArrayLike = 0.5) -> HMM:
-    """Runs of 1s have even length. State 0 emits 0 and stays with probability `stay`."""
+    """Build the even process, whose runs of 1s have even length.
+
+    Args:
+        stay: The probability that state 0 emits 0 and stays.
+
+    Returns:
+        A stationary `HMM` of two states.
+
+    Example:
+        >>> import rjax
+        >>> print(f"{rjax.processes.even().excess_entropy().value:.3f}")
+        0.918
+    """
     (stay,) = as_scalars({"stay": _CHANCE}, stay)
     return _from_edges(2, (0, 0, 0, stay), (1, 0, 1, 1 - stay), (1, 1, 0, 1))
 
 
 def sns(stay_first: ArrayLike = 0.5, stay_second: ArrayLike = 0.5) -> HMM:
-    """The simple nonunifilar source. It emits 1 on leaving its second state, and else 0."""
+    """Build the simple nonunifilar source, which emits 1 on leaving its second state and else 0.
+
+    Args:
+        stay_first, stay_second: The probability of staying in each state.
+
+    Returns:
+        A stationary `HMM` of two states.
+
+    Example:
+        >>> import rjax
+        >>> len(rjax.processes.sns().mixed_states(depth=10).beliefs)  # each run of 0s adds one
+        12
+    """
     first, second = as_scalars(
         {"stay_first": _CHANCE, "stay_second": _CHANCE}, stay_first, stay_second
     )
@@ -57,15 +115,37 @@ def sns(stay_first: ArrayLike = 0.5, stay_second: ArrayLike = 0.5) -> HMM:
 
 
 def z1r(one: ArrayLike = 0.5) -> HMM:
-    """Blocks of 0, 1 and a random bit, which is 1 with probability `one`."""
+    """Build the zero-one-random process: blocks of 0, 1 and a random bit.
+
+    Args:
+        one: The probability that the random bit is 1.
+
+    Returns:
+        A stationary `HMM` of three states, one for each place in a block.
+
+    Example:
+        >>> import rjax
+        >>> print(f"{rjax.processes.z1r().entropy_rate().value:.4f}")  # one bit in three tokens
+        0.3333
+    """
     (one,) = as_scalars({"one": _CHANCE}, one)
     return _from_edges(3, (0, 0, 1, 1), (1, 1, 2, 1), (0, 2, 0, 1 - one), (1, 2, 0, one))
 
 
 def rrxor(first_one: ArrayLike = 0.5, second_one: ArrayLike = 0.5) -> HMM:
-    """Blocks of two random bits, which are 1 with these probabilities, and their XOR.
+    """Build the random-random-XOR process: blocks of two random bits and their XOR.
 
-    State 0 begins a block, states 1 and 2 hold the first bit, and states 3 and 4 the XOR.
+    Args:
+        first_one, second_one: The probability that each random bit is 1.
+
+    Returns:
+        A stationary `HMM`. State 0 begins a block, states 1 and 2 hold the first bit, and states 3
+        and 4 the XOR.
+
+    Example:
+        >>> import rjax
+        >>> len(rjax.processes.rrxor().mixed_states().beliefs)
+        36
     """
     a, b = as_scalars({"first_one": _CHANCE, "second_one": _CHANCE}, first_one, second_one)
     edges = []
@@ -76,9 +156,18 @@ def rrxor(first_one: ArrayLike = 0.5, second_one: ArrayLike = 0.5) -> HMM:
 
 
 def bloch_walk(alpha: ArrayLike = 1.0, beta: ArrayLike = 51**0.5) -> GHMM:
-    """Weak measurements of a qubit along two axes, with four outcomes.
+    """Build the Bloch walk: weak measurements of a qubit along two axes, with four outcomes.
 
-    Its beliefs are (1, a, b), with (a, b) in the unit disc. Only `alpha` / `beta` matters.
+    Args:
+        alpha, beta: Their ratio sets the strength of a measurement. They must not both be 0.
+
+    Returns:
+        A `GHMM` whose beliefs are (1, a, b), with (a, b) in the unit disc.
+
+    Example:
+        >>> import rjax
+        >>> print(rjax.processes.bloch_walk().mixed_states(depth=1).beliefs[1].round(3))
+        [1.    0.    0.275]
     """
     alpha, beta = as_scalars({"alpha": _ANY, "beta": _ANY}, alpha, beta)
     size = alpha**2 + beta**2
@@ -97,7 +186,7 @@ def _from_edges(states: int, *edges: tuple[int, int, int, Any]) -> HMM:
 
 
 def _matrices(states: int, edges: list[tuple[int, int, int, Any]]) -> Values:
-    """From a list of (symbol, from, to, entry)."""
+    """Build transition matrices from a list of (symbol, from, to, entry)."""
     *index, entries = zip(*edges, strict=True)
     places = np.zeros((max(index[0]) + 1, states, states, len(edges)))
     places[*index, np.arange(len(edges))] = 1

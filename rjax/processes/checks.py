@@ -17,7 +17,7 @@ _MOST_WORDS = 2**24
 
 
 def as_parameters(name: str, matrices: Any, **vectors: Any) -> tuple[list[Values], Valid]:
-    """The matrices and then the vectors that are not None, as finite floats of one dtype."""
+    """Return the matrices, then the vectors that are not None, as finite floats of one dtype."""
     given = {name: matrices} | {key: value for key, value in vectors.items() if value is not None}
     arrays = {key: as_array(key, value) for key, value in given.items()}
     shape = arrays[name].shape
@@ -45,7 +45,7 @@ def require_close(values: Values, wanted: Values, message: str, scale: Values = 
 
 
 def as_scalars(limits: Mapping[str, tuple[float, float]], *values: Any) -> list[Values]:
-    """Named numbers within their limits, as 0-d arrays; NaN for a traced one that is not."""
+    """Check named numbers against their limits; return 0-d arrays, NaN for a bad traced one."""
     scalars = []
     for (name, (low, high)), value in zip(limits.items(), values, strict=True):
         scalar = as_array(name, value)

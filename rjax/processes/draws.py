@@ -5,7 +5,7 @@ from jax import Array, lax
 
 
 def thresholds(probabilities: Array) -> Array:
-    """The running total along the last axis, and −1 for each outcome that must not be drawn.
+    """Return cumulative probabilities along the last axis, with −1 for impossible outcomes.
 
     The last possible outcome takes whatever rounding has left over.
     """
@@ -17,7 +17,7 @@ def thresholds(probabilities: Array) -> Array:
 
 
 def draw(thresholds: Array, uniform: Array) -> Array:
-    """The first outcome whose threshold exceeds `uniform`, or −1 if none is possible."""
+    """Return the first outcome whose threshold exceeds `uniform`, or −1 if none is possible."""
     count = len(thresholds)
     first = jnp.where(thresholds > uniform, jnp.arange(count, dtype=jnp.int32), count).min()
     return jnp.where(first == count, -1, first)

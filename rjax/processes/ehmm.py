@@ -55,10 +55,13 @@ class EHMM:
 
     @classmethod
     def from_hmm(cls, hmm: HMM) -> "EHMM":
-        """The EHMM with z(w) = log P(w), so that both of its distributions are the HMM's.
+        """Build the EHMM with z(w) = log P(w), so that both of its distributions are the HMM's.
 
-        The HMM must be unifilar, emit every symbol from every state, and start in one known state.
-        The result has one more dimension, which adds up the log-probabilities.
+        Args:
+            hmm: It must be unifilar, emit every symbol from every state, and start in one state.
+
+        Returns:
+            An `EHMM` with one more dimension, which adds up the log-probabilities.
         """
         if not isinstance(hmm, HMM):
             raise ValueError(f"hmm must be an HMM, not {type(hmm).__name__}")
@@ -91,7 +94,7 @@ class EHMM:
 
     @property
     def matrices(self) -> Values:
-        """H, indexed [symbol, from, to]."""
+        """The matrices H, indexed [symbol, from, to]."""
         return self.operators.matrices()
 
     def __repr__(self) -> str:
@@ -102,34 +105,71 @@ class EHMM:
         raise AttributeError(f"EHMM has no {name!r}{hint if name in _DISTRIBUTION_METHODS else ''}")
 
     def logit(self, tokens: ArrayLike) -> Float[Array, ""]:
-        """z(tokens)."""
+        """Compute the logit of a word.
+
+        Args:
+            tokens: One sequence, (length,).
+
+        Returns:
+            z(tokens).
+        """
         return matmul(self.predictive_vectors(tokens)[-1], self.final)
 
     def next_logits(self, tokens: ArrayLike) -> Float[Array, "length+1 symbols"]:
-        """Row t is z(w x) for each symbol x, where w is the first t tokens."""
+        """Compute the logit of each next symbol after each prefix.
+
+        Args:
+            tokens: One sequence, (length,).
+
+        Returns:
+            Logits, where row t is z(w x) for each symbol x, and w is the first t tokens.
+        """
         return matmul(self.predictive_vectors(tokens), self.operators.closed(self.final).T)
 
     def predictive_vectors(self, tokens: ArrayLike) -> Float[Array, "length+1 dimension"]:
-        """Row t is η Hʷ for the first t tokens."""
+        """Compute the predictive vector of each prefix.
+
+        Args:
+            tokens: One sequence, (length,).
+
+        Returns:
+            Vectors, where row t is η Hʷ for the first t tokens.
+        """
         return _vectors(self, *checked_tokens(tokens, self.symbols))
 
     def word_logits(self, length: int) -> Array:
-        """z(w) for every word of one length, with an axis for each position; at most 2²⁴ words."""
+        """Compute the logit of every word of one length.
+
+        Args:
+            length: The length of the words. There may be at most 2²⁴ of them.
+
+        Returns:
+            z(w), with an axis for each position.
+        """
         return _word_logits(self, require_words(self.symbols, length))
 
     def local_distribution(self, *, phases: int = 1) -> Process:
-        """Each token is drawn from softmaxₓ z(w x), as a causal network does. Any length.
+        """Build the process that draws each token from softmaxₓ z(w x), as a causal network does.
 
-        With several `phases` the observer is not synchronised: the first 0 to `phases` − 1 tokens,
-        each count as likely, go unseen. Predictive vectors are then posterior means.
+        Args:
+            phases: Above 1, the observer is not synchronised: the first 0 to `phases` − 1 tokens,
+                each count as likely, go unseen. Predictive vectors are then posterior means.
+
+        Returns:
+            A `Process` over sequences of any length.
         """
         return local_distribution(self.operators, self.start, self.final, phases)
 
     def global_distribution(self, length: int) -> Process:
-        """P(w) ∝ exp z(w) over the words of one length; at most 2²⁸ of them.
+        """Build the process with P(w) ∝ exp z(w) over the words of one length.
 
-        Shorter words are taken as prefixes. It costs V^length in time, once, and about its square
-        root in memory.
+        It costs V^length in time, once, and about its square root in memory.
+
+        Args:
+            length: The length of the words. There may be at most 2²⁸ of them.
+
+        Returns:
+            A `Process`, which takes shorter words as prefixes.
         """
         return global_distribution(self.operators, self.start, self.final, length)
 

@@ -9,7 +9,7 @@ from rjax.processes.operators import Values
 
 
 def entropy(probabilities: Values) -> Values:
-    """In nats, along the last axis."""
+    """Return the entropy in nats along the last axis."""
     xp = namespace(probabilities)
     return 0 - (probabilities * xp.log(xp.where(probabilities == 0, 1, probabilities))).sum(-1)
 

@@ -77,7 +77,7 @@ def _update(operators: Operators, belief: _Belief, symbol: Array) -> tuple[_Beli
 
 
 def _power_of_two(exponents: Array, dtype: DTypeLike) -> Array:
-    """Exact, and 0 below the dtype's range."""
+    """Return 2^`exponents` exactly, or 0 below the dtype's range."""
     info = jnp.finfo(dtype)
     bias = info.maxexp - 1
     biased = (jnp.clip(exponents, -bias, bias) + bias).astype(f"int{info.bits}")

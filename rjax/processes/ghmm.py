@@ -30,6 +30,13 @@ class GHMM(Markov, Stepwise):
         transitions: T, indexed [symbol, from, to], with Σₓ Tˣ φ = φ.
         start: η, with η φ = 1. None is the stationary vector.
         final: φ.
+
+    Example:
+        >>> import rjax
+        >>> transitions = [[[0.5, 0.3], [0.3, 0.5]], [[0.5, -0.3], [-0.3, 0.5]]]
+        >>> ghmm = rjax.processes.GHMM(transitions, [1, 0], final=[1, 0])
+        >>> print(ghmm.mixed_states(depth=1).next_token.round(2).tolist())  # at first, after 0, 1
+        [[0.5, 0.5], [0.68, 0.32], [0.32, 0.68]]
     """
 
     operators: Operators
@@ -81,7 +88,7 @@ class GHMM(Markov, Stepwise):
 
 
 def normalized_ghmm(matrices: Values, start: Values, final: Values) -> GHMM:
-    """The nearest GHMM to estimated parts, whose probabilities do not quite sum to 1."""
+    """Return the GHMM nearest to estimated parts whose probabilities do not quite sum to 1."""
     shortfall = final - host_matmul(matrices.sum(0), final)
     matrices = matrices + shortfall[:, None] * final / (len(matrices) * (final**2).sum())
     start = start / (start * final).sum()

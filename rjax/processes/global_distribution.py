@@ -1,4 +1,4 @@
-"""The distribution that an EHMM defines over whole words, by meeting in the middle."""
+"""An EHMM's distribution over whole words, computed from their first and second halves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -68,7 +68,7 @@ class GlobalDistribution(Process):
         return jax.nn.softmax(grouped).reshape((self.symbols,) * length)
 
     def _walk(self, length: int, choose: Callable[[int, Array], Array]) -> tuple[Array, Trace]:
-        """Narrow the table of what may still come, one chosen symbol at a time."""
+        """Filter a sequence whose symbols `choose` picks from each next-token distribution."""
         table, vectors, logs, tokens = self.log_masses, [self.start], [], []
         for position in range(length + 1):
             if position == self.length:

@@ -67,7 +67,15 @@ class HMM(Markov):
     def sample_with_states(
         self, key: Array, length: int
     ) -> tuple[Int[Array, " length"], Int[Array, " length+1"]]:
-        """The tokens that `sample` gives, and the hidden states; state t comes before token t."""
+        """Draw one sequence together with its hidden states.
+
+        Args:
+            key: A JAX random key.
+            length: The number of tokens.
+
+        Returns:
+            The tokens that `sample` gives, and the states; state t comes before token t.
+        """
         return _sample_path(self, checked_key(key), require_count("length", length, 0))
 
     def _sample(self, key: Array, length: int) -> Array:
@@ -96,7 +104,7 @@ class HMM(Markov):
 
 
 def sparse_hmm(operators: Operators, start: Values) -> HMM:
-    """An HMM from parts that are known to be valid."""
+    """Build an HMM, without checks, from parts that are known to be valid."""
     return assign(object.__new__(HMM), operators=operators, start=start)
 
 

@@ -33,7 +33,7 @@ _STILL_GROWING, _ROUGH, _TINY = 0.01, 0.001, 1e-30
 
 
 def losses(machine: Machine, roots: np.ndarray, weights: np.ndarray, length: int) -> np.ndarray:
-    """The entropy of each token given those before it and the root, as far as is exactly known."""
+    """Return each token's entropy given its prefix and the root, while beliefs can be listed."""
     states = explore(machine, roots, projections(roots.shape[1]), length - 1, MOST_BELIEFS)
     entropies = entropy(states.next_token)
     steps = itertools.islice(occupancies(states, weights), length)
@@ -41,7 +41,7 @@ def losses(machine: Machine, roots: np.ndarray, weights: np.ndarray, length: int
 
 
 def settled_losses(machine: Machine, roots: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """`losses`, until they stop changing or no more beliefs can be listed."""
+    """Return `losses` until they stop changing or no more beliefs can be listed."""
     states = explore(machine, roots, projections(roots.shape[1]), DEEPEST, MOST_BELIEFS)
     entropies = entropy(states.next_token)
     return np.array([occupancy @ entropies for occupancy in _until_settled(states, weights)])
@@ -50,10 +50,11 @@ def settled_losses(machine: Machine, roots: np.ndarray, weights: np.ndarray) -> 
 def rate_and_excess(
     upper: Values, lower: Values | None, stationary: Values
 ) -> tuple[Estimate, Estimate]:
-    """From the losses of an observer, and of one who is also told the first hidden state.
+    """Estimate the entropy rate and the excess entropy from losses by position.
 
-    The two close in on the entropy rate from either side. A generalised HMM has no hidden state
-    to tell, so there the gap is the fall that is still to come, judged from the latest steps.
+    `upper` has an observer's losses, and `lower` those of one who is also told the first hidden
+    state. They close in on the entropy rate from either side. A generalised HMM has no hidden
+    state, so there the error is the remaining fall of `upper`, extrapolated from its last steps.
     """
     xp, count = namespace(upper, lower), len(upper)
 
@@ -80,7 +81,7 @@ def rate_and_excess(
 
 
 def complexity(machine: Machine, stationary: np.ndarray) -> Estimate:
-    """The entropy of the beliefs in the long run, with those that predict alike taken as one."""
+    """Return the long-run entropy of the beliefs, merging those that predict alike."""
     basis = invariant_span(machine.matrices, machine.final[:, None], machine.tolerance)
     directions = basis @ projections(basis.shape[1])
     states = explore(machine, stationary[None], directions, DEEPEST, MOST_BELIEFS)
@@ -100,7 +101,7 @@ def complexity(machine: Machine, stationary: np.ndarray) -> Estimate:
 
 
 def _long_run_occupancy(states: MixedStates) -> tuple[np.ndarray, float]:
-    """Also how much its entropy changed in the last half of the time, if it had not settled."""
+    """Return each belief's long-run probability, and the late change in entropy if unsettled."""
     count = len(states.beliefs)
     if states.complete and count <= _MOST_SQUARED:
         return long_run(moves(states).toarray().T, np.ones(count))[0], 0.0
@@ -113,7 +114,7 @@ def _long_run_occupancy(states: MixedStates) -> tuple[np.ndarray, float]:
 
 
 def _until_settled(states: MixedStates, weights: np.ndarray) -> Iterator[np.ndarray]:
-    """`occupancies`, which end on the same one twice if they have stopped changing."""
+    """Yield `occupancies` up to a work limit, and repeat the last one if they have settled."""
     steps = int(min(_MOST_STEPS, _MOST_WORK / states.successors.size))
     before = np.inf
     for occupancy in itertools.islice(occupancies(states, weights), steps):

@@ -50,7 +50,7 @@ class LocalDistribution(_Local):
 
 @pytree
 class UnsynchronizedDistribution(_Local):
-    """The local distribution from one of several `starts`, and the observer is not told which."""
+    """A mixture of local distributions, from `starts` that are hidden from the observer."""
 
     operators: Operators
     starts: Values
@@ -106,7 +106,7 @@ def local_distribution(operators: Operators, start: Values, final: Values, phase
 
 
 def _relative_logits(operators: Operators, final: Values, vectors: Values) -> Values:
-    """z(w x) − z(w 0). What all symbols share cancels exactly, however large it has grown."""
+    """Return z(w x) − z(w 0), in which a term that all symbols share cancels exactly."""
     emission = operators.closed(final)
     return host_matmul(vectors, (emission - emission[0]).T)
 

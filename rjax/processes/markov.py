@@ -1,4 +1,4 @@
-"""What HMMs and generalised HMMs share: P(w) = η Tʷ φ."""
+"""The base class of HMMs and generalised HMMs, for which P(w) = η Tʷ φ."""
 
 from typing import Self
 
@@ -28,7 +28,7 @@ from rjax.processes.stationary import long_run
 
 
 class Markov(Process):
-    """Subclasses have the fields `operators` and `start`, and a vector `final`."""
+    """The base class of `HMM` and `GHMM`: P(w) = η Tʷ φ, with η the `start` and φ the `final`."""
 
     operators: Operators
     start: Values
@@ -47,16 +47,37 @@ class Markov(Process):
         return host_matmul(process.start, long_run(process.operators.total(), process.final))
 
     def starting_from(self, start: ArrayLike) -> Self:
-        """The same transitions, from another distribution over states."""
+        """Copy the process with another start.
+
+        Args:
+            start: The distribution of the first state; for a GHMM, a vector η with η φ = 1.
+
+        Returns:
+            A process of the same class, with the same transitions.
+        """
         (_, start), valid = as_parameters("transitions", self.transitions, start=start)
         return nan_unless(valid & self._check_start(start), self._with(start=start))
 
     def beliefs(self, tokens: ArrayLike) -> Float[Array, "length+1 states"]:
-        """Row t is η Tʷ / η Tʷ φ for the first t tokens: for an HMM, P(state | those tokens)."""
+        """Compute the belief after each prefix: for an HMM, P(state | prefix).
+
+        Args:
+            tokens: One sequence, (length,).
+
+        Returns:
+            Beliefs, where row t is η Tʷ / η Tʷ φ for the first t tokens.
+        """
         return self.predictive_vectors(tokens)
 
     def window_factors(self, past: int, future: int) -> tuple[Values, Values, Values]:
-        """A (Vᵖ, d), T (d, d) and B (d, Vᶠ), where A Tᵍ B is P(past, g unseen symbols, future)."""
+        """Factor the joint distribution of a past window and a future window.
+
+        Args:
+            past, future: The lengths p and f of the windows.
+
+        Returns:
+            A (Vᵖ, d), T (d, d) and B (d, Vᶠ), where A Tᵍ B is P(past, g unseen symbols, future).
+        """
         return (
             self.operators.forward(self.start, require_words(self.symbols, past)),
             self.operators.total(),
@@ -64,10 +85,17 @@ class Markov(Process):
         )
 
     def mixed_states(self, *, depth: int | None = None, limit: int = MOST_BELIEFS) -> MixedStates:
-        """The beliefs that words of at most `depth` symbols reach from the start; None is all.
+        """List the beliefs that words reach from the start.
 
-        Beliefs within 4e-11 count as one, or within 2e-5 if the parameters are float32. It raises
-        beyond `limit` beliefs. The number depends on the parameters, so they cannot be traced.
+        Beliefs within 4e-11 count as one, or within 2e-5 if the parameters are float32. Their
+        number depends on the parameters, so those cannot be traced.
+
+        Args:
+            depth: The longest word to follow. None follows words until no belief is new.
+            limit: The most beliefs to list. More raise a `ValueError`.
+
+        Returns:
+            `MixedStates`: the `beliefs`, with their next-token distributions and successors.
         """
         reach = DEEPEST if depth is None else require_count("depth", depth, 0)
         machine, limit = self._machine("mixed_states"), require_count("limit", limit)
@@ -131,7 +159,7 @@ class Markov(Process):
         return require_close((start * self.final).sum(), 1, message, scale)
 
     def _with(self, **fields: Values) -> Self:
-        """A copy with other fields, unchecked."""
+        """Return a copy with these fields replaced, without checks."""
         return assign(object.__new__(type(self)), **vars(self) | fields)
 
 

@@ -1,4 +1,4 @@
-"""The beliefs that a process can reach. Their number depends on values, so this is NumPy."""
+"""Listing the beliefs that a process can reach, in NumPy since their number depends on values."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -92,7 +92,7 @@ def explore(
 def identify(
     keys: np.ndarray, known: np.ndarray, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each key's place in `known` followed by the new keys, and which rows those new keys are."""
+    """Match `keys` to `known`; return each key's index, and the rows of the keys that are new."""
     from scipy.spatial import KDTree  # slow to import, and seldom needed
 
     # Rounding finds most repeats quickly; the trees find those that straddle a cell's edge.
@@ -117,19 +117,19 @@ def identify(
 
 
 def _far_more_than(limit: int, keys: np.ndarray, tolerance: float) -> bool:
-    """A quick look at some of the keys, to spare a search whose result would be too large."""
+    """Tell from some of the keys whether far more than `limit` differ, without a full search."""
     cells = np.sort(_cells(keys[: 4 * limit], tolerance))
     return int(np.count_nonzero(np.diff(cells))) > 1.5 * limit
 
 
 def _cells(keys: np.ndarray, tolerance: float) -> np.ndarray:
-    """One integer for each cell of a grid."""
+    """Hash each key to an integer that names its cell in a grid of side `tolerance`."""
     rounded = np.rint(keys / tolerance).astype(np.int64)
     return rounded @ np.random.default_rng(0).integers(2**62, size=keys.shape[1])
 
 
 def moves(states: MixedStates) -> Any:
-    """A sparse matrix: the probability of each belief, from each belief before it."""
+    """Return the sparse matrix of transition probabilities between beliefs, indexed [to, from]."""
     from scipy.sparse import csr_array
 
     rows, emitted = np.nonzero(states.successors >= 0)

@@ -16,10 +16,21 @@ _LARGEST_MODULUS = 512
 
 
 def rrmod(p: int = 113, *, synchronized: bool = True) -> HMM:
-    """Two random numbers and their sum modulo p, over and over.
+    """Build the modular addition process: blocks of two random numbers and their sum modulo p.
 
-    State 0 begins a block, state 1 + a holds the first number, and state 1 + p + c the sum. If not
-    `synchronized`, it starts from the stationary distribution, anywhere in a block.
+    Args:
+        p: The modulus, from 2 to 512.
+        synchronized: Whether it starts at the beginning of a block. Otherwise it starts from the
+            stationary distribution, anywhere in a block.
+
+    Returns:
+        An `HMM`. State 0 begins a block, state 1 + a holds the first number, and state 1 + p + c
+        the sum.
+
+    Example:
+        >>> import rjax
+        >>> print(rjax.processes.rrmod(4).optimal_loss(3).value.round(3))  # log 4, log 4, 0
+        [1.386 1.386 0.   ]
     """
     p = _checked_modulus(p)
     x = np.arange(p)
@@ -39,16 +50,27 @@ def srrmod(
     scale: ArrayLike = 1.0,
     additive: bool = False,
 ) -> EHMM:
-    """Soft modular addition: z(a b c) = `scale`² Σⱼ Aⱼ cos(2π ωⱼ (a + b − c) / p).
+    """Build soft modular addition: z(a b c) = `scale`² Σⱼ Aⱼ cos(2π ωⱼ (a + b − c) / p).
 
     Its predictive vectors lie on a regular polygon for each frequency ωⱼ. For a start anywhere in
     a block, take `local_distribution(phases=3)`.
 
     Args:
+        p: The modulus, from 2 to 512.
+        frequencies: The ωⱼ, integers from 1 to ⌊p/2⌋.
         amplitudes: A, one for all frequencies or one for each.
         scale: Poncini's form has 1/p, which leaves the sum all but uniform.
         additive: Whether the logits of successive blocks add. Otherwise they multiply, which can
             make the right sum the least likely and overflows on long words. Train on this form.
+
+    Returns:
+        An `EHMM` on p symbols.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> logits = np.asarray(rjax.processes.srrmod(5, [1]).word_logits(3))
+        >>> print(logits[1, 2].round(2))  # 1 + 2 = 3
+        [-0.81 -0.81  0.31  1.    0.31]
     """
     p = _checked_modulus(p)
     omega = np.asarray(frequencies)

@@ -15,7 +15,7 @@ Values = Any
 
 
 class Sources:
-    """For each symbol and state, the one state that leads there. It is structure, not a leaf."""
+    """The one predecessor of each state under each symbol, as static data of a pytree."""
 
     def __init__(self, table: np.ndarray) -> None:
         self.table = table.astype(np.int32)
@@ -77,7 +77,7 @@ class Operators:
         return vector[jnp.asarray(self.sources.table)[symbol]][None]
 
     def apply(self, vector: Array, symbol: Array) -> Array:
-        """`vector` Mˣ. As a product and a sum, so that `vmap` never copies out the matrices."""
+        """Return `vector` Mˣ, as a product and a sum so that `vmap` never copies the matrices."""
         return (self.incoming(vector, symbol) * self.entries[symbol]).sum(0)
 
     def forward(self, start: Values, length: int) -> Values:

@@ -13,9 +13,22 @@ from rjax.processes.hmm import HMM
 
 
 def random_hmm(key: Array, dimension: int, symbols: int, *, concentration: ArrayLike = 0.3) -> HMM:
-    """A stationary HMM of `dimension` states, whose (symbol, next state) from each is Dirichlet.
+    """Draw a random HMM, with a Dirichlet distribution over (symbol, next state) from each state.
 
-    A small `concentration` gives a few likely moves, and a large one nearly independent symbols.
+    Args:
+        key: A JAX random key.
+        dimension: The number of states.
+        symbols: The size of the vocabulary.
+        concentration: Small gives a few likely moves, and large nearly independent symbols.
+
+    Returns:
+        A stationary `HMM`.
+
+    Example:
+        >>> import jax, rjax
+        >>> hmm = rjax.processes.random_hmm(jax.random.key(0), 3, 2)
+        >>> print(hmm.transitions.shape, hmm.transitions.sum((0, 2)).round(3))
+        (2, 3, 3) [1. 1. 1.]
     """
     shape = (require_count("symbols", symbols), require_count("dimension", dimension), dimension)
     require_scalar("concentration", concentration)
@@ -26,10 +39,26 @@ def random_hmm(key: Array, dimension: int, symbols: int, *, concentration: Array
 def random_ehmm(
     key: Array, dimension: int, symbols: int, *, memory: ArrayLike = 0.7, scale: ArrayLike = 1.5
 ) -> EHMM:
-    """An EHMM whose vectors stay bounded at any length.
+    """Draw a random EHMM whose vectors stay bounded at any length.
 
-    Coordinate 0 is always 1. Each symbol rotates the others at random, shrinks them by the factor
-    `memory`, and adds a random vector. Logits have a standard deviation of about `scale`.
+    Coordinate 0 is always 1. Each symbol rotates the others at random, shrinks them, and adds a
+    random vector.
+
+    Args:
+        key: A JAX random key.
+        dimension: The size of a predictive vector, at least 2.
+        symbols: The size of the vocabulary.
+        memory: The factor by which each symbol shrinks the vector, from 0 to 0.999.
+        scale: About the standard deviation of the logits.
+
+    Returns:
+        An `EHMM`.
+
+    Example:
+        >>> import jax, numpy as np, rjax
+        >>> ehmm = rjax.processes.random_ehmm(jax.random.key(0), 3, 2, memory=0.5)
+        >>> print(np.linalg.svdvals(ehmm.matrices[0, 1:, 1:]).round(2))
+        [0.5 0.5]
     """
     count, size = require_count("symbols", symbols), require_count("dimension", dimension, 2) - 1
     memory, scale = as_scalars({"memory": (0, 0.999), "scale": (0, np.inf)}, memory, scale)

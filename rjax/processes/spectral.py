@@ -29,10 +29,13 @@ _TIE = 1e-6
 
 @pytree
 class Hankel:
-    """The values g(u v) for all prefixes u and suffixes v up to one length, L.
+    """A Hankel matrix: the values g(u v) for all prefixes u and suffixes v up to a length L.
 
     g is the probability of a word or, with `logits`, the centred logit of its last symbol.
-    `probabilities` is the table of the words of length 2L + 1, from which both follow.
+
+    Args:
+        probabilities: P(w) for the words of length 2L + 1, with an axis for each position.
+            `from_process` and `from_tokens` compute it.
 
     Example:
         >>> from rjax import processes
@@ -51,7 +54,15 @@ class Hankel:
 
     @classmethod
     def from_process(cls, process: Process, length: int) -> "Hankel":
-        """The exact matrix, for prefixes and suffixes of up to `length` symbols."""
+        """Build the exact Hankel matrix of a process.
+
+        Args:
+            process: Any `Process`.
+            length: L, the longest prefix and suffix.
+
+        Returns:
+            A `Hankel`, in float64 unless the process is traced.
+        """
         if not isinstance(process, Process):
             raise ValueError(f"process must be a distribution over sequences, not {process!r}")
         size = _word_length(process.symbols, length)
@@ -70,10 +81,17 @@ class Hankel:
         stationary: bool = True,
         smoothing: float = 0.0,
     ) -> "Hankel":
-        """The matrix counted from one sequence, or from a batch of shape (sequences, positions).
+        """Estimate the Hankel matrix by counting words in data.
 
-        If `stationary`, every window of 2 `length` + 1 tokens counts, and else only the first of
-        each sequence. `smoothing` is added to the count of every word.
+        Args:
+            tokens: One sequence, or a batch of shape (sequences, positions).
+            length: L, the longest prefix and suffix.
+            symbols: The size of the vocabulary.
+            stationary: Whether every window of 2L + 1 tokens counts, or only each sequence's first.
+            smoothing: Added to the count of every word.
+
+        Returns:
+            A `Hankel` of the words' frequencies.
         """
         size = _word_length(require_count("symbols", symbols), length)
         array, valid = checked_symbols(tokens, symbols)
@@ -94,19 +112,47 @@ class Hankel:
         return cls(table.reshape((symbols,) * size))
 
     def matrix(self, *, logits: bool = False) -> Values:
-        """G[u, v] = g(u v), with words in order of length, and then as in a dictionary."""
+        """Lay out the Hankel matrix as an array.
+
+        Args:
+            logits: Whether g is the centred logit instead of the probability.
+
+        Returns:
+            G[u, v] = g(u v), with words in order of length, and then as in a dictionary.
+        """
         return _blocks(self._values(logits), 0)[0]
 
     def singular_values(self, *, logits: bool = False) -> Values:
-        """Those of `matrix`. The dimension to learn is where they drop."""
+        """Compute the singular values of the Hankel matrix.
+
+        Args:
+            logits: As for `matrix`.
+
+        Returns:
+            The values in falling order. The dimension to learn is where they drop.
+        """
         return namespace(self).linalg.svd(self.matrix(logits=logits), compute_uv=False)
 
     def learn_ghmm(self, dimension: int) -> GHMM:
-        """A generalised HMM of this dimension, adjusted so that its probabilities sum to 1."""
+        """Learn a generalised HMM from the matrix of probabilities.
+
+        Args:
+            dimension: The number of singular values to keep, at most the rank.
+
+        Returns:
+            A `GHMM`, adjusted so that its probabilities sum to 1.
+        """
         return normalized_ghmm(*self._learn(dimension, logits=False))
 
     def learn_ehmm(self, dimension: int) -> EHMM:
-        """An EHMM of this dimension, whose local distribution approximates the process."""
+        """Learn an EHMM from the matrix of logits. Every word needs a positive probability.
+
+        Args:
+            dimension: The number of singular values to keep, at most the rank.
+
+        Returns:
+            An `EHMM` whose local distribution approximates the process.
+        """
         matrices, start, final = self._learn(dimension, logits=True)
         return EHMM(matrices, start, final=final)
 

@@ -1,4 +1,4 @@
-"""Where a process settles in the long run."""
+"""Stationary distributions and long-run averages of transition matrices."""
 
 import numpy as np
 from jax import lax

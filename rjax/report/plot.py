@@ -11,11 +11,26 @@ if TYPE_CHECKING:
 
 
 def plot(result: Any) -> "Figure":
-    """Draw a result. For a routing: the flow σ → R → τ, R and the spectra.
+    """Draw a result as a Matplotlib figure, with modes numbered from 1.
 
-    A result of `validate` adds held-out correlations, and greys modes that are not significant.
-    `sweep`, `cca`, `compare`, `probe`, `intervals`, `cross_validate` and most of `rjax.calculus`
-    have pictures too. Modes are numbered from 1.
+    A routing shows the flow σ → R → τ, R and the spectra. A result of `validate` adds held-out
+    correlations, and greys modes that are not significant.
+
+    Args:
+        result: From `route`, `validate`, `sweep`, `cca`, `compare`, `probe`, `intervals`,
+            `cross_validate` or most of `rjax.calculus`.
+
+    Returns:
+        A new pyplot figure, to show or save. Its title warns if the result has not converged.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> from matplotlib import pyplot
+        >>> x = np.random.default_rng(0).normal(size=(50, 2))
+        >>> figure = rjax.plot(rjax.cca(x, x**3, k=2, kernel=rjax.Linear()))
+        >>> type(figure).__name__
+        'Figure'
+        >>> pyplot.close(figure)
     """
     # Imported here so that `import rjax` does not load Matplotlib.
     from matplotlib import pyplot

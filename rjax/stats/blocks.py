@@ -13,7 +13,7 @@ from rjax.routing.fitted_rows import CenteredScores
 
 @pytree
 class BlockMass:
-    """Shares between 0 and 1.
+    """The shares of a routing that lie in and between blocks of functions, each from 0 to 1.
 
     Attributes:
         shares: [a, b] is the share of (σRτ)² that goes from input block a to output block b.
@@ -33,7 +33,10 @@ class BlockMass:
 def mass_in_blocks(
     scores: CenteredScores, paths: Array, inputs: Array, outputs: Array, shares: Array
 ) -> BlockMass:
-    """Bases are (N, blocks, width), with columns that are orthonormal under `shares`, or zero."""
+    """Split the squared `paths` between the blocks of an input basis and an output basis.
+
+    Bases are (N, blocks, width), with columns that are orthonormal under `shares`, or zero.
+    """
     root = linalg.safe_sqrt(shares)[:, None]
     u, v = root * scores.u, root * scores.v
     first, second = (root * basis.reshape(len(basis), -1) for basis in (inputs, outputs))

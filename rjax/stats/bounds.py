@@ -20,7 +20,7 @@ from rjax.routing.results import Routing
 
 @pytree
 class Bounds:
-    """Worst cases, for operators that are each within `errors` of the fitted ones.
+    """Bounds on the modes and R, for operators that are within `errors` of the fitted ones.
 
     Attributes:
         errors: Of the encoder and the decoder, in operator norm. No σ or τ moves further.
@@ -37,10 +37,26 @@ class Bounds:
 
 
 def perturbation_bounds(routing: Routing, *, error: ArrayLike | None = None) -> Bounds:
-    """sin θⱼ ≤ √2 ε / (gapⱼ − ε) by Wedin's theorem, with two-sided gaps; |ΔRⱼₖ| ≤ θⱼ + θₖ.
+    """Bound how far an error in the encoder and the decoder can turn the modes and move R.
 
-    `error` is ε. None estimates it for each pair as (√d₁ + √d₂) / √N, from the effective
-    dimensions. That is the usual size of sampling error for independent rows, and no guarantee.
+    By Wedin's theorem with two-sided gaps, sin θⱼ ≤ √2 ε / (gapⱼ − ε), and `|ΔRⱼₖ| ≤ θⱼ + θₖ`.
+
+    Args:
+        routing: A result of `route`.
+        error: ε, in operator norm. None estimates it for each pair as (√d₁ + √d₂) / √N, from the
+            effective dimensions. That is the usual size of sampling error for independent rows,
+            and no guarantee.
+
+    Returns:
+        `Bounds`: the angle by which each mode can turn, and how far each entry of R can move.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x = np.random.default_rng(0).normal(size=200)
+        >>> r = rjax.route(x, x, x, k=1, kernel=rjax.Linear(), ridge=0)
+        >>> bounds = rjax.stats.perturbation_bounds(r, error=0.01)
+        >>> print(f"{bounds.encoder[0]:.3f} {bounds.R[0, 0]:.3f}")
+        0.014 0.029
     """
     checked_routing(routing)
     valid = error is None or require_scalar("error", error, zero_ok=True)

@@ -28,7 +28,12 @@ from rjax.stats.regression import linear_probe
 
 @pytree
 class CosineFit:
-    """logit(c | a, b) ≈ Σ A cos(2π ω (a + b − c) / p). `shares` are of the logits' variance."""
+    """The fit logit(c | a, b) ≈ Σ A cos(2π ω (a + b − c) / p), where entry ω − 1 is for ω.
+
+    Attributes:
+        amplitudes: The A of each frequency.
+        shares: The share of the logits' variance that each explains.
+    """
 
     amplitudes: Float[Array, " frequencies"]
     shares: Float[Array, " frequencies"]
@@ -36,7 +41,14 @@ class CosineFit:
     __repr__ = showing("amplitudes", "shares")
 
     def key_frequencies(self, *, least_share: float = 0.01) -> np.ndarray:
-        """The frequencies ω with at least this share, strongest first. Not for traced results."""
+        """List the frequencies that explain most of the logits. The fit cannot be traced.
+
+        Args:
+            least_share: The least share of the variance that a frequency must explain.
+
+        Returns:
+            The frequencies ω, strongest first.
+        """
         shares = np.asarray(self.shares)
         if shares.ndim != 1:
             raise ValueError("this result is a batch of results; pick one with jax.tree.map")
@@ -59,7 +71,15 @@ class Polygons:
 
 
 def cosine_fit(logits: ArrayLike) -> CosineFit:
-    """Least squares on the logits of all pairs, each less its mean over the answers c.
+    """Fit the logits of modular addition by a cosine of a + b − c at each frequency.
+
+    The fit is by least squares, after each pair's mean over the answers c is removed.
+
+    Args:
+        logits: (p, p, p) indexed [a, b, c], or (p², p) with row a·p + b.
+
+    Returns:
+        A `CosineFit`: the `amplitudes`, their `shares` of the variance, and `key_frequencies`.
 
     Example:
         >>> import rjax
@@ -76,7 +96,22 @@ def cosine_fit(logits: ArrayLike) -> CosineFit:
 def polygon_probe(
     activations: ArrayLike, *, ridge: ArrayLike | None = None, key: Array | None = None
 ) -> Polygons:
-    """Does a layer hold a + b as a few polygons, or as the simplex? Options are as for `probe`."""
+    """Probe a layer for a + b mod p, as the polygon of each frequency and as a one-hot vector.
+
+    Args:
+        activations: (p, p, width) indexed [a, b], or (p², width) with row a·p + b.
+        ridge, key: As for `probe`.
+
+    Returns:
+        `Polygons`: held-out R² for the `polygons`, at entry ω − 1, and for the one-hot `simplex`.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> angles = 2 * np.pi * 2 * np.add.outer(range(7), range(7)) / 7  # the frequency 2
+        >>> found = rjax.stats.polygon_probe(np.stack([np.cos(angles), np.sin(angles)], 2))
+        >>> print(np.asarray(found.polygons) > 0.99)
+        [False  True False]
+    """
     rows, p = _table("activations", activations)
     pairs = all_words(p, 2)
     vertices = _waves(p)[pairs.sum(1) % p]
@@ -92,11 +127,25 @@ def polygon_probe(
 def frequency_blocks(
     routing: Routing, x: ArrayLike, y: ArrayLike
 ) -> Float[Array, "frequencies frequencies"]:
-    """Entry [ω − 1, ν − 1] is the share of (σRτ)² that goes from frequency ω of X to ν of Y.
+    """Split a routing of modular addition by the frequencies that it connects.
 
-    `x` and `y` are the tables that were routed. The modes are projected on the waves of a, b,
-    a + b and a − b. The trace is the share that keeps its frequency; what the sum lacks of 1 lies
-    in products of different frequencies.
+    The modes are projected on the waves of a, b, a + b and a − b.
+
+    Args:
+        routing: A result of `route` on all pairs, in the order a·p + b.
+        x, y: The tables that were routed, as (p, p, width) or (p², width).
+
+    Returns:
+        A matrix whose entry [ω − 1, ν − 1] is the share of (σRτ)² that goes from frequency ω of X
+        to ν of Y. Its trace is the share that keeps its frequency, and what its sum lacks of 1 lies
+        in products of different frequencies.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> x = np.cos(2 * np.pi * 2 * np.add.outer(range(5), range(5)) / 5).reshape(25, 1)
+        >>> r = rjax.route(x, x, x, k=1, kernel=rjax.Linear(), ridge=0)
+        >>> np.asarray(rjax.stats.frequency_blocks(r, x, x)).round(2).tolist()  # all from 2 to 2
+        [[0.0, 0.0], [0.0, 1.0]]
     """
     checked_routing(routing)
     (inputs, p), (outputs, other) = _flat("x", x), _flat("y", y)
@@ -148,6 +197,6 @@ def _flat(name: str, data: Any) -> tuple[Array | np.ndarray, int]:
 
 
 def _waves(p: int) -> np.ndarray:
-    """[n, ω − 1] is (cos, sin)(2π ω n / p), with exact zeros."""
+    """Return (cos, sin)(2π ω n / p) at [n, ω − 1], with exact zeros."""
     angles = 2 * np.pi * (np.outer(np.arange(p), np.arange(1, p // 2 + 1)) % p) / p
     return np.stack([np.cos(angles), np.sin(angles)], 2).round(15)

@@ -1,4 +1,4 @@
-"""Rows that follow prefixes of token sequences, and folds that keep alike rows together."""
+"""Cross-validation folds for token sequences, which keep rows with equal prefixes together."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ FOLDS = 5
 
 
 class Folds(NamedTuple):
-    """Each row's fold, and its weight: the rows of one prefix share one part in `prefixes`."""
+    """Each row's fold and weight. The rows of one prefix share a weight of 1 / `prefixes`."""
 
     numbers: Array
     weights: Array
@@ -34,7 +34,7 @@ def checked_sequences(tokens: Any) -> Array | np.ndarray:
 
 
 def shared_positions(arrays: Mapping[str, Any], tokens: Array | np.ndarray) -> int:
-    """How many of the last prefixes of each sequence all the arrays have a row for."""
+    """Check the arrays' shapes, and return the fewest positions that any of them has."""
     sequences, length = tokens.shape
     counts = []
     for name, array in arrays.items():
@@ -67,7 +67,7 @@ def make_folds(tokens: Array | np.ndarray, positions: int, key: Any) -> tuple[Fo
 
 @jax.jit(static_argnums=1)
 def _folds(tokens: Array, positions: int, key: Array) -> tuple[Folds, Array]:
-    """Also the number of sequences that own a prefix."""
+    """Return the folds, and the number of sequences that are the first to have some prefix."""
     # A prefix's signature is the sum of three random words for each (position, token) in it.
     length = tokens.shape[1]
     codes = tokens * np.uint32(length) + np.arange(length, dtype=np.uint32)

@@ -23,9 +23,13 @@ from rjax.stats.regression import center
 
 @pytree
 class PCA:
-    """`directions` are unit columns, each with its largest entry positive; zeros above the rank.
+    """The principal components of some rows.
 
-    `shares` are the `variances` over that of all columns.
+    Attributes:
+        variances: The variance along each direction.
+        shares: The `variances` over the total variance of all columns.
+        directions: Unit columns, each with its largest entry positive; zeros above the rank.
+        mean: The mean row.
     """
 
     variances: Float[Array, " k"]
@@ -36,7 +40,14 @@ class PCA:
     __repr__ = showing("variances", "shares")
 
     def scores(self, rows: ArrayLike) -> Float[Array, "n k"]:
-        """The coordinates of any rows."""
+        """Project rows on the principal directions.
+
+        Args:
+            rows: (n, d), fitted or new.
+
+        Returns:
+            The coordinates of each row about the fitted `mean`.
+        """
         checked, _, valid = checked_view("rows", rows)
         if checked.shape[1] != len(self.mean):
             raise ValueError(f"rows has {checked.shape[1]} columns, not {len(self.mean)}")
@@ -44,7 +55,15 @@ class PCA:
 
 
 def pca(rows: ArrayLike, *, k: int = 8, weights: ArrayLike | None = None) -> PCA:
-    """The k directions in which (N, d) rows vary most. Variances divide by N.
+    """Find the principal components: the directions in which rows vary most.
+
+    Args:
+        rows: (N, d).
+        k: The number of directions. Places above the rank hold zeros.
+        weights: (N,), not negative. Integers act as repeated rows.
+
+    Returns:
+        A `PCA`: the `directions`, their `variances`, which divide by N, and `scores` for any rows.
 
     Example:
         >>> import rjax

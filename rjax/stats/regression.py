@@ -30,9 +30,12 @@ _NOISE = 64  # in units of ε: a column that varies less than this about its siz
 
 @pytree
 class LinearProbe:
-    """`r2` is 1 − error / variance, summed over the targets; it is NaN for a constant target.
+    """The held-out scores and predictions of one linear probe.
 
-    `predictions` are by probes that saw no row with the same prefix.
+    Attributes:
+        r2: 1 − error / variance, each summed over the targets; NaN if the targets are constant.
+        r2_by_target: The same for each target alone.
+        predictions: By probes that saw no row with the same prefix.
     """
 
     r2: Float[Array, ""]
@@ -50,7 +53,24 @@ def linear_probe(
     ridge: ArrayLike | None = None,
     key: Array | None = None,
 ) -> LinearProbe:
-    """One probe, without the controls that `probe` adds. Arrays and options are as for `probe`."""
+    """Score one cross-validated linear probe, without the controls that `probe` adds.
+
+    Args:
+        activations, targets: (sequences, positions, width), or (sequences, width) for the last
+            position alone.
+        tokens: (sequences, length). Rows that follow equal prefixes share a fold, and count once.
+        ridge, key: As for `probe`.
+
+    Returns:
+        A `LinearProbe`: the held-out `r2`, `r2_by_target` and `predictions`.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> layer = np.random.default_rng(0).normal(size=(49, 2))
+        >>> fit = rjax.stats.linear_probe(layer, 3 * layer + 1, np.arange(49)[:, None])
+        >>> print(f"{fit.r2:.2f}")
+        1.00
+    """
     sequences = checked_sequences(tokens)
     positions = shared_positions({"activations": activations, "targets": targets}, sequences)
     folds, valid = make_folds(sequences, positions, key)
@@ -68,13 +88,13 @@ def checked_ridge(ridge: ArrayLike | None) -> Valid:
 def held_out_residuals(
     features: Array, columns: Array, folds: Folds, ridge: ArrayLike | None
 ) -> Array:
-    """`columns`, less their prediction from `features` by the other folds."""
+    """Return `columns` less their prediction from `features`, fitted on the other folds."""
     features = standardize(features, folds.weights)
     return across_folds(lambda seen: residuals(features, columns, seen, ridge), folds)
 
 
 def across_folds(fit: Callable[[Array], Array], folds: Folds) -> Array:
-    """Each row of `fit(seen)`, from the call in which that row's fold was unseen.
+    """Call `fit(seen)` once for each fold, and take each row from the call that left it out.
 
     `seen` has the weight of each row, in units of one prefix.
     """
@@ -88,7 +108,7 @@ def across_folds(fit: Callable[[Array], Array], folds: Folds) -> Array:
 
 
 def residuals(features: Array, columns: Array, seen: Array, ridge: ArrayLike | None) -> Array:
-    """Of a ridge regression fitted to the `seen` rows, on all rows."""
+    """Fit a ridge regression to the `seen` rows, and return its residuals on all rows."""
     count = seen.sum()
     features, columns = center(features, seen), center(columns, seen)
     weighted = features.T * (seen / count)
@@ -109,7 +129,7 @@ def residuals(features: Array, columns: Array, seen: Array, ridge: ArrayLike | N
 
 
 def _best_ridges(values: Array, cross: Array, variances: Array, count: Array) -> Array:
-    """One for each column, by generalised cross-validation.
+    """Choose a ridge for each column by generalised cross-validation.
 
     With one small ridge for all, a layer that holds little overfits and scores far below 0, which
     would make the controls look worse than they are.
@@ -128,7 +148,7 @@ def center(rows: Array, weights: Array) -> Array:
 
 
 def variances(rows: Array, weights: Array) -> Array:
-    """By column, and 0 for one that differs from a constant only by rounding."""
+    """Return each column's variance, or 0 if it differs from a constant only by rounding."""
     variance = matmul(weights, center(rows, weights) ** 2)
     noise = (_NOISE * linalg.epsilon(rows.dtype)) ** 2 * matmul(weights, rows**2)
     return xp.where(variance <= noise, 0, variance)

@@ -1,1 +1,1 @@
-"""Where processes, Flax networks and routing meet."""
+"""Workflows that train Flax networks on processes, and route or probe their activations."""

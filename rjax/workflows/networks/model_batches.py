@@ -28,17 +28,21 @@ def model_batches(
     variables: Any = None,
     **options: Any,
 ) -> "ModelBatches":
-    """Batches for `route_stream` and `stream.evaluate`, from running a model on each of `inputs`.
+    """Run a model on each of `inputs`, to give batches for `route_stream` and `stream.evaluate`.
 
     All axes of H but the last are rows, and the other views start with the same axes. With two or
     more of them, the first marks the sequences, which become the batch's `groups`.
 
     Args:
-        model: An NNX module, or a Linen module with its `variables`.
+        model: An NNX module, or a Linen module.
         inputs: Each is the model's argument, or a tuple of its arguments.
         x, h, y: A name for `models.capture`, or a function of the model's arguments.
         weights: The same, for a weight for each row, such as 0 for padding.
+        variables: For a Linen module, the result of `model.init`.
         options: Static keyword arguments for the model.
+
+    Returns:
+        An iterable of dicts of arrays, which runs the model as it is read.
 
     Example:
         >>> import numpy as np, rjax
@@ -77,7 +81,14 @@ class ModelBatches:
         return self.from_row(0)
 
     def from_row(self, start: int) -> Iterator[Arrays]:
-        """The batches from this row on. The model is not run on the inputs before it."""
+        """Iterate over the batches from one row on, without running the model on earlier inputs.
+
+        Args:
+            start: The number of rows to skip.
+
+        Returns:
+            An iterator of batches, the first of which may be partial.
+        """
         sequences = 0
         for given in self._inputs:
             arguments = given if isinstance(given, tuple) else (given,)

@@ -14,11 +14,22 @@ from rjax.numerics.words import all_words
 
 
 class ModularAddition:
-    """Every pair (a, b), in the order a·p + b, split at random into training and test rows.
+    """The task a + b mod p, with all pairs (a, b) split at random into training and test rows.
+
+    Args:
+        p: The modulus.
+        train_share: The share of the pairs to train on.
+        seed: Chooses the split.
 
     Attributes:
-        pairs, sums: (p², 2) and (p²,).
-        train_rows, test_rows: Positions in those.
+        pairs, sums: (p², 2) and (p²,), in the order a·p + b.
+        train_rows, test_rows: Indices into `pairs` and `sums`.
+
+    Example:
+        >>> import rjax
+        >>> task = rjax.ModularAddition(5, train_share=0.4)
+        >>> print(task.pairs[14], task.sums[14], len(task.train_rows), len(task.test_rows))
+        [2 4] 1 10 15
     """
 
     def __init__(self, p: int = 113, *, train_share: float = 0.3, seed: int = 0) -> None:
@@ -34,7 +45,15 @@ class ModularAddition:
         self.train_rows, self.test_rows = np.sort(order[:count]), np.sort(order[count:])
 
     def capture(self, model: Any, layers: Sequence[str]) -> dict[str, Array]:
-        """(p², width) for each layer, at the position that answers: tables for `rjax.stats`."""
+        """Capture a model's activations on every pair, as tables for `rjax.stats`.
+
+        Args:
+            model: An NNX module that reads pairs of tokens.
+            layers: Names for `models.capture`.
+
+        Returns:
+            A dict with (p², width) for each layer, at the last position if it has positions.
+        """
         found = models.capture(model, self.pairs, layers=layers, **_options(model))
         return {name: _last(value) for name, value in found.items()}
 
@@ -48,10 +67,17 @@ class ModularAddition:
         penalty: Callable[[Any], Array] | None = None,
         **options: Any,
     ) -> models.Run:
-        """Full-batch AdamW, with β₂ = 0.98 and ten steps of warm-up.
+        """Train on the training pairs by full-batch AdamW, with β₂ = 0.98 and ten warm-up steps.
 
-        The log has "train_accuracy", "test_accuracy" and "test_loss". `penalty` maps the model to
-        a term to add to the loss, and other `options` are those of `models.train`.
+        Args:
+            build: From `nnx.Rngs` to a model that reads pairs of tokens and gives p logits.
+            steps: The number of updates.
+            learning_rate, weight_decay: AdamW's.
+            penalty: From the model to a term that is added to the loss.
+            options: Passed to `models.train`.
+
+        Returns:
+            A `models.Run`, whose log also has "train_accuracy", "test_accuracy" and "test_loss".
         """
 
         training, testing = (

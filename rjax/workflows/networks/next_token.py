@@ -27,14 +27,22 @@ def train_on_process(
     penalty: Callable[[Any, Array], Array] | None = None,
     **options: Any,
 ) -> models.Run:
-    """Train on fresh sequences of `length` tokens, with the optimal loss logged beside the loss.
+    """Train a network to predict the next token of a process, on fresh sequences at every step.
 
     Args:
         build: From `nnx.Rngs` to a model that reads `length` − 1 tokens and gives their logits.
+        process: Any `processes.Process`.
+        length: The number of tokens in a sequence.
+        steps: The number of updates.
+        batch: The number of sequences in each update.
+        learning_rate: The peak rate of the default optimiser.
         optimizer: None is AdamW, warmed up to `learning_rate`, which then falls to 0.
         penalty: From the model and the tokens to a term, such as a routing quantity, that is added
             to the loss. The log then has "penalty" and "cross_entropy" too.
-        options: Those of `models.train`. The process and these options join its `settings`.
+        options: Passed to `models.train`. The process and the options above join its `settings`.
+
+    Returns:
+        A `models.Run`, whose `optimum` is the least loss that the process allows.
 
     Example:
         >>> import rjax
@@ -88,6 +96,6 @@ def _warmed_adamw(rate: float, steps: int) -> optax.GradientTransformation:
 
 
 def _fingerprint(process: Process) -> float:
-    """A number that moves with any parameter, but hardly with rounding."""
+    """Hash the process to a float that changes with any parameter, but hardly with rounding."""
     values = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(process)], dtype=float)
     return float((2 + np.cos(np.arange(len(values)))) @ (values + values**2 + np.abs(values)))

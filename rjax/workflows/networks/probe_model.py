@@ -1,4 +1,4 @@
-"""From a network and its process to probes for the process's predictive vectors."""
+"""`probe_model`: probing a network's layers for the predictive vectors of a process."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,18 +37,33 @@ def probe_model(
     key: Array | None = None,
     **options: Any,
 ) -> Probes:
-    """`stats.probe` for the predictive vectors of `process`, with every control filled in.
+    """Probe a network's layers for the predictive vectors of a process, beside every control.
 
-    The vectors are taken in the process's `predictive_basis`.
+    It draws sequences and calls `stats.probe`, with vectors in the process's `predictive_basis`.
 
     Args:
         model: A `models.Run`; or a model as for `model_views`, and then `untrained` is needed.
-        layers: None is the `hidden_layers` of rjax's own models.
+        process: The source of the sequences and of the targets.
+        layers: Names for `models.capture`. None is the `hidden_layers` of rjax's own models.
         untrained: The model before training or, for Linen, its variables then.
         decoy: Another process on the same symbols. None is a random one of the same dimension.
         checkpoints, seed: For a run: steps to probe, which add a first axis, and which seed.
-        length: As for `model_views`. The model reads one token fewer, as in training.
+        sequences, length, variables: As for `model_views`. The model reads one token fewer than
+            `length`, as in training.
+        key: Chooses the sequences, the decoy, the folds and the shuffle. None is a fixed key.
         options: `ngram` and `ridge`, as for `stats.probe`.
+
+    Returns:
+        `Probes`: the held-out `r2` of each layer, its controls, and a `table` of them.
+
+    Example:
+        >>> import rjax
+        >>> from flax import nnx
+        >>> p, decoy = rjax.processes.mess3(), rjax.processes.mess3(0.3, 0.5)
+        >>> model = rjax.models.GRU(3, width=16, rngs=nnx.Rngs(0))
+        >>> found = rjax.probe_model(model, p, untrained=model, decoy=decoy, sequences=64, length=8)
+        >>> print(found.layers, found.r2 > 0.8)  # high without any training
+        ('hidden.0',) [ True]
     """
     require_process(process)
     length = sequence_length(model, length)

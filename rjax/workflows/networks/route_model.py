@@ -1,4 +1,4 @@
-"""From a network and its process to a routing of past → layer → future."""
+"""`route_model`: routing past → layer → future for a network on sequences from a process."""
 
 from typing import Any, NamedTuple
 
@@ -54,10 +54,25 @@ def model_views(
     Args:
         model: A causal model, with or without a BOS position: NNX, or Linen with `variables`.
             A `models.Run` stands for its last model.
+        process: The source of the sequences.
         layer: A name for `models.capture`.
         past, future: The lengths of the two windows.
-        length: That of each sequence, futures included. None is what a run was trained on, or a
-            `Transformer`'s context plus one, or else 24.
+        sequences: How many to draw.
+        length: The tokens in each sequence, futures included. None is what a run was trained on,
+            or a `Transformer`'s context plus one, or else 24.
+        variables: For a Linen module, the result of `model.init`.
+        key: Draws the sequences. None is a fixed key.
+
+    Returns:
+        `Views`: aligned rows of `past`, `hidden` and `future`, and each row's sequence in `groups`.
+
+    Example:
+        >>> import rjax
+        >>> from flax import nnx
+        >>> model, p = rjax.models.GRU(3, width=16, rngs=nnx.Rngs(0)), rjax.processes.mess3()
+        >>> views = rjax.model_views(model, p, "hidden.0", past=1, future=1, sequences=64, length=8)
+        >>> print(views.past.shape, views.hidden.shape, views.positions[:8])
+        (448, 1) (448, 16) [1 2 3 4 5 6 7 1]
     """
     require_process(process)
     if not isinstance(layer, str):
@@ -94,10 +109,27 @@ def route_model(
     key: Array | None = None,
     **options: Any,
 ) -> Validation:
-    """`validate` on `model_views`: what a layer takes from the past, and holds of the future.
+    """Route past tokens through one layer of a network to future tokens, and test the modes.
 
-    A `kernel` of None is linear on the layer, and `Delta` on each window, or `Hamming` if it has
-    over 1,024 possible words. Other `options` are those of `validate`.
+    It calls `validate` on the rows of `model_views`, with the sequences as groups.
+
+    Args:
+        model, process, layer, past, future, sequences, length, variables: As for `model_views`.
+        kernel: As for `route`. None is linear on the layer, and `Delta` on each window, or
+            `Hamming` if it has over 1,024 possible words.
+        key: Chooses the sequences, and all that `validate` draws. None is a fixed key.
+        options: Passed to `validate`, such as `k` and `ridge`.
+
+    Returns:
+        A `Validation`: the held-out correlations and p-values, and the `routing` that they test.
+
+    Example:
+        >>> import rjax
+        >>> from flax import nnx
+        >>> model, p = rjax.models.GRU(3, width=16, rngs=nnx.Rngs(0)), rjax.processes.mess3()
+        >>> v = rjax.route_model(model, p, "hidden.0", past=1, future=1, sequences=64, length=8)
+        >>> print(v.p_encoder[0] < 0.05, v.p_decoder[0] < 0.05)  # untrained, it holds the past
+        True True
     """
     sample_key, key = jax.random.split(checked_key(key))
     views = model_views(

@@ -35,7 +35,7 @@ def filter_batch(process: Process, tokens: Array) -> Trace:
 
 
 def sequence_length(model: Any, length: int | None) -> int:
-    """`length`, or else the best guess at that of the sequences that the model was trained on."""
+    """Return `length`, or else a guess at the length of the model's training sequences."""
     if length is not None:
         return require_count("length", length, 2)
     if isinstance(model, models.Run):
@@ -47,7 +47,7 @@ def sequence_length(model: Any, length: int | None) -> int:
 def activations_by_position(
     model: Any, tokens: Array, layers: Sequence[str], variables: Any
 ) -> dict[str, Array]:
-    """(sequences, positions, width) for each layer, where the last position has read all tokens."""
+    """Return (sequences, positions, width) for each layer; the last position read all tokens."""
     if isinstance(model, models.Transformer | models.GRU):
         checked_symbols(tokens, model.embed.symbols)  # under `jit` this could only give NaN
     if isinstance(model, nnx.Module) and variables is None:
