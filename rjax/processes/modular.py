@@ -50,7 +50,7 @@ def srrmod(
     scale: ArrayLike = 1.0,
     additive: bool = False,
 ) -> EHMM:
-    """Build soft modular addition: z(a b c) = `scale`² Σⱼ Aⱼ cos(2π ωⱼ (a + b − c) / p).
+    """Build soft modular addition: `z(a b c) = scale² Σⱼ Aⱼ cos(2π ωⱼ (a + b − c) / p)`.
 
     Its predictive vectors lie on a regular polygon for each frequency ωⱼ. For a start anywhere in
     a block, take `local_distribution(phases=3)`.
