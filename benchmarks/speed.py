@@ -135,13 +135,14 @@ def busy() -> None:
 
     def steps(threads: int | None = None) -> None:
         with threadpool_limits(threads, "blas"):
-            for _ in range(10):
+            for _ in range(5):
                 step(h).block_until_ready()
 
+    steps()
     others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
     try:
         jobs = {"as it comes": steps, "one BLAS thread": lambda: steps(1)}
-        times = race("Ten gradient steps on 300 rows, beside two busy processes", jobs, rounds=7)
+        times = race("Five gradient steps on 300 rows, beside two busy processes", jobs, rounds=7)
     finally:
         for other in others:
             other.kill()

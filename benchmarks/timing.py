@@ -37,7 +37,6 @@ def seconds(job: Job) -> float:
 
 def race(title: str, jobs: Mapping[str, Job], rounds: int = 5) -> dict[str, Timing]:
     """Time the jobs and print them. Taking turns spreads the machine's slow spells over all."""
-    jax.clear_caches()
     first = {name: seconds(job) for name, job in jobs.items()}
     turns = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds)]
     timings = {name: Timing(first[name], [turn[name] for turn in turns]) for name in jobs}

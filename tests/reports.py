@@ -8,6 +8,6 @@ from rjax.workflows.files.route_file import report_on
 from rjax.workflows.files.settings import Settings, named_options
 
 
-def report_of(arrays, layers, source="arrays", *, kernel, ridge=None, method=None, **rest):
+def report_of(arrays, layers, *, kernel, ridge=None, method=None, **rest):
     settings = Settings("x", layers, "y", named_options(kernel, False, ridge, method), **rest)
-    return report_on(FileRows(Loaded(Path(source), arrays), settings), lambda _: None)
+    return report_on(FileRows(Loaded(Path("arrays"), arrays), settings), lambda _: None)

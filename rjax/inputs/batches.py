@@ -65,7 +65,7 @@ def as_given(rows: Arrays) -> dict[str, Any]:
     """The batch with its dicts of views put together again."""
     batch: dict[str, Any] = {}
     for name, array in rows.items():
-        holder = batch.setdefault(name[0], {}) if name.endswith("]") else batch
+        holder: Any = batch.setdefault(name[0], {}) if name.endswith("]") else batch
         holder[label_of(name)] = array
     return batch
 

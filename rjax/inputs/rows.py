@@ -201,7 +201,7 @@ def checked_view(
         rows, valid = _stored(name, view, expected, origin), True
     else:
         first, reach = _at_once(_first_and_reach, view, find_split(view))
-        origin = _origin(first, reach, fit_in) if may_shift else origin
+        origin = _origin(first, reach, np.dtype(fit_in)) if may_shift else origin
         rows = _stored(name, view, expected, origin)
         valid = _is_finite(rows, origin, first, reach)
         valid = valid if is_traced(valid) or valid else require_finite(name, rows, start)

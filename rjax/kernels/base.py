@@ -7,7 +7,7 @@ itself is either computed from `gram` or refused: its scale, its random features
 import abc
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 from jax import Array
@@ -48,7 +48,7 @@ class BaseKernel(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         """A subclass that changes its parent's values loses the parent's shortcuts to them."""
-        own, parent = vars(cls), super(cls, cls)
+        own, parent = vars(cls), cast(BaseKernel, super(cls, cls))
         cls.stored_as = own.get("stored_as")
         if "gram" in own and not getattr(parent.gram, "__isabstractmethod__", False):
             for name in set(_SHORTCUTS) - own.keys():

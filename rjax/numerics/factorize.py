@@ -7,6 +7,7 @@ cores the calls can overrun OpenBLAS. So under `vmap` on a CPU these take one ma
 
 import ctypes
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,16 @@ from jax.custom_batching import sequential_vmap
 from rjax.numerics.backend import CustomJVP, on_host, stop_gradient, xp
 from rjax.numerics.linalg import (
     add_diagonal,
-    column_dots,
     matmul,
     symmetrize,
     tiles,
     zero_unless_finite,
 )
+
+# Beside busy processes, each threaded LAPACK call waits 10 ms or more for a core, and a compiled
+# program cannot set the number of threads. Up to this size, that would be most of a fit's time.
+FEW_ROWS = 512
+_UNTHREADED = 31  # OpenBLAS threads a triangular solve from 1,024 entries
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
@@ -65,16 +70,66 @@ def cholesky(matrix: Array) -> Array:
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     factor = cholesky(*primals)
     change = solve_lower(factor, solve_lower(factor, symmetrize(*tangents)).T)
-    return factor, matmul(factor, add_diagonal(jnp.tril(change, -1), jnp.diag(change) / 2))
+    return factor, matmul(factor, _lower_half(change))
 
 
-def cholesky_above_identity(matrix: Array) -> Array:
-    """`cholesky(I + matrix)`. On the host it overwrites `matrix`, which must be a temporary."""
+@CustomJVP
+def inverse_factor(matrix: Array) -> Array:
+    """L⁻¹, where I + `matrix` = L Lᵀ. The host overwrites `matrix`, which must be a temporary."""
     if not on_host():
-        return cholesky(add_diagonal(matrix, 1.0))
+        whole = add_diagonal(matrix, 1.0)
+        if _UNTHREADED < len(matrix) <= FEW_ROWS and jax.default_backend() == "cpu":
+            return _inverse_factor_by_blocks(whole)
+        return invert_lower(cholesky(whole))
     own = np.ascontiguousarray(matrix)
     own.flat[:: len(own) + 1] += 1
-    return _cholesky_in_place(own)
+    _lapack("trtri", own.dtype, "U", "N", len(own), _cholesky_in_place(own), len(own), 0)
+    return xp.asarray(own)
+
+
+@inverse_factor.defjvp
+def _inverse_factor_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = inverse_factor(*primals)
+    change = matmul(inverse, matmul(symmetrize(*tangents), inverse.T))
+    return inverse, -matmul(_lower_half(change), inverse)
+
+
+def _inverse_factor_by_blocks(matrix: Array) -> Array:
+    """Block elimination, in which no LAPACK call is large enough for OpenBLAS to use threads."""
+    size, steps = len(matrix), -(-len(matrix) // _UNTHREADED)
+    width = -(-size // steps)
+    places, unit = jnp.arange(steps * width), jnp.eye(width, dtype=matrix.dtype)
+    padded = add_diagonal(
+        jnp.pad(matrix, (0, len(places) - size)), (places >= size).astype(unit.dtype)
+    )
+
+    def eliminate(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        start = step * width
+        rest, inverse = (lax.dynamic_slice_in_dim(each, start, width) for each in state)
+        pivot = solve_lower(cholesky(lax.dynamic_slice_in_dim(rest, start, width, 1)), unit)
+        panel, done = (
+            jnp.where(places >= start + width, matmul(pivot, rest), 0),
+            matmul(pivot, inverse),
+        )
+        updated = lax.dynamic_update_slice_in_dim(state[1] - matmul(panel.T, done), done, start, 0)
+        return state[0] - matmul(panel.T, panel), updated
+
+    start = padded, jnp.eye(len(places), dtype=unit.dtype)
+    return lax.fori_loop(0, steps, eliminate, start)[1][:size, :size]
+
+
+def _lower_half(matrix: Array) -> Array:
+    return add_diagonal(jnp.tril(matrix, -1), jnp.diag(matrix) / 2)
+
+
+def apply_inverse(inverse: Array, right: Array) -> Array:
+    """(L Lᵀ)⁻¹ `right`, from L⁻¹.
+
+    Products are quicker than triangular solves, and under XLA they stay out of OpenBLAS.
+    """
+    if on_host():
+        return _triangular("trmm", "R", "T", inverse, _triangular("trmm", "R", "N", inverse, right))
+    return matmul(matmul(inverse, right).T, inverse).T
 
 
 def solve_lower(factor: Array, right: Array, *, transposed: bool = False) -> Array:
@@ -94,10 +149,6 @@ def _solve_lower(factor: Array, right: Array, transposed: bool) -> Array:
         return matmul(factor.T if transposed else factor, columns)
 
     return lax.custom_linear_solve(multiply, right, solver(transposed), solver(not transposed))
-
-
-def cholesky_solve(factor: Array, right: Array) -> Array:
-    return solve_lower(factor, solve_lower(factor, right), transposed=True)
 
 
 def divide_right(matrix: Array, positive: Array) -> Array:
@@ -124,12 +175,6 @@ def invert_lower(factor: Array) -> Array:
         for start, end in tiles(size)
     ]
     return jnp.hstack([jnp.pad(panel, ((size - len(panel), 0), (0, 0))) for panel in panels])
-
-
-def inverse_diagonal(factor: Array) -> Array:
-    """The diagonal of (L Lᵀ)⁻¹."""
-    inverse = invert_lower(factor)
-    return column_dots(inverse, inverse)
 
 
 def _unbatched(routine: Callable[..., Any], matrix: Array, **options: Any) -> Any:
@@ -174,9 +219,8 @@ def _lapack(name: str, dtype: np.dtype, *arguments: Any) -> int:
 
 @functools.cache
 def _routine(name: str, arguments: int) -> Callable[..., None]:
-    from scipy.linalg import cython_blas, cython_lapack
-
-    capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]  # pyright: ignore[reportAttributeAccessIssue]
+    library = "blas" if name[1:] in ("trsm", "trmm") else "lapack"
+    capsule = importlib.import_module(f"scipy.linalg.cython_{library}").__pyx_capi__[name]
     api, pointer, text = ctypes.pythonapi, ctypes.c_void_p, ctypes.c_char_p
     signature = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
     address = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, text)(("PyCapsule_GetPointer", api))

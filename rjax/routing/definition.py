@@ -91,7 +91,7 @@ def whiten(given: Statistics, ridge: Penalty, valid: Valid = True) -> View:
 
 
 def modes(outer: View, inner: View, count: int) -> Pair:
-    """The top modes, with their signs fixed. They are NaN if an input was bad or a solver failed."""
+    """The top modes, with their signs fixed. They are NaN for a bad input or a failed solve."""
     found = outer.form.modes(inner.form, count)  # pyright: ignore[reportArgumentType]
     flip = outer.form.reference_covariances(found) < 0
     columns = (xp.where(flip, -each, each) for each in found[1:-1])

@@ -52,7 +52,7 @@ def read_layers(
     y: Any,
     **given: Any,
 ) -> tuple[Rows, list[Choice]]:
-    """The checked rows, where layer i of (name, view, kernel) is "h[i]"; and the layers' kernels."""
+    """The checked rows, where layer i of (name, view, kernel) is "h[i]"; and their kernels."""
     arrays = aligned_views({"x": x, "y": y} | {name: view for name, view, _ in layers})
     weights = None if given["weights"] is None else as_numbers("weights", given["weights"])
     dtype = compute_dtype(*arrays.values(), weights)
@@ -230,7 +230,7 @@ class _Shared(NamedTuple):
 def _solve(
     rows: Rows,
     shared: _Shared,
-    scales: list[Choice] | None,
+    scales: Sequence[Choice] | None,
     ridges: list[Choice],
     plans: tuple[tuple[ViewPlan, ...], ...],
     k: tuple[int, int],
@@ -244,7 +244,9 @@ def _solve(
             own, counted = shared.options.but(ridges=ridge.value), rows.counted()
             return Choice({n: own.penalty(n, counted, rows.dtype) for n in "xhy"}, ridge.valid)
 
-        def cells(grid: tuple, given: tuple[Rows, _Shared]) -> list[Any]:
+        def cells(
+            grid: tuple[list[Array], Choice, Choice], given: tuple[Rows, _Shared]
+        ) -> list[Any]:
             return _Cells(*given, *grid, plans, k, chunk, widens=scales is not None).solve()
 
         choices = [*(scales or []), *ridges, *(each for group in shared.layers for each in group)]

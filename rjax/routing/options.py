@@ -113,12 +113,12 @@ class Options:
         if not isinstance(kernel, BaseKernel):
             raise ValueError(f"kernel must be a kernel such as RBF(), not {kernel!r}")
         ridge, valid = checked_ridge(role, ridge, finite=kernel.feature_count(1) is not None)
-        valid = self.valid & valid & kernel.check(role)
+        valid &= kernel.check(role) & (self.valid if is_traced(self.valid) else bool(self.valid))
         changed = {"kernels": self.kernels | {role: kernel}, "ridges": self.ridges | {role: ridge}}
         return self.but(**changed, valid=valid)
 
     def read(self, views: Mapping[str, Any], roles: Iterable[str] = (), **given: Any) -> Rows:
-        """`checked_rows`, as the kernels expect them. Views are named for their `roles` or these."""
+        """`checked_rows`, as the kernels expect them. `roles` default to those in the names."""
         kernels = (self.kernels[role] for role in roles or map(role_of, views))
         expected = {name: kernel.expected() for name, kernel in zip(views, kernels, strict=True)}
         return checked_rows(views, expected, **given)

@@ -189,7 +189,7 @@ def fold(
     """One pass, which merges `summarize(views, covariates, weights)` over batches of the rows."""
 
     def of(batch: Batch) -> T:
-        return summarize(*batch.rows, batch.weights)
+        return summarize(batch.rows[0], batch.rows[1], batch.weights)
 
     aligned = rows.views, covariates
     return fold_batches(of, merge, aligned, rows.shares(), rows.dtype, rows.axes, threads=threads)

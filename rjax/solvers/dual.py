@@ -90,8 +90,8 @@ class Gram:
         scaled = scale_ridge(ridge, self.trace)
         gain = 1 / xp.where(self.size == 0, 1, scaled.ridge)
         noise = linalg.epsilon(gain.dtype) * (1 + stop_gradient(self.size / scaled.unit * gain))
-        factor = factorize.cholesky_above_identity(self.matrix * gain)
-        return DualView(self, gain, factor, scaled, noise)
+        inverse = factorize.inverse_factor(self.matrix * gain)
+        return DualView(self, gain, inverse, scaled, noise)
 
 
 @pytree
@@ -99,14 +99,14 @@ class DualView:
     """A whitened view, with K = `gain` · `gram.matrix`.
 
     Attributes:
-        factor: The Cholesky factor of I + K.
+        inverse: The inverse of the Cholesky factor of I + K.
         ridge: λ.
         noise: The rounding error of K, about ε/ρ.
     """
 
     gram: Gram
     gain: Array
-    factor: Array
+    inverse: Array
     ridge: Scaled
     noise: Array
 
@@ -126,15 +126,14 @@ class DualView:
 
     def resolve(self, columns: Array) -> Array:
         """(I + K)⁻¹ columns."""
-        return factorize.cholesky_solve(self.factor, columns)
+        return factorize.apply_inverse(self.inverse, columns)
 
     def project(self, columns: Array) -> Array:
         """P columns."""
         return columns - self.resolve(columns)
 
-    @compiled()
     def leverages(self) -> Array:
-        return xp.maximum(1 - factorize.inverse_diagonal(self.factor), 0)
+        return xp.maximum(1 - column_dots(self.inverse, self.inverse), 0)
 
     def effective_dimension(self) -> Array:
         """tr P."""
@@ -250,7 +249,7 @@ def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[_Eigenmodes, _Eigenmod
     sigma, c, g, a = modes
     h, live = c - g, sigma > 0
     values = jnp.where(live, values, 1)
-    push_outer, push_inner = _change(pair.outer, *d_outer, a), _change(pair.inner, *d_inner, g)
+    push_outer, push_inner = _change(pair.outer, d_outer, a), _change(pair.inner, d_inner, g)
 
     d_squares = column_dots(a, push_outer) + sigma**2 * column_dots(g, push_inner)
     d_sigma = d_squares * linalg.safe_reciprocal(2 * sigma)
@@ -283,6 +282,7 @@ def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[_Eigenmodes, _Eigenmod
     return modes, _Eigenmodes(d_sigma, d_c, d_g, d_a)
 
 
-def _change(view: DualView, d_matrix: Array, d_gain: Array, columns: Array) -> Array:
-    """dK columns."""
+def _change(view: DualView, tangents: tuple[Array, Array], columns: Array) -> Array:
+    """dK columns, from the tangents of the matrix and of the gain."""
+    d_matrix, d_gain = tangents
     return matmul(d_matrix, columns) * view.gain + matmul(view.gram.matrix, columns) * d_gain

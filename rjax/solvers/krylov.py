@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _EXTRA_MODES = 8
 CONVERGED_BELOW = 0.1
 _DEPTH = 6
+_SHALLOW, _UNTHREADED_BASIS = 4, 64  # OpenBLAS uses threads for a larger `eigh`
 _DENSE_ROWS = 256
 _MOST_RESTARTS = 40
 _PATIENCE = 3
@@ -30,11 +31,11 @@ _STRONG = 10.0  # in μ, so σ = 0.95
 
 
 class Pair(NamedTuple):
-    """The operator T of two views; `factor` is the Cholesky factor of S."""
+    """The operator T of two views; `inverse` is that of the Cholesky factor of S."""
 
     outer: "DualView"
     inner: "DualView"
-    factor: Array
+    inverse: Array
 
     @property
     def noise(self) -> Array:
@@ -49,7 +50,7 @@ class Pair(NamedTuple):
 
     def through_outer(self, columns: Array) -> Array:
         """K₁ S⁻¹ columns."""
-        return self.outer.apply(factorize.cholesky_solve(self.factor, columns))
+        return self.outer.apply(factorize.apply_inverse(self.inverse, columns))
 
     def apply(self, columns: Array) -> Array:
         return self.through_outer(self.inner.apply(columns))
@@ -67,12 +68,12 @@ class Ritz(NamedTuple):
 def pair_of(outer: "DualView", inner: "DualView") -> Pair:
     joint = outer.scaled_gram()
     joint += inner.scaled_gram()
-    return Pair(outer, inner, factorize.cholesky_above_identity(joint))
+    return Pair(outer, inner, factorize.inverse_factor(joint))
 
 
 def top_modes(pair: Pair, count: int) -> Ritz:
     """`count` modes and up to `_EXTRA_MODES` more: orthonormal under P₂, or 0 below the floor."""
-    rows, dtype = len(pair.factor), pair.factor.dtype
+    rows, dtype = len(pair.inverse), pair.inverse.dtype
     block = count + _EXTRA_MODES
     if rows <= max(_DENSE_ROWS, block * _DEPTH):
         everything = xp.eye(rows, dtype=dtype)
@@ -102,6 +103,8 @@ def top_modes(pair: Pair, count: int) -> Ritz:
 def _krylov_basis(pair: Pair, start: Array) -> tuple[Array, Array]:
     """An orthonormal basis V of the Krylov space of `start`, and T V."""
     rows, block = start.shape
+    is_small = rows <= factorize.FEW_ROWS and block * _SHALLOW <= _UNTHREADED_BASIS
+    depth = min(_DEPTH, _UNTHREADED_BASIS // block) if is_small else _DEPTH
 
     def extend(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         basis, images, new = state
@@ -113,8 +116,8 @@ def _krylov_basis(pair: Pair, start: Array) -> tuple[Array, Array]:
         image = pair.apply(new)
         return _with_block(basis, new, step), _with_block(images, image, step), image
 
-    empty = xp.zeros((rows, 0 if on_host() else block * _DEPTH), start.dtype)
-    return fori_loop(_DEPTH, extend, (empty, empty, start))[:2]
+    empty = xp.zeros((rows, 0 if on_host() else block * depth), start.dtype)
+    return fori_loop(depth, extend, (empty, empty, start))[:2]
 
 
 def _with_block(columns: Array, block: Array, place: Array) -> Array:

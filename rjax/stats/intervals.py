@@ -162,7 +162,7 @@ def _draw(
     scores: CenteredScores,
     rows: Rows,
     options: Options,
-    units: Array,
+    units: np.ndarray,
     seeds: Array,
     count: int,
     size: int,

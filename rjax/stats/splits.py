@@ -74,7 +74,7 @@ def draw_held_out(
     if not isinstance(share, float) or not 0 < share < 1:
         raise ValueError(f"held_out must be a static share between 0 and 1, not {share!r}")
     if lengths is None:
-        count, cause = round(rows * share), f"{rows} rows"
+        dealt, count, cause = None, round(rows * share), f"{rows} rows"
     else:
         # Groups are dealt out in order of length, so the parts are alike and their sizes static.
         dealt = np.diff(np.floor(np.arange(len(lengths) + 1) * share + 0.5)) > 0

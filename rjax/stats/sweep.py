@@ -277,7 +277,7 @@ def _described(summary: Summary, method: Method, forms: Forms, ranked: bool = Tr
 
 
 @compiled()
-def _join(blocks: list[Any], sources: Array) -> Any:
+def _join(blocks: list[Any], sources: np.ndarray) -> Any:
     def join(*parts: Array) -> Array:
         flat = [p.swapaxes(1, 2).reshape(-1, p.shape[1], *p.shape[3:]) for p in parts]
         return xp.concatenate(flat)[sources].swapaxes(1, 2)

@@ -53,7 +53,7 @@ def test_the_defaults_are_those_of_validate():
     for name in ("sigma", "R", "tau", "principal_angles"):
         assert_allclose(layer["intervals"][name], getattr(ends, name), atol=1e-6)
     assert f"{expected.routing.sigma[0]:.3f}" in result.stdout
-    assert "Routing and testing h" in result.stderr
+    assert "Routing h" in result.stderr
 
 
 def test_formats_layers_and_flat_rows_agree(tmp_path):

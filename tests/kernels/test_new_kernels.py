@@ -68,7 +68,9 @@ def test_it_scales_and_takes_landmarks_by_its_own_values(kernel):
 
     assert_matches_reference(swept.cell(0, 1), reference.route(X, H, Y, k=2, kernel=dense))
     near = rjax.route(X, H, Y, k=2, kernel=kernel, method=rjax.Nystrom(79))
-    assert 0 <= near.approximation_error < 0.01
+    gram = cauchy(np.float64(H), 2.0)
+    variance = np.trace(gram) / 80 - gram.mean()
+    assert_allclose(near.h.ridge / near.h.relative_ridge, variance, rtol=1e-4)
     assert_same_routing(near, swept.cell(0), 5e-3, 5e-2)
 
 

@@ -60,7 +60,7 @@ def test_factorisations_have_right_first_and_second_derivatives(x64):
     rows = np.random.default_rng(0).normal(size=(9, 4))
 
     def solve(rows):
-        return factorize.cholesky_solve(factorize.cholesky(rows.T @ rows), rows.T)
+        return factorize.apply_inverse(factorize.inverse_factor(rows.T @ rows - np.eye(4)), rows.T)
 
     assert_allclose(jax.vmap(solve)(np.stack([rows, 2 * rows]))[1], np.linalg.pinv(2 * rows))
     check_grads(jax.jit(solve), (rows,), order=2)

@@ -23,7 +23,8 @@ def report():
     arrays = {name: view.reshape(24, 10, -1) for name, view in views.items()}
     arrays["tokens"] = np.resize([*MARKUP, "a\nb", " é\udc80"], (24, 10))
     options = {"labels": "tokens", "k": (3, 3), "kernel": ("linear",) * 3, "ridge": 0.0}
-    return report_of(arrays, (LAYER, "plain"), "<title>.npz", **options)
+    found = report_of(arrays, (LAYER, "plain"), **options)
+    return found._replace(settings=found.settings | {"source": "</title>.npz"})
 
 
 @pytest.fixture(scope="module")

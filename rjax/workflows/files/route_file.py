@@ -93,13 +93,13 @@ def report_on(rows: FileRows, progress: Progress, streaming: Streaming | None = 
         left_out = ["intervals"] * (settings.resamples != 0) + ["depth"] * (len(names) > 1)
         return Report(_describe(rows, {"left_out": left_out, "tested_rows": TESTED_ROWS}), layers)
 
-    progress(f"Routing {', '.join(names)}")
     ((whole, held_out),) = rows.batches(names, rows.count)
     half, options = select(whole, ~held_out), settings.options.but(seed=rows.split.fit_seed)
     # Quoted, so that no layer can share the name of an outer view.
     named = [(repr(n), half[view_name("h", n)], options.kernels["h"]) for n in names]
     given = {"weights": None, "covariates": half.get("covariates")}
     checked, kernels = read_layers(options, half["x"], named, half["y"], **given)
+    progress(f"Routing {', '.join(names)}")
     routings = [each[0] for each in route_layers(checked, kernels, options, settings.k)]
     layers = _test(rows, dict(zip(names, routings, strict=True)), half, rows.count, progress)
     layers, depth = [_with_intervals(layer, rows, half, progress) for layer in layers], None
@@ -162,7 +162,7 @@ def _test(
     if 0 < rows.group_count < FEWEST_GROUPS and not settings.shifts:
         shared.append(advice.about_few_groups(rows.group_count))
     layers, counts = [], (rows.count - split.rows, split.rows)
-    parts = dict.fromkeys(("fitted_rows", "held_out_rows"), np.zeros(0, np.int32))
+    parts: dict[str, Any] = dict.fromkeys(("fitted_rows", "held_out_rows"), np.zeros(0, np.int32))
     for name, routing in routings.items():
         found = Validation(**vars(tests[name].result()), routing=routing, **parts)
         notes = list(

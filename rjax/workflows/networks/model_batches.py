@@ -12,7 +12,7 @@ from flax import nnx
 from jax import Array
 
 from rjax import models
-from rjax.inputs.batches import Arrays, select
+from rjax.inputs.batches import Arrays, in_numpy, select
 
 Source = str | Callable[..., Any]
 
