@@ -3,7 +3,9 @@
 import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -66,8 +68,9 @@ def x64():
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
-    """Hundreds of live executables exhaust the memory maps that Linux allows a process."""
+    """Hundreds of live executables exhaust the 65,530 memory maps that Linux allows a process."""
     yield
-    import jax
+    if psutil.LINUX and Path("/proc/self/maps").read_bytes().count(b"\n") > 25_000:
+        import jax
 
-    jax.clear_caches()
+        jax.clear_caches()

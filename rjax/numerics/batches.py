@@ -17,9 +17,9 @@ from rjax.numerics.sharding import Axes, first_position, merge_across, part_coun
 T = TypeVar("T")
 
 BATCH_ROWS = 4096
-_HOST_ROWS = 2048  # NumPy makes a pass for each operation, so its batches should stay in cache
 _PAIRWISE_ELEMENTS = 2**22
-_CACHED_ELEMENTS = 2**18
+_CACHED_ELEMENTS = 2**17
+_HOST_ELEMENTS = 2**20  # with fewer, Python's own time shows
 
 
 class Batch(NamedTuple):
@@ -77,11 +77,11 @@ def fold_batches(
 
 def light_batch_rows(rows: Array) -> int:
     """The `limit` for a pass that does little with each number: on a CPU, what stays in cache."""
-    cached = max(128, _CACHED_ELEMENTS // rows.shape[1])
     if on_host():
-        return cached
-    is_long = len(rows) > BATCH_ROWS and jax.default_backend() == "cpu"
-    return min(BATCH_ROWS, cached) if is_long else BATCH_ROWS
+        return max(128, _HOST_ELEMENTS // rows.shape[1])
+    if len(rows) <= BATCH_ROWS or jax.default_backend() != "cpu":
+        return BATCH_ROWS
+    return min(BATCH_ROWS, max(128, _CACHED_ELEMENTS // rows.shape[1]))
 
 
 def any_batch(test: Callable[[Array, Array | None], Array], rows: Array, weights: Any) -> Array:
@@ -132,6 +132,6 @@ def _slice(tree: T, start: Any, size: int) -> T:
 
 
 def _even_batches(total: int, limit: int | None) -> tuple[int, int]:
-    limit = limit or (min(_HOST_ROWS, BATCH_ROWS) if on_host() else BATCH_ROWS)
+    limit = limit or BATCH_ROWS
     count = max(1, -(-total // limit))
     return count, -(-total // count)

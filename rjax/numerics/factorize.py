@@ -29,6 +29,7 @@ from rjax.numerics.linalg import (
 # Beside busy processes, each threaded LAPACK call waits 10 ms or more for a core, and a compiled
 # program cannot set the number of threads. Up to this size, that would be most of a fit's time.
 FEW_ROWS = 512
+_HALVED_ABOVE = 64
 _UNTHREADED = 31  # OpenBLAS threads a triangular solve from 1,024 entries
 
 
@@ -40,8 +41,21 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 def svd(matrix: Array) -> tuple[Array, Array, Array]:
     """The thin U, the falling values and Vᵀ. Carries no gradient."""
-    left, values, rows = _unbatched(xp.linalg.svd, zero_unless_finite(matrix), full_matrices=False)
-    return left, values, rows
+    matrix = zero_unless_finite(matrix)
+    if not on_host() or not matrix.size:
+        left, values, rows = _unbatched(xp.linalg.svd, matrix, full_matrices=False)
+        return left, values, rows
+    # NumPy would work in float64, at twice the price.
+    (tall, wide), kept, dtype = matrix.shape, min(matrix.shape), matrix.dtype
+    left, values = np.empty((tall, kept), dtype, "F"), np.empty(kept, dtype)
+    rows, work = (
+        np.empty((kept, wide), dtype, "F"),
+        np.empty(4 * kept**2 + 72 * (tall + wide), dtype),
+    )
+    results = values, left, tall, rows, kept, work, len(work), np.empty(8 * kept, np.intc), 0
+    if _lapack("gesdd", dtype, "S", tall, wide, np.array(matrix, order="F"), tall, *results):
+        values.fill(np.nan)
+    return xp.asarray(left), xp.asarray(values), xp.asarray(rows)
 
 
 def orthonormalize(columns: Array) -> Array:
@@ -83,8 +97,8 @@ def inverse_factor(matrix: Array) -> Array:
         return invert_lower(cholesky(whole))
     own = np.ascontiguousarray(matrix)
     own.flat[:: len(own) + 1] += 1
-    _lapack("trtri", own.dtype, "U", "N", len(own), _cholesky_in_place(own), len(own), 0)
-    return xp.asarray(own)
+    _cholesky_in_place(own)
+    return _invert_in_place(own)
 
 
 @inverse_factor.defjvp
@@ -106,11 +120,12 @@ def _inverse_factor_by_blocks(matrix: Array) -> Array:
     def eliminate(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         start = step * width
         rest, inverse = (lax.dynamic_slice_in_dim(each, start, width) for each in state)
-        pivot = solve_lower(cholesky(lax.dynamic_slice_in_dim(rest, start, width, 1)), unit)
-        panel, done = (
-            jnp.where(places >= start + width, matmul(pivot, rest), 0),
-            matmul(pivot, inverse),
-        )
+        factor = cholesky(lax.dynamic_slice_in_dim(rest, start, width, 1))
+        pivot = solve_lower(factor, unit)
+        # One step of refinement gives the panel the accuracy of a triangular solve.
+        panel, done = matmul(pivot, rest), matmul(pivot, inverse)
+        panel = panel + matmul(pivot, rest - matmul(factor, panel))
+        panel = jnp.where(places >= start + width, panel, 0)
         updated = lax.dynamic_update_slice_in_dim(state[1] - matmul(panel.T, done), done, start, 0)
         return state[0] - matmul(panel.T, panel), updated
 
@@ -166,9 +181,7 @@ def times_upper(rows: Array, upper: Array) -> Array:
 def invert_lower(factor: Array) -> Array:
     size = len(factor)
     if on_host():
-        inverse = np.array(factor, order="C")
-        _lapack("trtri", factor.dtype, "U", "N", size, inverse, size, 0)
-        return xp.asarray(inverse)
+        return _invert_in_place(np.array(factor, order="C"))
     # In panels from the diagonal down, since one solve would spend most of its work on zeros.
     panels = [
         solve_lower(factor[start:, start:], jnp.eye(size - start, end - start, dtype=factor.dtype))
@@ -192,6 +205,21 @@ def _cholesky_in_place(matrix: np.ndarray) -> Array:
         matrix.fill(np.nan)
     _lapack("laset", matrix.dtype, "L", size - 1, size - 1, zero, zero, matrix.ravel()[1:], size)
     return xp.asarray(matrix)
+
+
+def _invert_in_place(lower: np.ndarray) -> Array:
+    """By halves, which runs at twice the rate of OpenBLAS's own routine."""
+    (size, _), dtype, stride = lower.shape, lower.dtype, lower.strides[0] // lower.itemsize
+    if size <= _HALVED_ABOVE:
+        _lapack("trtri", dtype, "U", "N", size, lower, stride, 0)
+        return xp.asarray(lower)
+    half = size // 2
+    first, corner, last = lower[:half, :half], lower[half:, :half], lower[half:, half:]
+    for side, sign, part in (("L", 1, first), ("R", -1, last)):
+        _invert_in_place(part)
+        shape = side, "U", "N", "N", half, size - half
+        _lapack("trmm", dtype, *shape, dtype.type(sign), part, stride, corner, stride)
+    return xp.asarray(lower)
 
 
 def _triangular(name: str, side: str, transpose: str, lower: Array, rows: Array) -> Array:

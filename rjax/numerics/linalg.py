@@ -62,7 +62,7 @@ def column_dots(a: Array, b: Array) -> Array:
 
 
 def squared_norms(rows: Array) -> Array:
-    return xp.vecdot(rows, rows) if on_host() else jnp.sum(rows * rows, axis=-1)
+    return xp.einsum("...i,...i->...", rows, rows) if on_host() else jnp.sum(rows * rows, axis=-1)
 
 
 def symmetrize(matrix: Array) -> Array:

@@ -133,7 +133,7 @@ class DualView:
         return columns - self.resolve(columns)
 
     def leverages(self) -> Array:
-        return xp.maximum(1 - column_dots(self.inverse, self.inverse), 0)
+        return xp.maximum(1 - linalg.squared_norms(self.inverse.T), 0)
 
     def effective_dimension(self) -> Array:
         """tr P."""
