@@ -56,8 +56,8 @@ plt.show()
 #
 # ## The control: score the cells on new rows
 #
-# A sweep keeps no modes, so we `route` the cells of the middle layer again, and `evaluate` each on
-# new rows. Scales and ridges are values, not shapes, so the loop compiles once.
+# We `route` the cells of the middle layer again, and `evaluate` each on new rows. With no new rows
+# at hand, `sweep(..., held_out=0.5)` tests every cell on half of those that there are.
 
 # %%
 new_x, new_layers, new_y = run(400)

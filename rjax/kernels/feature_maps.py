@@ -162,7 +162,7 @@ def _centroids(landmarks: Array, rows: Array, weights: Array, squared: Array) ->
     relative = weights * xp.sum(weights != 0, dtype=weights.dtype) / weights.sum()
     counts = (weights > 0) & ~_outliers(least, weights)
     steps = xp.where(counts, linalg.unit_of(relative * math.sqrt(2)), 0)
-    members = (xp.arange(len(landmarks))[:, None] == nearest) * steps
+    members = xp.where(xp.arange(len(landmarks))[:, None] == nearest, steps, 0)
     pull = matmul(members, rows - landmarks[nearest])
     return landmarks + pull / (1 + members.sum(1, keepdims=True))
 

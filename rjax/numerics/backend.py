@@ -29,6 +29,7 @@ P = ParamSpec("P")
 # Beside an accelerator, a job up to this size is done on the host before XLA could compile it.
 _SMALL_ROWS, _SMALL_NUMBERS = 1024, 2**22
 _MOST_WORKERS = 16  # more wait on Python's lock, and each holds its own intermediates
+_LONG_CALL = 8e9  # operations, which outlast the spinning of the other BLAS's threads
 _ALIGNMENT = 64  # a CPU device adopts memory on this boundary, and copies any other
 _LEAVES = np.ndarray | np.generic | int | float
 
@@ -202,6 +203,12 @@ def host(workers: int | None = None, *, blas_threads: bool = False) -> Iterator[
     finally:
         _HOST.reset(token)
         _BLAS.hold(-change)
+
+
+def blas_threads_for(operations: float) -> contextlib.AbstractContextManager:
+    """On the host, gives BLAS its threads for a long call, unless other tasks are using them."""
+    is_long = operations > _LONG_CALL and on_host()
+    return host(1, blas_threads=True) if is_long else contextlib.nullcontext()
 
 
 def workers() -> int:

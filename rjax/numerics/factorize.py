@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from rjax.numerics.backend import CustomJVP, on_host, stop_gradient, xp
+from rjax.numerics.backend import CustomJVP, blas_threads_for, on_host, stop_gradient, xp
 from rjax.numerics.linalg import (
     add_diagonal,
     matmul,
@@ -35,7 +35,8 @@ _UNTHREADED = 31  # OpenBLAS threads a triangular solve from 1,024 entries
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues and their vectors. Carries no gradient."""
-    values, vectors = _unbatched(xp.linalg.eigh, symmetrize(zero_unless_finite(matrix)))
+    with blas_threads_for(4 * len(matrix) ** 3):
+        values, vectors = _unbatched(xp.linalg.eigh, symmetrize(zero_unless_finite(matrix)))
     return values, vectors
 
 
@@ -241,7 +242,10 @@ def _lapack(name: str, dtype: np.dtype, *arguments: Any) -> int:
     kinds = {str: "S1", int: np.intc}
     cells = [np.asarray(a, kinds.get(type(a))) for a in arguments]
     prefix = {"float32": "s", "float64": "d"}[dtype.name]
-    _routine(prefix + name, len(cells))(*(cell.ctypes.data for cell in cells))
+    matrices = [cell for cell in cells if cell.ndim == 2]
+    narrowest = min((min(matrix.shape) for matrix in matrices), default=0)
+    with blas_threads_for(narrowest * max(cell.size for cell in cells)):
+        _routine(prefix + name, len(cells))(*(cell.ctypes.data for cell in cells))
     return int(cells[-1])
 
 

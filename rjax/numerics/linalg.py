@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from rjax.numerics.backend import nan_unless, on_host, stop_gradient, xp
+from rjax.numerics.backend import blas_threads_for, nan_unless, on_host, stop_gradient, xp
 
 _NARROWEST_TILE, _MOST_TILES = 256, 4
 
@@ -18,7 +18,10 @@ def epsilon(dtype: DTypeLike) -> float:
 
 def matmul(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
     """The one matrix product of the library. Accelerators default to fewer bits than it needs."""
-    return xp.matmul(a, b) if on_host() else jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    if not on_host():
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    with blas_threads_for(2 * a.size * b.size / max(1, a.shape[-1])):
+        return xp.matmul(a, b)
 
 
 def host_matmul(a: Any, b: Any) -> Any:

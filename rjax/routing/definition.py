@@ -1,7 +1,7 @@
 """The definition of a routing, from statistics to modes; and `route` and `cca`, which apply it."""
 
-import contextlib
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -134,8 +134,7 @@ def whitened_views(rows: Rows, options: Options) -> dict[str, View]:
 
 def run(fit: Any, rows: Rows, plan: Plan, *shared: Any) -> Any:
     """`fit(rows, *shared)`, on the devices that hold the rows or in the host's threads."""
-    large = plan.is_large and backend.on_host()
-    with backend.host(1, blas_threads=True) if large else contextlib.nullcontext():
+    with backend.blas_threads_for(math.inf if plan.is_large else 0):
         return rows.on_devices(fit, *shared, whole=plan.keeps_every_row)
 
 

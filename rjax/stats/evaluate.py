@@ -205,7 +205,7 @@ def evidence_on(
     weights, covariates = gathered((rows.weights, rows.covariates))
     scored = rows.but(views=scores, origins={}, weights=weights, covariates=covariates, split=None)
     draws = require_count("permutations", permutations)
-    return test_scores(scored, (routing.sigma, routing.tau), seed, bool(shifts), draws)
+    return evidence_in_scores(scored, (routing.sigma, routing.tau), seed, bool(shifts), draws)
 
 
 @eager
@@ -217,12 +217,12 @@ def evaluate_pair(
     u, w = (pair.readouts[name].score(rows.views[name], rows.valid) for name in "ab")
     scored = rows.but(views={"u": u, "w": w, "w_tilde": u[:, :0], "v": u[:, :0]}, origins={})
     strengths = pair.correlations, xp.zeros(0, u.dtype)
-    found = test_scores(scored, strengths, seed_from(key), groups is None, PERMUTATIONS)
+    found = evidence_in_scores(scored, strengths, seed_from(key), groups is None, PERMUTATIONS)
     return found.encoder, found.p_encoder
 
 
 @compiled(3, 4)
-def test_scores(
+def evidence_in_scores(
     scored: Rows, strengths: tuple[Array, Array], seed: Array, shifts: bool, permutations: int
 ) -> Evaluation:
     """The evidence in rows whose views are the scores u, w, w_tilde and v."""

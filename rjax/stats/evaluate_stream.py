@@ -32,9 +32,9 @@ from rjax.stats.evaluate import (
     PERMUTATIONS,
     Evaluation,
     evidence,
+    evidence_in_scores,
     is_testable,
     require_covariates,
-    test_scores,
 )
 
 TESTED_ROWS = 100_000
@@ -122,7 +122,7 @@ class HeldOut:
         scores, dtype = {name: kept[name] for name in _MODES}, self.routing.sigma.dtype
         scored = Rows(scores, {}, weights, kept.get("covariates"), codes, True, dtype, count)
         strengths = self.routing.sigma, self.routing.tau
-        tested = test_scores(scored, strengths, self.seed, self.shifts, permutations)
+        tested = evidence_in_scores(scored, strengths, self.seed, self.shifts, permutations)
         return _conclude(self.totals.moments, tested, strengths)
 
 

@@ -11,7 +11,7 @@ from rjax.kernels.radial import Decaying, Radial
 from rjax.numerics.backend import xp
 from rjax.numerics.pytree import pytree
 from tests import reference, systems
-from tests.compare import assert_matches_reference, assert_same_routing
+from tests.compare import assert_matches_reference
 
 X, H, Y = systems.network(80)
 
@@ -71,7 +71,11 @@ def test_it_scales_and_takes_landmarks_by_its_own_values(kernel):
     gram = cauchy(np.float64(H), 2.0)
     variance = np.trace(gram) / 80 - gram.mean()
     assert_allclose(near.h.ridge / near.h.relative_ridge, variance, rtol=1e-4)
-    assert_same_routing(near, swept.cell(0), 5e-3, 5e-2)
+    exact = swept.cell(0)
+    # X's second mode is all but uncorrelated with the function that fixes its sign.
+    for found, wanted in ((near.sigma, exact.sigma), (abs(near.R), abs(exact.R))):
+        assert_allclose(found, wanted, atol=float(near.approximation_error))
+    assert near.approximation_error < 0.05
 
 
 @pytest.mark.parametrize("kernel", [*CAUCHY, Silent(2.0)], ids=repr)

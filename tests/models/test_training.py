@@ -158,3 +158,19 @@ def test_divergence_is_an_error_and_leaves_nothing(tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         fit(**options)
+
+
+def test_a_released_run_with_statistics_and_dropout_opens_whole(tmp_path):
+    """The release wrote it by `fit(steps=20, checkpoint_every=10)`. Never rewrite it."""
+    stored = Path(__file__).parent / "format_1_released"
+    folder = shutil.copytree(stored / "run", tmp_path / "run")
+    run, wanted = load_run(folder, build), np.load(stored / "values.npz")
+    assert (run.seeds, run.checkpoints, run.settings) == ([3, 4], [0, 10, 20], {"rate": 0.05})
+    for name, log in run.history.items():
+        assert_array_equal(log, wanted[name])
+    for step in run.checkpoints:
+        values = [np.ravel(leaf) for seed in run.seeds for leaf in leaves(run.at(step, seed=seed))]
+        assert_array_equal(np.concatenate(values), wanted[f"step {step}"])
+    # Going on needs the optimiser's state and dropout's keys too.
+    longer = fit(steps=30, checkpoint_every=10, directory=folder, settings=run.settings)
+    assert_allclose(longer.history["loss"], wanted["longer"], rtol=1e-4)

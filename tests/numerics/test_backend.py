@@ -80,6 +80,14 @@ def test_new_shapes_compile_nothing_and_hold_no_memory_maps():
     assert len(compiled) == 1
 
 
+def test_a_users_kernel_compiles_for_a_few_lengths_only():
+    kernel = rjax.Kernel(lambda a, b: jax.numpy.exp(-((a - b) ** 2).sum() / 2))
+    with compilations() as compiled:
+        grams = [rjax.gram(X[:rows], kernel=kernel) for rows in range(300, 620, 7)]
+    assert len(compiled) <= 3
+    assert_allclose(grams[0], rjax.gram(X[:300], kernel=rjax.RBF(1.0)), atol=1e-6)
+
+
 def test_a_result_never_shares_memory_with_the_caller():
     memory = np.empty(H.size + 16, np.float32)
     start = -memory.ctypes.data % 64 // 4  # a CPU device would adopt memory on this boundary
@@ -98,7 +106,8 @@ def test_the_users_blas_threads_are_put_back_after_errors_and_concurrent_calls()
             if each["user_api"] == "blas"
         }
 
-    alone = rjax.route(X, H, Y, k=2)
+    views = X[:100], H[:100], Y[:100]
+    alone = rjax.route(*views, k=2)
     with threadpoolctl.threadpool_limits(3, "blas"):
         with backend.host():
             assert (threads(), backend.workers()) == ({1}, 3)
@@ -108,7 +117,7 @@ def test_the_users_blas_threads_are_put_back_after_errors_and_concurrent_calls()
             rjax.route(X, H * np.nan, Y)
         found = []
         calls = [
-            threading.Thread(target=lambda: found.append(rjax.route(X, H, Y, k=2))) for _ in "abc"
+            threading.Thread(target=lambda: found.append(rjax.route(*views, k=2))) for _ in "abc"
         ]
         for step in (threading.Thread.start, threading.Thread.join):
             list(map(step, calls))

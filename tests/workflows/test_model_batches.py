@@ -42,3 +42,15 @@ def test_a_linen_model_takes_several_arguments_and_its_rows_must_match():
     assert "groups" not in batch
     with pytest.raises(ValueError, match=r"x has shape \(59, 2\), but h has \(60, 2\)"):
         list(rjax.model_batches(Scaled(), [(ROWS, 2.0)], x=lambda x, _: x[1:], **options))
+
+
+def test_several_layers_and_observables_come_from_one_run_of_the_model():
+    model = nnx.Sequential(*(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in range(3)))
+    outputs = {"all": "output", "input": lambda x: x[..., 0]}
+    batches = rjax.model_batches(
+        model, INPUTS, x=lambda x: x, h=["layers.1", "layers.0"], y=outputs
+    )
+    found = rjax.route_stream(batches, k=1, kernel=rjax.Linear())
+    assert list(found) == [(h, y) for h in ("layers.1", "layers.0") for y in outputs]
+    alone = rjax.route(ROWS, model.layers[0](ROWS), ROWS[:, 0], k=1, kernel=rjax.Linear())
+    assert_allclose(found["layers.0", "input"].tau, alone.tau, atol=1e-5)

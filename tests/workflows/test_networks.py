@@ -34,11 +34,13 @@ def usual_count_of_decoder_modes(model, process, future):
     return np.median([validation.significant()[1].sum() for validation in found])
 
 
+@pytest.mark.slow
 def test_a_gru_on_mess3_has_two_decoder_modes():
     p = processes.mess3()
     assert usual_count_of_decoder_modes(trained_gru(p, 400).model, p, 2) == 2
 
 
+@pytest.mark.slow
 def test_a_gru_on_rrxor_gains_its_fourth_mode_by_training():
     p = processes.rrxor()
     run = trained_gru(p, 1200)
@@ -46,6 +48,7 @@ def test_a_gru_on_rrxor_gains_its_fourth_mode_by_training():
     assert usual_count_of_decoder_modes(run.at(0), p, 4) < 4
 
 
+@pytest.mark.slow
 def test_a_gru_on_an_ehmm():
     p = processes.random_ehmm(KEYS[0], 7, 3).local_distribution()
     run = trained_gru(p, 800)

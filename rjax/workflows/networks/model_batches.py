@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +12,10 @@ from flax import nnx
 from jax import Array
 
 from rjax import models
-from rjax.inputs.batches import Arrays, in_numpy, select
+from rjax.inputs.batches import Arrays, as_given, in_numpy, select, view_name
 
 Source = str | Callable[..., Any]
+Sources = Sequence[str] | Mapping[Any, Source]
 
 
 def model_batches(
@@ -22,8 +23,8 @@ def model_batches(
     inputs: Iterable[Any],
     *,
     x: Source,
-    h: Source,
-    y: Source,
+    h: Source | Sources,
+    y: Source | Sources,
     weights: Source | None = None,
     variables: Any = None,
     **options: Any,
@@ -36,8 +37,9 @@ def model_batches(
     Args:
         model: An NNX module, or a Linen module.
         inputs: Each is the model's argument, or a tuple of its arguments.
-        x, h, y: A name for `models.capture`, or a function of the model's arguments.
-        weights: The same, for a weight for each row, such as 0 for padding.
+        x, h, y: A name for `models.capture`, or a function of the model's arguments. For one
+            pass over several, `h` and `y` may each be a list of names, or a dict.
+        weights: A name or a function, for a weight for each row, such as 0 for padding.
         variables: For a Linen module, the result of `model.init`.
         options: Static keyword arguments for the model.
 
@@ -53,7 +55,11 @@ def model_batches(
         >>> [batch["h"].shape for batch in batches]
         [(50, 6), (50, 6), (50, 6), (50, 6)]
     """
-    sources = {"x": x, "h": h, "y": y} | ({} if weights is None else {"weights": weights})
+    sources: dict[str, Any] = {"x": x} | ({} if weights is None else {"weights": weights})
+    for role, given in (("h", h), ("y", y)):
+        several = dict(zip(given, given, strict=True)) if isinstance(given, list | tuple) else given
+        named = isinstance(several, Mapping) and {view_name(role, n): s for n, s in several.items()}
+        sources |= named or {role: given}
     for name, source in sources.items():
         if not isinstance(source, str) and not callable(source):
             raise ValueError(f"{name} must be a layer's name or a function, not {source!r}")
@@ -67,7 +73,7 @@ def model_batches(
         found = models.capture(module, *arguments, layers=layers, variables=variables, **options)
         return {n: found[s] if isinstance(s, str) else s(*arguments) for n, s in sources.items()}
 
-    return ModelBatches(functools.partial(views, state, variables), inputs)
+    return ModelBatches(functools.partial(views, state, variables), inputs, tuple(sources))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +82,7 @@ class ModelBatches:
 
     _views: Callable[..., dict[str, Array]]
     _inputs: Iterable[Any]
+    _names: tuple[str, ...]
 
     def __iter__(self) -> Iterator[Arrays]:
         return self.from_row(0)
@@ -95,10 +102,13 @@ class ModelBatches:
             shape = _row_shape(jax.eval_shape(self._views, *arguments))
             count, in_batch = math.prod(shape), shape[0]
             if start < count:
-                rows: Arrays = _flatten(self._views(*arguments), count)
+                views = self._views(*arguments)
+                rows: Arrays = {
+                    n: views[n].reshape(count, *[-1] * (n != "weights")) for n in self._names
+                }
                 if len(shape) > 1:
                     rows["groups"] = sequences + np.arange(count) // (count // in_batch)
-                yield select(in_numpy(rows), slice(start, None)) if start else rows
+                yield as_given(select(in_numpy(rows), slice(start, None)) if start else rows)
             start, sequences = max(0, start - count), sequences + in_batch
 
 
@@ -106,17 +116,12 @@ def _row_shape(views: dict[str, Any]) -> tuple[int, ...]:
     for name, view in views.items():
         if not getattr(view, "shape", ()):
             raise ValueError(f"{name} must be one array with rows, not {view}")
-    rows = views["h"].shape[:-1] or views["h"].shape
+    h = next(name for name in views if name[0] == "h")
+    rows = views[h].shape[:-1] or views[h].shape
     for name, view in views.items():
         if (view.shape if name == "weights" else view.shape[: len(rows)]) != rows:
             raise ValueError(
-                f"the rows do not match: {name} has shape {view.shape}, but h has "
-                f"{views['h'].shape}, so {name} needs to start with {rows}"
+                f"the rows do not match: {name} has shape {view.shape}, but {h} has "
+                f"{views[h].shape}, so {name} needs to start with {rows}"
             )
     return rows
-
-
-def _flatten(views: dict[str, Array], count: int) -> Arrays:
-    return {
-        n: a.reshape(count) if n == "weights" else a.reshape(count, -1) for n, a in views.items()
-    }
