@@ -54,7 +54,7 @@ def draw(times: dict[str, list[float]]) -> Figure:
 
 def main() -> None:
     describe_machine("jax", "deeptime", "scikit-learn", "cca-zoo")
-    draw(measure()).savefig(sys.argv[1] if sys.argv[1:] else "docs/scaling.png", dpi=110)
+    draw(measure()).savefig(sys.argv[1] if sys.argv[1:] else "scaling.png", dpi=110)
 
 
 if __name__ == "__main__":
