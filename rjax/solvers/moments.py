@@ -14,6 +14,7 @@ from rjax.numerics.whitening import whitening
 
 # Saved streams hold the names of blocks.
 COVARIATES = "the covariates"
+_NARROW = 127
 _EXPLAINED = 256  # in units of ε: a smaller share of a variance is what subtracting leaves
 
 
@@ -85,9 +86,11 @@ def gather(
     blocks: Mapping[str, Centered], weights: Array, pairs: Iterable[tuple[str, str]]
 ) -> Moments:
     def product(first: str, second: str) -> Array:
-        if first == second:
-            return linalg.cross_product(blocks[first].columns)
-        return matmul(blocks[first].columns.T, blocks[second].columns)
+        a, b = blocks[first].columns, blocks[second].columns
+        if on_host() and max(a.shape[1], b.shape[1]) <= _NARROW:
+            # BLAS adds a narrow product's rows one by one, and equal rows all round the same way.
+            return matmul(a.astype(float).T, b.astype(float)).astype(a.dtype)
+        return linalg.cross_product(a) if first == second else matmul(a.T, b)
 
     means = {name: block.mean for name, block in blocks.items()}
     return Moments(weights.sum(), means, {pair: product(*pair) for pair in pairs})

@@ -193,3 +193,11 @@ def test_a_polynomial_at_ridge_zero_survives_an_offset():
     )
     assert far.x.rank == 9
     assert_same_routing(near, far)
+
+
+@pytest.mark.parametrize("classes", [3, 4, 7, 30])
+@pytest.mark.parametrize("rows", [399, 700, 4000, 9000])
+def test_rounding_of_repeated_rows_makes_no_extra_mode(classes, rows):
+    labels = np.arange(rows) % classes
+    pair = rjax.cca(labels, (labels + 1) % classes, k=classes, kernel=rjax.Delta(classes))
+    assert np.count_nonzero(pair.correlations) == classes - 1
