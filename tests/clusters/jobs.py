@@ -89,11 +89,10 @@ def assert_same_training(found, wanted):
 
 def on_one_device():
     x, h, _, weights, _ = arrays = data()
-    r = route(*arrays)
     # A mesh runs under XLA. NumPy rounds otherwise, and can break a tie between two rows otherwise.
     with mock.patch("rjax.numerics.backend._suits_host", return_value=False):
-        compiled = described(route(*arrays))
-    results = {"route": compiled, "scores": {"w": r.scores(h=h).w}}
+        r = route(*arrays)
+    results = {"route": described(r), "scores": {"w": r.scores(h=h).w}}
     results |= {
         "gradient": dict(enumerate(gradient(x, h, weights))),
         "train": dict(enumerate(train())),
