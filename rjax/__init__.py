@@ -28,7 +28,8 @@ from rjax.routing.observe import observe
 from rjax.routing.options import Exact, Fourier, Nystrom
 from rjax.routing.results import CCA, Routing, Summary
 from rjax.solvers.interface import Relative
-from rjax.stats.evaluate import Evaluation, Validation, evaluate, validate
+from rjax.stats.evaluate import evaluate, validate
+from rjax.stats.evidence import Evaluation, Validation
 from rjax.stats.sweep import Sweep, sweep
 from rjax.workflows.route_stream import route_stream
 

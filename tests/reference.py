@@ -12,8 +12,11 @@ def table(view):
 
 
 def median(view):
-    distances = pdist(table(view))
-    return np.median(distances[distances > 0]) if distances.any() else 1.0
+    """The mean of the quantile function of the non-zero distances, from 49% to 51%."""
+    distances = np.sort(pdist(table(view)))
+    distances = distances[distances > 0]
+    levels = np.clip(np.linspace(0, 1, len(distances) + 1), 0.49, 0.51)
+    return np.diff(levels) @ distances / 0.02 if distances.any() else 1.0
 
 
 def rbf(view, bandwidth=None, others=None):

@@ -12,14 +12,17 @@ from jaxtyping import Float
 
 from rjax.calculus.directions import numeric_rows
 from rjax.inputs.arguments import Valid, as_array, checked_key, require, require_all, require_count
-from rjax.inputs.rows import require_finite
+from rjax.inputs.rows import Rows
+from rjax.inputs.tables import in_order, plain
+from rjax.inputs.views import require_finite
+from rjax.kernels.wrappers import FittedKernel
 from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.numerics.whitening import whitening
 from rjax.routing.covariates import covariate_basis, regress_out
-from rjax.routing.fitted_rows import any_scores
+from rjax.routing.fitted_rows import any_scores, checked_routing
 from rjax.routing.results import Routing
 from rjax.stats.regression import center
 
@@ -59,6 +62,7 @@ def ablate(
     keep: bool = False,
     measure: Callable[[Array], Any] | None = None,
     draws: int = 16,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -68,14 +72,14 @@ def ablate(
     Args:
         routing: A result of `route`.
         h: Any rows of H.
-        downstream: Maps all those rows, (N, d), to their outputs, (N, ...). It must be traceable.
+        downstream: Maps all those rows, shaped as `h` is, to their outputs. It must be traceable.
         encoder, decoder: The modes wⱼ and w̃ₖ to use, counted from 0. Or a (k, m) matrix of
             floats, whose columns mix them: nearly tied modes seldom hold one feature each.
         keep: Keep only the modes' part of H, with its mean and what the covariates explain.
-        measure: Maps the outputs to numbers. None is the share of the intact outputs' variance
-            that is still reproduced.
+        measure: Maps the outputs of the real rows, flattened, to numbers. None is the share of the
+            intact outputs' variance that is still reproduced.
         draws: The number of random controls of each kind.
-        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+        mask, weights, covariates: Those of these rows. The fitted rows keep their own by default.
         key: Chooses the random controls. None is a fixed key.
 
     Returns:
@@ -92,16 +96,16 @@ def ablate(
         >>> print(a.intact, a.modes < 0.05)
         1.0 True
     """
-    scores, checked = any_scores(routing, weights, covariates, h=h)
+    scores, checked = any_scores(checked_routing(routing), {"h": h}, mask, weights, covariates)
     shares, covariates = checked.all_shares(), checked.covariates
-    rows, origin = numeric_rows(routing, checked), routing.kernels["h"].origin
+    rows = numeric_rows(routing, checked)
     picked = [_pick("encoder", encoder, scores.w), _pick("decoder", decoder, scores.w_tilde)]
     modes = jnp.hstack([columns for columns, _ in picked])
     if not modes.shape[1]:
         raise ValueError("give at least one mode, in encoder or decoder")
     keys = jax.random.split(checked_key(key), (2, require_count("draws", draws)))
-    run = on_fitted_scale(downstream, origin, len(rows))
-    intact = run(rows)
+    run = on_changed_rows(downstream, h, checked, routing.kernels["h"])
+    intact = run(jnp.zeros_like(rows))
     valid = require(jnp.isfinite(intact).all(), "downstream gives NaN or infinity on h")
     if measure is None:
         valid &= require(
@@ -115,7 +119,7 @@ def ablate(
     def change(part: Array) -> tuple[Array, Array]:
         removed = centered - part if keep else part
         moved, total = (matmul(shares, jnp.sum(a**2, 1)) for a in (removed, centered))
-        return run(rows - removed), moved * linalg.safe_reciprocal(total)
+        return run(-removed), moved * linalg.safe_reciprocal(total)
 
     def explained_by(basis: Array) -> Array:
         return matmul(basis, matmul(basis.T * shares, centered))
@@ -136,24 +140,34 @@ def ablate(
     outputs, moved = change(explained_by(basis))
     isotropic, whitened = lax.map(controls, keys.T)
     moved = jnp.stack([moved, isotropic[1].mean(), whitened[1].mean()])
-    result = Ablation(measure(intact), measure(outputs), isotropic[0], whitened[0], moved, outputs)
+    restore = checked.layout.restore  # pyright: ignore
+    result = Ablation(
+        measure(intact), measure(outputs), isotropic[0], whitened[0], moved, restore(outputs)
+    )
     return nan_unless(valid & picked[0][1] & picked[1][1] & jnp.isfinite(modes).all(), result)
 
 
-def on_fitted_scale(
-    downstream: Callable[[Array], Array], origin: Array | None, rows: int
+def on_changed_rows(
+    downstream: Callable[[Array], Array], h: Any, rows: Rows, kernel: FittedKernel
 ) -> Callable[[Array], Array]:
-    """Wrap `downstream` to take rows measured from `origin`, and to check its output's shape."""
+    """From a change to the checked rows, to their outputs. `downstream` sees all of `h`."""
     if not callable(downstream):
         raise ValueError(
             f"downstream must be a function from H to Y, not {type(downstream).__name__}"
         )
+    layout, columns = rows.layout, kernel.columns
+    assert layout is not None
+    whole = in_order("h", h, plain("h", h), columns).reshape(*layout.shape, -1)
+    whole = jnp.asarray(whole, rows.dtype)
 
-    def run(hidden: Array) -> Array:
-        outputs = jnp.asarray(downstream(hidden if origin is None else hidden + origin))
-        if outputs.shape[:1] != (rows,):
-            raise ValueError(f"downstream must give {rows} rows, as h has, not {outputs.shape}")
-        return outputs
+    def run(change: Array) -> Array:
+        outputs = jnp.asarray(downstream(whole + layout.restore(change)))
+        if outputs.shape[: len(layout.shape)] != layout.shape:
+            wanted = " × ".join(map(str, layout.shape))
+            raise ValueError(f"downstream must give {wanted} rows, as h has, not {outputs.shape}")
+        return layout.checked_rows_of(
+            "", outputs.reshape(layout.size, *outputs.shape[len(layout.shape) :])
+        )
 
     return run
 

@@ -9,9 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
-from rjax.calculus.systems import as_system, pool_outputs
+from rjax.calculus.systems import as_system, pool_outputs, read_systems
 from rjax.inputs.arguments import as_layers
-from rjax.inputs.rows import aligned_views
 from rjax.numerics import linalg
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
@@ -52,6 +51,7 @@ def compare_algorithms(
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> AlgorithmComparison:
@@ -63,10 +63,10 @@ def compare_algorithms(
     Frobenius distance between their operators.
 
     Args:
-        x: The inputs that both algorithms were run on, (N, d) or (N,).
+        x: The inputs that both algorithms were run on.
         first, second: Each a pair (hs, y). `hs` is a list or mapping of the hidden states in
             order, which may differ in number and width. The two y must have the same columns.
-        kernel, ridge, method, weights, key: As for `route`. The options for H serve every step.
+        kernel, ridge, method, mask, weights, key: As for `route`. The options for H serve every step.
 
     Returns:
         An `AlgorithmComparison`: the `costs` of all pairs of steps, the Fréchet `distance`, and
@@ -87,11 +87,12 @@ def compare_algorithms(
     steps, outputs = [], {}
     for name, system in systems.items():
         hs, outputs[f"y of {name}"] = as_system(name, system, "(hs, y)")
-        steps.append(as_layers(f"{name}'s hs", hs))
-    views = aligned_views({"x": x, **steps[0], **steps[1], **outputs})
+        steps.append(as_layers(f"h of {name}", hs))
     options = checked_options(kernel, ridge, method, key)
-    rows = options.read(views, "x" + "h" * (len(views) - 3) + "yy", weights=weights)
-    pooled = pool_outputs(options, rows, {name: views[name] for name in outputs})
+    rows = read_systems(
+        options, {"x": x, **steps[0], **steps[1], **outputs}, mask=mask, weights=weights
+    )
+    pooled = pool_outputs(options, rows)
     inputs = whiten_as(rows, options, "x")
     z, flags = inputs.z, [inputs.diagnostics.resolved, pooled.diagnostics.resolved]
 

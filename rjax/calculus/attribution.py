@@ -1,7 +1,5 @@
 """The weight of each path through a routing, and the angles between two observables' routings."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -9,7 +7,7 @@ from jaxtyping import Float, Int
 
 from rjax.inputs.arguments import require, require_scalar
 from rjax.numerics import linalg
-from rjax.numerics.backend import evaluate_now, nan_unless
+from rjax.numerics.backend import compiled, eager, evaluate_now, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.results import Summary
@@ -55,6 +53,7 @@ class Angles:
     __repr__ = showing("angles", "ranks", "forced")
 
 
+@eager
 def attribution(routing: Summary) -> Attribution:
     """Compute the weight σⱼ Rⱼₖ τₖ of each path from an input mode to an output mode.
 
@@ -76,11 +75,12 @@ def attribution(routing: Summary) -> Attribution:
     """
     _require_summary("routing", routing)
     paths = routing.sigma[..., None] * routing.R * routing.tau[..., None, :]
-    mass = jnp.sum(paths**2, (-2, -1))
+    mass = xp.sum(paths**2, (-2, -1))
     shares = paths**2 * linalg.safe_reciprocal(mass)[..., None, None]
     return Attribution(paths, mass, shares.sum(-1), shares.sum(-2))
 
 
+@eager
 def observable_angles(
     first: Summary, second: Summary, *, least_overlap: ArrayLike = LEAST_OVERLAP
 ) -> Angles:
@@ -112,15 +112,15 @@ def observable_angles(
             raise ValueError(f"{name} is a batch of results; vmap over it")
     valid = require_scalar("least_overlap", least_overlap)
     same = first.sigma.shape == second.sigma.shape and evaluate_now(
-        lambda pair: jnp.abs(pair[0] - pair[1]).max() <= _SAME_ENCODER, (first.sigma, second.sigma)
+        lambda pair: xp.abs(pair[0] - pair[1]).max() <= _SAME_ENCODER, (first.sigma, second.sigma)
     )
     valid &= require(same, "second has another encoder than first; use observe, or compare")
-    identity = jnp.eye(len(first.sigma), dtype=first.R.dtype)
-    modes = jnp.count_nonzero(first.sigma)
+    identity = xp.eye(len(first.sigma), dtype=first.R.dtype)
+    modes = xp.count_nonzero(first.sigma)
     return nan_unless(valid, column_angles(first.R, second.R, identity, modes, least_overlap))
 
 
-@jax.jit
+@compiled()
 def column_angles(
     first: Array, second: Array, overlaps: Array, room: Array, least_overlap: ArrayLike
 ) -> Angles:
@@ -128,13 +128,13 @@ def column_angles(
 
     `overlaps` has the cosines between their encoder modes, which span `room` dimensions together.
     """
-    floor = jnp.asarray(least_overlap, first.dtype)
+    floor = xp.asarray(least_overlap, first.dtype)
     bases = [top_triplets(matrix, floor, min(matrix.shape)).left for matrix in (first, second)]
     cross = matmul(bases[0].T, matmul(overlaps, bases[1]))
-    angles = jnp.minimum(linalg.angle_of(linalg.singular_values(cross)), np.pi / 2)
-    ranks = jnp.stack([basis.any(0).sum() for basis in bases])
-    finite = jnp.isfinite(first.sum() + second.sum() + overlaps.sum())
-    return Angles(nan_unless(finite, angles), ranks, jnp.maximum(ranks.sum() - room, 0))
+    angles = xp.minimum(linalg.angle_of(linalg.singular_values(cross)), np.pi / 2)
+    ranks = xp.stack([basis.any(0).sum() for basis in bases])
+    finite = xp.isfinite(first.sum() + second.sum() + overlaps.sum())
+    return Angles(nan_unless(finite, angles), ranks, xp.maximum(ranks.sum() - room, 0))
 
 
 def _require_summary(name: str, routing: object) -> None:

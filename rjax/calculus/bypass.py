@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,12 +9,21 @@ from jaxtyping import Bool, Float
 
 from rjax.calculus.composition import composition_residual
 from rjax.inputs.arguments import require
-from rjax.inputs.rows import Rows, take
+from rjax.inputs.rows import Rows
+from rjax.inputs.sequences import take
 from rjax.kernels.dot import Linear
 from rjax.kernels.joint import Joint
 from rjax.kernels.wrappers import Affine, FittedKernel, Standardized
 from rjax.numerics import linalg
-from rjax.numerics.backend import evaluate_now, nan_unless
+from rjax.numerics.backend import (
+    compiled,
+    eager,
+    evaluate_now,
+    is_traced,
+    nan_unless,
+    scatter,
+    xp,
+)
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.building_blocks import fit_kernel, whiten_as
@@ -31,7 +38,9 @@ from rjax.routing.options import (
     checked_options,
 )
 from rjax.stats.correlation import standard_error
+from rjax.stats.dependence import dependence_in
 from rjax.stats.leave_one_out import regress
+from rjax.stats.recoding import recovered
 from rjax.stats.regression import center
 from rjax.stats.splits import Part, concrete_groups, fold_parts, independent_units
 
@@ -61,6 +70,7 @@ class Bypass:
     __repr__ = showing("share", "error", "explained", "composition_residual", "converged")
 
 
+@eager
 def bypass(
     x: ArrayLike,
     h: ArrayLike,
@@ -71,6 +81,7 @@ def bypass(
     kernel: KernelOption = _KERNELS,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Bypass:
@@ -81,7 +92,7 @@ def bypass(
     `calculus.push` can tell them apart.
 
     Args:
-        x, h, y: Views of shape (N, d) or (N,), with their rows aligned. The target is the features
+        x, h, y: Views, as for `route`. The target is the features
             of Y's kernel if they are finite, as one-hot labels are. Otherwise it is the columns of
             `y`, rescaled if the kernel rescales them.
         groups, shifts: As for `validate`.
@@ -89,7 +100,7 @@ def bypass(
             choose their own bandwidths.
         ridge: As for `route`, but only for the composition residual: the regressions choose their
             own ridges.
-        method, weights, key: As for `validate`.
+        method, mask, weights, key: As for `validate`.
 
     Returns:
         A `Bypass`: the `share` that X adds, its standard `error`, and the share that H `explained`.
@@ -104,33 +115,45 @@ def bypass(
         0.5 0.5
     """
     options = checked_options(kernel, ridge, method, key)
-    rows = options.read({"x": x, "h": h, "y": y}, weights=weights, groups=groups)
+    rows = options.read({"x": x, "h": h, "y": y}, mask=mask, weights=weights, groups=groups)
     whitened = {role: whiten_as(rows, options, role) for role in "xhy"}
     kernels, dtype = {role: view.kernel for role, view in whitened.items()}, rows.dtype
     targets = _targets(kernels["y"], rows.views["y"], dtype)
-    joined = jnp.hstack([_as_floats(n, rows.views[n], kernels[n], dtype) for n in "xh"])
+    inputs, hidden = (_as_floats(n, rows.views[n], kernels[n], dtype) for n in "xh")
     on_x, on_h = (_regressor(options, rows, role, kernels[role]) for role in "xh")
-    joint = Joint(on_x.kernel, on_h.kernel, rows.views["x"].shape[1])
     regressors = options.but(
-        kernels=options.kernels | {"h": on_h, "x": joint},
+        kernels=options.kernels
+        | {"h": on_h, "x": Joint(on_x.kernel, on_h.kernel, inputs.shape[1])},
         method=Nystrom(method.m) if isinstance(method, Fourier) else method,
     )
 
-    shares, units = (
-        whitened["h"].weights,
-        independent_units(concrete_groups(rows), shifts, len(rows)),
-    )
-    if (count := int(units.max()) + 1) < _FEWEST_UNITS:
+    shares, found = whitened["h"].weights, dependence_in(rows, shifts)
+    units = independent_units(concrete_groups(rows), shifts, len(rows), found)
+    if not is_traced(units) and (count := int(units.max()) + 1) < _FEWEST_UNITS:
         raise ValueError(f"bypass needs {_FEWEST_UNITS} independent rows or groups, not {count}")
-    dependent = None if groups is None and not shifts else jnp.asarray(units)
-    known = rows.only(h="h").with_view("h", rows.views["h"], None).with_view("x", joined, None)
-    residuals = jnp.zeros((2, *targets.shape), dtype)
+    is_independent = rows.groups is None and not shifts and (is_traced(units) or count == len(rows))
+    known = (
+        rows.only(h="h").with_view("h", rows.views["h"]).with_view("x", xp.hstack([inputs, hidden]))
+    )
+    residuals, counted = xp.zeros((len(rows), 2, targets.shape[1]), dtype), xp.zeros_like(shares)
     flags = [view.diagnostics.resolved for view in whitened.values()]
-    for fitted, tested in fold_parts(options.seed, units, 2, shifts, shares):
-        left, resolved = _held_out_residuals(regressors, known, targets, dependent, fitted, tested)
-        residuals = residuals.at[:, tested.rows].add(left * (tested.weights > 0)[:, None])
+    for fitted, tested in fold_parts(options.seed, rows, 2, shifts, found):
+        stand_in = None
+        if not (on_x.compares_labels or on_h.compares_labels):
+            seen = scatter(xp.zeros_like(shares), fitted.rows, fitted.weights, add=True)
+            is_linear = on_h.feature_count(1) == 1
+            stand_in = xp.hstack([recovered(inputs, hidden, shares, seen, is_linear), hidden])
+        given = known.with_view("stand-in", stand_in) if stand_in is not None else known
+        left, resolved = _held_out_residuals(
+            regressors, given, targets, None if is_independent else units, fitted, tested
+        )
+        residuals = scatter(
+            residuals, tested.rows, left * (tested.weights > 0)[:, None, None], add=True
+        )
+        counted = scatter(counted, tested.rows, tested.weights, add=True)
         flags.append(resolved)
-    return _summarize(residuals, targets, shares, units, [v.z for v in whitened.values()], flags)
+    features = [view.z for view in whitened.values()]
+    return _summarize(residuals, targets, counted / counted.sum(), units, features, flags)
 
 
 def _regressor(options: Options, rows: Rows, role: str, kernel: FittedKernel) -> FittedKernel:
@@ -141,7 +164,7 @@ def _regressor(options: Options, rows: Rows, role: str, kernel: FittedKernel) ->
     if isinstance(options.kernels[role], Linear):
         view = rows.views[role].astype(rows.dtype)
         return fit_kernel(view, kernel=Standardized(Linear()), weights=rows.weights)
-    return kernel.but(origin=None)
+    return kernel.but(origin=None, names=None)
 
 
 def _targets(kernel: FittedKernel, rows: Array, dtype: np.dtype) -> Array:
@@ -160,7 +183,7 @@ def _targets(kernel: FittedKernel, rows: Array, dtype: np.dtype) -> Array:
 def _as_floats(name: str, rows: Array, kernel: FittedKernel, dtype: np.dtype) -> Array:
     if not kernel.compares_labels:
         return rows.astype(dtype)
-    exact = evaluate_now(lambda rows: jnp.all(rows.astype(dtype).astype(rows.dtype) == rows), rows)
+    exact = evaluate_now(lambda rows: xp.all(rows.astype(dtype).astype(rows.dtype) == rows), rows)
     valid = require(exact, f"{name} has labels too large for {dtype}; renumber them from 0")
     return nan_unless(valid, rows.astype(dtype))
 
@@ -170,22 +193,24 @@ def _held_out_residuals(
 ) -> tuple[Array, Array]:
     """Return the tested rows' residuals without and with X, and whether every fit was resolved.
 
-    `known` has H as "h", and X beside H as "x".
+    `known` has H as "h", X beside H as "x", and perhaps the same with H's best guess at X.
     """
     rows, new, units = fitted.of(known), tested.of(known).views, take(units, fitted.rows)
     first = regress(options, rows, "h", targets[fitted.rows], units)
     left = targets[tested.rows] - first(new["h"])
     # Any second fit mends some of the first's faults, so one on H alone is the baseline. Both take
     # residuals of rows left out: in-sample ones have lost part of what X explains to overfitting.
-    again = options.using("x", options.kernels["h"], None)
-    baseline = regress(again, rows.only(x="h"), "x", first.residuals, units)
+    # Where H can stand in for X, the baseline differs from the joint fit in nothing else.
+    name = "stand-in" if "stand-in" in new else "h"
+    again = options if name != "h" else options.using("x", options.kernels["h"], None)
+    baseline = regress(again, rows.only(x=name), "x", first.residuals, units)
     joint = regress(options, rows, "x", first.residuals, units)
-    residuals = left - baseline(new["h"]), left - joint(new["x"])
+    residuals = left - baseline(new[name]), left - joint(new["x"])
     flags = [fit.view.diagnostics.resolved for fit in (first, baseline, joint)]
-    return jnp.stack(residuals), jnp.stack(flags).all()
+    return xp.stack(residuals, 1), xp.stack(flags).all()
 
 
-@jax.jit
+@compiled()
 def _summarize(
     residuals: Array,
     targets: Array,
@@ -194,8 +219,8 @@ def _summarize(
     whitened: list[Array],
     flags: list[Array],
 ) -> Bypass:
-    before, after = jnp.sum(residuals**2, 2)
-    spread = jnp.sum(center(targets, shares) ** 2, 1)
+    before, after = xp.sum(residuals**2, 2).T
+    spread = xp.sum(center(targets, shares) ** 2, 1)
     variance = matmul(shares, spread)
     per_variance = linalg.safe_reciprocal(variance)
     share = matmul(shares, before - after) * per_variance
@@ -206,5 +231,5 @@ def _summarize(
         (variance - matmul(shares, before)) * per_variance,
         composition_residual(*whitened),
     )
-    finite = jnp.isfinite(jnp.stack(values)).all()
-    return Bypass(*nan_unless(finite, values), converged=finite & jnp.stack(flags).all())
+    finite = xp.isfinite(xp.stack(values)).all()
+    return Bypass(*nan_unless(finite, values), converged=finite & xp.stack(flags).all())

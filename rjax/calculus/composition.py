@@ -1,7 +1,5 @@
 """Routing to a function of the output, by composing operators."""
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
@@ -9,11 +7,11 @@ from jaxtyping import Bool, Float
 from rjax.inputs.arguments import require_count
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.backend import compiled, eager, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.building_blocks import PairScores, pair_modes, whiten_as
-from rjax.routing.fitted_rows import fitted_scores, frozen_options
+from rjax.routing.fitted_rows import checked_routing, fitted_scores, frozen_options
 from rjax.routing.observe import AS_BEFORE, with_output
 from rjax.routing.results import Routing
 from rjax.solvers.interface import Ridge
@@ -39,6 +37,7 @@ class Composition:
     __repr__ = showing("sigma", "R", "tau", "residual", "decoder_residual", "converged")
 
 
+@eager
 def compose(
     routing: Routing,
     x: ArrayLike,
@@ -49,6 +48,7 @@ def compose(
     k: int | None = None,
     kernel: BaseKernel | None = None,
     ridge: Ridge | None = AS_BEFORE,
+    mask: ArrayLike | None = None,
 ) -> Composition:
     """Route to a function z of the output, by composing with the decoder that was fitted to y.
 
@@ -58,8 +58,9 @@ def compose(
     Args:
         routing: A result of `route`.
         x, h, y: The rows that it was fitted on, in their order.
-        z: The function's values on those rows, (N, d) or (N,).
+        z: The function's values on those rows.
         k, kernel, ridge: For `z`, as for `observe`. Each defaults to what `y` was given.
+        mask: That of the fit, which is remembered if it is not given.
 
     Returns:
         A `Composition`: `sigma`, `R` and `tau` for `z`, and the residuals of composing.
@@ -72,7 +73,7 @@ def compose(
         >>> print(np.asarray(c.tau).round(2), f"{c.residual:.2f}")
         [1. 1.] 0.00
     """
-    scores, rows = fitted_scores(routing, x, h, y)
+    scores, rows = fitted_scores(checked_routing(routing), {"x": x, "h": h, "y": y}, mask)
     count = len(routing.tau) if k is None else require_count("k", k)
     whitened = [whiten_as(rows, frozen_options(routing), role) for role in "xhy"]
     observed, options = with_output(routing, rows, "z", z, kernel, ridge)
@@ -81,7 +82,7 @@ def compose(
 
     features = [view.z for view in (*whitened, new)]
     matrix, tau, from_x, from_h = _compose(*features, scores.w, new.weights, pair)
-    converged = routing.converged & new.diagnostics.resolved & jnp.isfinite(matrix).all()
+    converged = routing.converged & new.diagnostics.resolved & xp.isfinite(matrix).all()
     return Composition(routing.sigma, matrix, tau, from_x, from_h, converged)
 
 
@@ -92,11 +93,11 @@ def composition_residual(first: Array, middle: Array, last: Array) -> Array:
     return linalg.safe_norm(left) * linalg.safe_reciprocal(linalg.safe_norm(direct))
 
 
-@jax.jit
+@compiled()
 def _compose(
     x: Array, h: Array, y: Array, z: Array, w: Array, shares: Array, pair: PairScores
 ) -> tuple[Array, Array, Array, Array]:
     through_y = matmul(y, matmul(y.T, pair.outer)) * linalg.safe_reciprocal(pair.correlations)
     matrix = matmul(w.T * linalg.safe_sqrt(shares), through_y)
     residuals = composition_residual(x, y, z), composition_residual(h, y, z)
-    return nan_unless(jnp.isfinite(w).all(), (matrix, pair.correlations, *residuals))
+    return nan_unless(xp.isfinite(w).all(), (matrix, pair.correlations, *residuals))

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
@@ -13,7 +11,7 @@ from rjax.inputs.arguments import require_scalar
 from rjax.inputs.rows import Rows
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.backend import compiled, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.building_blocks import WhitenedView, whiten_as
@@ -66,7 +64,7 @@ def contraction(
     frozen = [frozen_options(routing) for routing in routings]
     outer = [whiten_as(fitted[0], frozen[0], role).features for role in "xy"]
     kernels = _on_one_scale([routing.kernels["h"] for routing in routings])
-    shares, ranks = jnp.asarray(slacks, fitted[0].dtype), routings[0].R.shape
+    shares, ranks = xp.asarray(slacks, fitted[0].dtype), routings[0].R.shape
 
     def whiten(layer: int, ridge: Relative | Array) -> WhitenedView:
         return whiten_as(fitted[layer], frozen[layer].using("h", kernels[layer], ridge), "h")
@@ -83,8 +81,8 @@ def contraction(
             deltas.append(shares * linalg.nonzero(traces[-2] + traces[-1]) / 2)
             kappas.append([_kappa(whiten(layer - 1, d).form, features, d) for d in deltas[-1]])
 
-    encoder, decoder = (jnp.stack(side) for side in zip(*spectra, strict=True))
-    kappa, delta = jnp.array(kappas), jnp.stack(deltas)
+    encoder, decoder = (xp.stack(side) for side in zip(*spectra, strict=True))
+    kappa, delta = xp.array(kappas), xp.stack(deltas)
     bounds = [
         _bound(side, _spectrum(features, features, 1), kappa, delta)
         for side, features in zip((encoder, decoder), outer, strict=True)
@@ -96,7 +94,7 @@ def _on_one_scale(kernels: Sequence[BaseKernel]) -> list[BaseKernel]:
     """Give fitted kernels of one structure the geometric mean of their bandwidths and lengths."""
     changes: list[dict[str, Any]] = [{} for _ in kernels]
     if (field := kernels[0].length_field) is not None:
-        mean = jnp.exp(jnp.log(jnp.array([getattr(kernel, field) for kernel in kernels])).mean())
+        mean = xp.exp(xp.log(xp.array([getattr(kernel, field) for kernel in kernels])).mean())
         changes = [{field: mean} for _ in kernels]
     for name in kernels[0].parts():
         for own, part in zip(
@@ -106,13 +104,13 @@ def _on_one_scale(kernels: Sequence[BaseKernel]) -> list[BaseKernel]:
     return [kernel.but(**own) for kernel, own in zip(kernels, changes, strict=True)]
 
 
-@jax.jit(static_argnums=2)
+@compiled(2)
 def _spectrum(left: Array, right: Array, count: int) -> Array:
     cross = matmul(left.T, right)
-    return nan_unless(jnp.isfinite(cross).all(), pad_modes(linalg.singular_values(cross), count))
+    return nan_unless(xp.isfinite(cross).all(), pad_modes(linalg.singular_values(cross), count))
 
 
-@jax.jit
+@compiled()
 def _kappa(before: DualView | FeatureRows, after: Array, ridge: Array) -> Array:
     """κ² is the top eigenvalue of afterᵀ (G + δI)⁻¹ after, and (G + δI)⁻¹ = (I − P) / δ."""
     if isinstance(before, DualView):
@@ -120,11 +118,11 @@ def _kappa(before: DualView | FeatureRows, after: Array, ridge: Array) -> Array:
     # As the cost of a ridge regression, which rounding in the fit changes only to second order.
     slopes = matmul(before.whitener, matmul(before.whitened().T, after))
     misfit = (after - matmul(before.centered, slopes)) * linalg.rsqrt(ridge)
-    both = jnp.vstack([misfit, slopes])
+    both = xp.vstack([misfit, slopes])
     return linalg.safe_sqrt(_spectrum(both, both, 1)[0])
 
 
-@jax.jit
+@compiled()
 def _bound(spectra: Array, norm: Array, kappa: Array, delta: Array) -> Array:
     padded = linalg.safe_sqrt(spectra[:-1, None] ** 2 + delta[..., None] * norm)
-    return jnp.min(kappa[..., None] * padded, 1)
+    return xp.min(kappa[..., None] * padded, 1)

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,6 +14,7 @@ from rjax.calculus.overlaps import Scored, outer_overlaps
 from rjax.inputs.arguments import as_layers, checked_ranks
 from rjax.inputs.rows import Rows
 from rjax.numerics import linalg
+from rjax.numerics.backend import compiled, eager, xp
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import centered_scores
 from rjax.routing.grid import read_layers, route_layers
@@ -45,6 +44,7 @@ class Depth:
     __repr__ = showing("sigma", "tau", "rotation", "converged")
 
 
+@eager
 def depth(
     x: ArrayLike,
     hs: Sequence[ArrayLike] | Mapping[str, ArrayLike],
@@ -55,6 +55,7 @@ def depth(
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -62,12 +63,12 @@ def depth(
     """Route through each layer of a network, and measure how the routing changes with depth.
 
     Args:
-        x, y: The inputs and the outputs, (N, d) or (N,).
+        x, y: The inputs and the outputs.
         hs: Two or more layers on those rows, in order: a list or mapping of views, whose widths
-            may differ, or an array of shape (layers, N, d).
+            may differ, or one array of them.
         slacks: The values of δ / N at which to bound the unwhitened spectra, as shares of the
             layers' variance.
-        k, kernel, ridge, method, weights, covariates, key: As for `route`. The options for H serve
+        k, kernel, ridge, method, mask, weights, covariates, key: As for `route`. The options for H serve
             every layer.
 
     Returns:
@@ -87,7 +88,9 @@ def depth(
     named = [(name, view, options.kernels["h"]) for name, view in as_layers("hs", hs).items()]
     if len(named) < 2:
         raise ValueError("hs must hold two or more layers")
-    rows, layers = read_layers(options, x, named, y, weights=weights, covariates=covariates)
+    rows, layers = read_layers(
+        options, x, named, y, mask=mask, weights=weights, covariates=covariates
+    )
     routings = [each[0] for each in route_layers(rows, layers, options, ranks)]
     return across_layers(routings, rows, slacks=slacks)
 
@@ -110,17 +113,17 @@ def across_layers(
     some = fitted if subset is None else [each.take(subset) for each in fitted]
     unwhitened = contraction(routings, some, slacks)
     return Depth(
-        sigma=jnp.stack([routing.sigma for routing in routings]),
-        R=jnp.stack([routing.R for routing in routings]),
-        tau=jnp.stack([routing.tau for routing in routings]),
-        rotation=jnp.stack(rotation),
+        sigma=xp.stack([routing.sigma for routing in routings]),
+        R=xp.stack([routing.R for routing in routings]),
+        tau=xp.stack([routing.tau for routing in routings]),
+        rotation=xp.stack(rotation),
         unwhitened=unwhitened,
-        converged=jnp.stack([routing.converged for routing in routings]).all(),
+        converged=xp.stack([routing.converged for routing in routings]).all(),
     )
 
 
-@jax.jit
+@compiled()
 def _rotation(first: Scored, before: Array, second: Scored, after: Array, shares: Array) -> Array:
-    shared = jnp.sum(before * carry(after, *outer_overlaps(first, second, shares)))
+    shared = xp.sum(before * carry(after, *outer_overlaps(first, second, shares)))
     cosine = shared / (linalg.safe_norm(before) * linalg.safe_norm(after))
     return linalg.angle_of(cosine)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
@@ -14,11 +12,12 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear
 from rjax.kernels.wrappers import Wrapper
 from rjax.numerics import linalg
+from rjax.numerics.backend import compiled, eager, stop_gradient, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing, static
 from rjax.routing.covariates import regress_out
-from rjax.routing.fitted_rows import CenteredScores, any_scores
-from rjax.routing.results import Routing
+from rjax.routing.fitted_rows import CenteredScores, any_scores, checked_fit, checked_routing
+from rjax.routing.results import CCA, Readout, Routing
 from rjax.stats.correlation import correlation_matrix, correlations
 from rjax.stats.principal import PCA, pca
 from rjax.stats.regression import center
@@ -49,6 +48,28 @@ class Directions:
 
 
 @pytree
+class PairDirections:
+    """The modes of a `cca` in the columns of each view, as `Directions` has those of H.
+
+    Attributes:
+        a, b: Unit vectors, a column for each mode: the canonical weights, if `exact`.
+        a_r2, b_r2: The share of each mode that its direction explains.
+        a_loadings, b_loadings: The correlation of each column of the view with each mode.
+        exact: Both kernels are linear.
+    """
+
+    a: Float[Array, "da k"]
+    b: Float[Array, "db k"]
+    a_r2: Float[Array, " k"]
+    b_r2: Float[Array, " k"]
+    a_loadings: Float[Array, "da k"]
+    b_loadings: Float[Array, "db k"]
+    exact: bool = static()
+
+    __repr__ = showing("a", "b", "a_loadings", "b_loadings", "exact")
+
+
+@pytree
 class PCABaseline:
     """The correlations between the modes and the top principal components of H.
 
@@ -68,21 +89,28 @@ class PCABaseline:
     __repr__ = showing("encoder_r2", "decoder_r2")
 
 
+@eager
 def directions(
-    routing: Routing, h: ArrayLike, *, weights: ArrayLike | None = None, covariates: Any = None
-) -> Directions:
-    """Express each mode as a direction in H.
+    routing: Routing | CCA,
+    h: ArrayLike,
+    b: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    covariates: Any = None,
+) -> Any:
+    """Express each mode as a direction in H; or for a `cca`, in each of its views.
 
     The direction is exact for a linear kernel on H. For any other it is that of Cov(H, mode).
 
     Args:
-        routing: A result of `route`, whose kernel on H is not for labels.
-        h: Any rows of H, on which to measure the covariances.
-        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+        routing: A result of `route` or of `cca`, whose kernels on these views are not for labels.
+        h, b: Any rows of H, on which to measure the covariances; for a `cca`, of its two views.
+        mask, weights, covariates: Those of these rows. The fitted rows keep their own by default.
 
     Returns:
         A `Directions`: a unit vector for each mode, the share of the mode that it explains, and
-        the pattern along which to steer the mode.
+        the pattern along which to steer the mode. For a `cca`, `PairDirections`, with loadings.
 
     Example:
         Y reads only the second column of H.
@@ -94,16 +122,31 @@ def directions(
         >>> print(np.abs(rjax.calculus.directions(r, h).decoder[:, 0]).round(1))
         [0. 1.]
     """
-    scores, checked = any_scores(routing, weights, covariates, h=h)
-    shares, covariates = checked.all_shares(), checked.covariates
-    return _directions(routing, numeric_rows(routing, checked), scores, shares, covariates)
+    if isinstance(checked_fit(routing), CCA) == (b is None):
+        raise ValueError("a result of route goes with h alone, and one of cca with its two views")
+    views = {"h": h} if b is None else {"a": h, "b": b}
+    scores, checked = any_scores(routing, views, mask, weights, covariates)
+    sides = [("w", "h", scores.w), ("w_tilde", "h", scores.w_tilde)]
+    sides = sides if b is None else [("a", "a", scores.u), ("b", "b", scores.w)]
+    found = []
+    for readout, view, modes in sides:
+        exact = routing.readouts[readout] if _is_linear(routing.kernels[view]) else None
+        rows = numeric_rows(routing, checked, view)
+        found.append(_describe(exact, rows, modes, checked.all_shares(), checked.covariates))
+    vectors, r2, patterns, loadings = zip(*found, strict=True)
+    exact = all(_is_linear(routing.kernels[view]) for view in views)
+    if b is None:
+        return Directions(*vectors, *r2, *patterns, exact=exact)
+    return PairDirections(*vectors, *r2, *loadings, exact=exact)
 
 
+@eager
 def pca_baseline(
     routing: Routing,
     h: ArrayLike,
     *,
     k: int | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> PCABaseline:
@@ -113,7 +156,7 @@ def pca_baseline(
         routing: A result of `route`, whose kernel on H is not for labels.
         h: Any rows of H.
         k: The number of components. None is the larger of the routing's two numbers of modes.
-        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+        mask, weights, covariates: Those of these rows. The fitted rows keep their own by default.
 
     Returns:
         A `PCABaseline`: each mode's correlation with each component, and the share explained.
@@ -128,48 +171,49 @@ def pca_baseline(
         >>> print(f"{rjax.calculus.pca_baseline(r, h, k=1).decoder_r2[0]:.1f}")
         0.0
     """
-    scores, checked = any_scores(routing, weights, covariates, h=h)
+    scores, checked = any_scores(checked_routing(routing), {"h": h}, mask, weights, covariates)
     shares, covariates = checked.all_shares(), checked.covariates
     count = max(routing.R.shape) if k is None else require_count("k", k)
     rows = regress_out(numeric_rows(routing, checked), covariates, shares)
     return _pca_baseline(rows, scores, shares, count)
 
 
-def numeric_rows(routing: Routing, rows: Rows) -> Array:
-    """Return H as floats, measured from the fitted kernel's origin, or raise if it holds labels."""
-    if routing.kernels["h"].compares_labels:
-        raise ValueError("routing has a kernel for labels on h, which have no directions")
-    return rows.views["h"].astype(routing.R.dtype)
+def numeric_rows(fit: Routing | CCA, rows: Rows, view: str = "h") -> Array:
+    """Return a view as floats, less the fitted kernel's origin, or raise if it holds labels."""
+    if fit.kernels[view].compares_labels:
+        raise ValueError(f"routing has a kernel for labels on {view}, which have no directions")
+    return rows.views[view].astype(rows.dtype)
 
 
 def _is_linear(kernel: BaseKernel) -> bool:
     return _is_linear(kernel.kernel) if isinstance(kernel, Wrapper) else isinstance(kernel, Linear)
 
 
-@jax.jit
-def _directions(
-    routing: Routing, rows: Array, scores: CenteredScores, shares: Array, covariates: Array | None
-) -> Directions:
-    exact = _is_linear(routing.kernels["h"])
+@compiled()
+def _describe(
+    linear: Readout | None, rows: Array, modes: Array, shares: Array, covariates: Array | None
+) -> tuple[Array, ...]:
+    """The unit directions, the share of each mode that they explain, the patterns and loadings."""
     centered = regress_out(center(rows, shares), covariates, shares)
+    vectors = patterns = matmul(centered.T * shares, modes)
+    if linear is not None:
+        # A step of one deviation in each column, so that none is lost in the rounding of a score.
+        steps = linalg.nonzero(stop_gradient(linalg.safe_sqrt(matmul(shares, centered**2))))
+        middle = stop_gradient(matmul(shares, rows))
+        moved = middle + xp.diag(steps)
+        vectors = (linear(moved) - linear(middle[None])) / linalg.nonzero(xp.diag(moved) - middle)[
+            :, None
+        ]
+    vectors = vectors * linalg.safe_reciprocal(linalg.safe_sqrt(xp.sum(vectors**2, 0)))
+    r2 = correlations(matmul(centered, vectors), modes, shares)[0] ** 2
+    return vectors, r2, patterns, correlation_matrix(centered, modes, shares)
 
-    def describe(name: str) -> tuple[Array, Array, Array]:
-        modes = getattr(scores, name)
-        vectors = patterns = matmul(centered.T * shares, modes)
-        if exact:
-            vectors = jax.jacrev(lambda row: routing.readouts[name](row[None])[0])(rows[0]).T
-        vectors = vectors * linalg.safe_reciprocal(linalg.safe_sqrt(jnp.sum(vectors**2, 0)))
-        return vectors, correlations(matmul(centered, vectors), modes, shares)[0] ** 2, patterns
 
-    pairs = zip(describe("w"), describe("w_tilde"), strict=True)
-    return Directions(*(part for pair in pairs for part in pair), exact=exact)
-
-
-@jax.jit(static_argnums=3)
+@compiled(3)
 def _pca_baseline(rows: Array, scores: CenteredScores, shares: Array, count: int) -> PCABaseline:
     found = pca(rows, k=count, weights=shares)
     components = found.scores(rows)
     encoder, decoder = (
         correlation_matrix(m, components, shares) for m in (scores.w, scores.w_tilde)
     )
-    return PCABaseline(encoder, decoder, jnp.sum(encoder**2, 1), jnp.sum(decoder**2, 1), found)
+    return PCABaseline(encoder, decoder, xp.sum(encoder**2, 1), xp.sum(decoder**2, 1), found)

@@ -3,24 +3,24 @@
 import dataclasses
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from rjax.inputs.arguments import checked_ranks
-from rjax.inputs.rows import take
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear
 from rjax.kernels.wrappers import Normalized, Rescaling
+from rjax.numerics.backend import compiled, eager
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.definition import route_rows
 from rjax.routing.diagnostics import announced
 from rjax.routing.fitted_rows import CenteredScores, centered_scores
 from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
 from rjax.stats.correlation import correlations, standard_error
-from rjax.stats.evaluate import Validation, evidence_on, validation
+from rjax.stats.dependence import Dependence
+from rjax.stats.evaluate import evidence_on, validation
+from rjax.stats.evidence import Validation
 from rjax.stats.splits import hold_out, independent_units
 
 _KERNELS = (Linear(), DEFAULT_KERNEL, Linear())
@@ -47,6 +47,7 @@ class NonlinearGain:
     __repr__ = showing("encoder", "encoder_error", "decoder", "decoder_error", "converged")
 
 
+@eager
 def nonlinear_gain(
     x: ArrayLike,
     h: ArrayLike,
@@ -59,6 +60,7 @@ def nonlinear_gain(
     kernel: KernelOption = _KERNELS,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -70,11 +72,11 @@ def nonlinear_gain(
     in-sample σ can only rise.
 
     Args:
-        x, h, y: Views of shape (N, d) or (N,), with their rows aligned.
+        x, h, y: Views, as for `route`.
         groups, shifts, held_out: As for `validate`.
         kernel: One kernel, or one for each view. X and Y are linear by default: otherwise even
             H = X would gain, through x² and h².
-        k, ridge, method, weights, covariates, key: As for `validate`.
+        k, ridge, method, mask, weights, covariates, key: As for `validate`.
 
     Returns:
         A `NonlinearGain`: the `encoder` and `decoder` gains, their standard errors, and both fits.
@@ -90,14 +92,16 @@ def nonlinear_gain(
     """
     ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
     plain, both = _nested_kernels(options.kernels["h"])
-    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     rows = options.using("h", both, None).read({"x": x, "h": h, "y": y}, **given)
     split, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
 
     def fit(on_h: BaseKernel, ridge: Any) -> Validation:
         own = options.using("h", on_h, ridge).but(seed=split.fit_seed)
         routing = announced(route_rows(fitted, own, ranks))
-        return validation(evidence_on(routing, tested, split.test_seed, shifts), routing, split)
+        return validation(
+            evidence_on(routing, tested, split.design, split.test_seed), routing, split
+        )
 
     linear = fit(plain, options.ridges["h"])
     described = linear.routing.h
@@ -105,7 +109,7 @@ def nonlinear_gain(
     nonlinear = fit(both, described.ridge + constant)
 
     scores = [centered_scores(found.routing, tested) for found in (linear, nonlinear)]
-    units = take(independent_units(rows.groups, shifts, len(rows)), split.tested)
+    units = independent_units(tested.groups, shifts, len(tested), Dependence(split.design.serial))
     errors = _errors(*scores, tested.all_shares(), units)
     return NonlinearGain(
         nonlinear.encoder - linear.encoder,
@@ -131,12 +135,10 @@ def _nested_kernels(kernel: BaseKernel) -> tuple[BaseKernel, BaseKernel]:
     return Normalized(Linear()), Normalized(Linear()) + kernel
 
 
-@jax.jit
+@compiled()
 def _errors(
     linear: CenteredScores, nonlinear: CenteredScores, shares: Array, units: Array
 ) -> tuple[Array, Array]:
-    units = jnp.unique(units, return_inverse=True, size=len(units))[1]
-
     def error(outer: str, inner: str) -> Array:
         first, second = (
             correlations(getattr(scores, outer), getattr(scores, inner), shares)[1]

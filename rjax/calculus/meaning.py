@@ -13,13 +13,14 @@ from jaxtyping import Float
 from rjax.calculus.attribution import attribution
 from rjax.calculus.directions import numeric_rows
 from rjax.inputs.arguments import require_count
-from rjax.inputs.rows import NUMBERS, SHIFTABLE, checked_view
+from rjax.inputs.rows import Rows
+from rjax.inputs.views import NUMBERS, SHIFTABLE, checked_view
 from rjax.numerics import linalg
 from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.covariates import covariate_basis, unexplained
-from rjax.routing.fitted_rows import CenteredScores, any_scores
+from rjax.routing.fitted_rows import CenteredScores, any_scores, checked_routing
 from rjax.routing.results import Routing, Scores
 from rjax.stats.blocks import BlockMass, mass_in_blocks
 from rjax.stats.regression import standardize
@@ -30,7 +31,7 @@ class TopRows:
     """The positions of the rows on which each mode is `highest` and `lowest`, most extreme first.
 
     Each of `u`, `w`, `w_tilde` and `v` is (count, k), or None if its view was not given. Positions
-    are −1 for a mode that is NaN or constant on these rows.
+    count the rows as they were given, flattened, and are −1 for a mode that is NaN or constant on these rows.
     """
 
     highest: Scores
@@ -63,6 +64,7 @@ def top_rows(
     h: ArrayLike | None = None,
     y: ArrayLike | None = None,
     count: int = 10,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> TopRows:
@@ -72,7 +74,7 @@ def top_rows(
         routing: A result of `route`.
         x, h, y: Any aligned rows of one or more of the views.
         count: The number of rows to list at each end.
-        weights, covariates: Those of these rows. The fitted rows keep their own by default, though
+        mask, weights, covariates: Those of these rows. The fitted rows keep their own by default, though
             their weights only if `h` is given. Rows of weight 0 are never listed.
 
     Returns:
@@ -92,11 +94,11 @@ def top_rows(
     views = {name: view for name, view in {"x": x, "h": h, "y": y}.items() if view is not None}
     if not views:
         raise ValueError("give at least one of x, h and y")
-    scores, checked = any_scores(routing, weights, covariates, **views)
+    scores, checked = any_scores(checked_routing(routing), views, mask, weights, covariates)
     shares = checked.all_shares()
     if require_count("count", count) > len(shares):
         raise ValueError(f"count is {count}, but there are {len(shares)} rows")
-    return _top_rows(scores, shares, count)
+    return _top_rows(scores, shares, checked.layout.places(), count)  # pyright: ignore
 
 
 def feature_profiles(
@@ -105,6 +107,7 @@ def feature_profiles(
     *,
     activations: ArrayLike | None = None,
     directions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> FeatureProfiles:
@@ -117,7 +120,7 @@ def feature_profiles(
         h: Any rows of H.
         activations: The features' values on those rows, (N, features).
         directions: (d, features), which stand for the activations `h @ directions`.
-        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+        mask, weights, covariates: Those of these rows. The fitted rows keep their own by default.
 
     Returns:
         A `FeatureProfiles`: each feature's covariance with each mode, and its strengths
@@ -136,10 +139,12 @@ def feature_profiles(
     """
     if (activations is None) == (directions is None):
         raise ValueError("give either activations or directions")
-    scores, checked = any_scores(routing, weights, covariates, h=h)
+    scores, checked = any_scores(checked_routing(routing), {"h": h}, mask, weights, covariates)
     shares, covariates = checked.all_shares(), checked.covariates
     if activations is not None:
-        features = _columns("activations", activations, len(shares), shares.dtype)
+        features = _columns(
+            "activations", _beside(checked, "activations", activations), len(shares), shares.dtype
+        )
     else:
         rows = numeric_rows(routing, checked)
         features = matmul(
@@ -155,6 +160,7 @@ def block_mass(
     inputs: Sequence[ArrayLike],
     outputs: Sequence[ArrayLike],
     *,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> BlockMass:
@@ -167,7 +173,7 @@ def block_mass(
         x, y: Any aligned rows of X and Y.
         inputs, outputs: Lists of blocks of functions of X, and of Y. A block holds their values on
             the rows, (N, m) or (N,), and only its span matters.
-        weights, covariates: Those of these rows. If the routing was fitted with weights, pass them
+        mask, weights, covariates: Those of these rows. If the routing was fitted with weights, pass them
             again for the fitted rows.
 
     Returns:
@@ -185,11 +191,11 @@ def block_mass(
         >>> print(np.asarray(found.shares[:, 0]).round(1))
         [0. 1.]
     """
-    scores, checked = any_scores(routing, weights, covariates, x=x, y=y)
-    shares, covariates = checked.all_shares(), checked.covariates
-    bases = [
-        _basis(*given, covariates, shares) for given in (("inputs", inputs), ("outputs", outputs))
-    ]
+    scores, checked = any_scores(
+        checked_routing(routing), {"x": x, "y": y}, mask, weights, covariates
+    )
+    shares = checked.all_shares()
+    bases = [_basis(*given, checked) for given in (("inputs", inputs), ("outputs", outputs))]
     return mass_in_blocks(scores, attribution(routing).paths, *bases, shares)
 
 
@@ -207,12 +213,17 @@ def _columns(
     return nan_unless(valid, columns.astype(dtype))
 
 
-def _basis(
-    name: str, blocks: Sequence[ArrayLike], covariates: Array | None, shares: Array
-) -> Array:
+def _beside(rows: Rows, name: str, data: Any) -> Any:
+    assert rows.layout is not None
+    return rows.layout.checked_rows_of(name, data)
+
+
+def _basis(name: str, blocks: Sequence[ArrayLike], rows: Rows) -> Array:
+    shares, covariates = rows.all_shares(), rows.covariates
     if not isinstance(blocks, tuple | list) or not blocks:
         raise ValueError(f"{name} must be a list of one or more blocks, each (N, m) or (N,)")
-    parts = [_columns(f"{name}[{i}]", b, len(shares), shares.dtype) for i, b in enumerate(blocks)]
+    named = ((f"{name}[{place}]", block) for place, block in enumerate(blocks))
+    parts = [_columns(n, _beside(rows, n, block), len(shares), shares.dtype) for n, block in named]
     width = max(part.shape[1] for part in parts)
     padded = jnp.stack([jnp.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in parts])
     return _orthonormal(padded, covariates, shares)
@@ -226,14 +237,14 @@ def _orthonormal(blocks: Array, covariates: Array | None, shares: Array) -> Arra
     return lax.map(basis, blocks).swapaxes(0, 1)
 
 
-@jax.jit(static_argnums=2)
-def _top_rows(scores: CenteredScores, shares: Array, count: int) -> TopRows:
+@jax.jit(static_argnums=3)
+def _top_rows(scores: CenteredScores, shares: Array, places: Array, count: int) -> TopRows:
     def top(columns: Array) -> Array | None:
         if not columns.size:
             return None
         values, rows = lax.top_k(jnp.where(shares > 0, columns.T, -np.inf), count)
         varies = jnp.abs(standardize(columns, shares)).max(0) > 0
-        return jnp.where(varies[:, None] & (values > -np.inf), rows, -1).T
+        return jnp.where(varies[:, None] & (values > -np.inf), places[rows], -1).T
 
     return TopRows(*(Scores(*(top(sign * part) for part in scores)) for sign in (1, -1)))
 

@@ -75,6 +75,7 @@ def persistence(
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -85,13 +86,13 @@ def persistence(
     significant if its held-out p-value is at most 0.01.
 
     Args:
-        x, h, y: Views of shape (N, d) or (N,), with their rows aligned.
+        x, h, y: Views, as for `route`.
         scales: Two or more positive, rising factors for H's bandwidth.
         least_presence: A mode is present at a scale if the significant modes there span this share
             of it, however they are ordered or mixed.
         groups, shifts, held_out: As for `validate`. Every scale uses the same split.
         kernel: One kernel, or one for each view. That of H must have a bandwidth.
-        k, ridge, method, weights, covariates, key: As for `validate`.
+        k, ridge, method, mask, weights, covariates, key: As for `validate`.
 
     Returns:
         A `Persistence`: for the `encoder` and the `decoder`, each mode's held-out correlation,
@@ -117,7 +118,7 @@ def persistence(
     valid = require(rising, "scales must be positive and rising")
     valid &= require_scalar("least_presence", least_presence)
 
-    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     rows, layers = read_layers(options, x, [("h", h, on_h)], y, **given)
     split, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
     choices = [Choice(factor, valid) for factor in factors]
@@ -125,7 +126,7 @@ def persistence(
     fitted, tested = (part.with_view("h", part.views["h[0]"], None) for part in (fitted, tested))
 
     def evidence(routing: Routing) -> tuple[Any, ...]:
-        found = evidence_on(routing, tested, split.test_seed, shifts)
+        found = evidence_on(routing, tested, split.design, split.test_seed)
         return (found.encoder, found.decoder), found.significant(level=_LEVEL), routing.converged
 
     scored = [Scored(r.sigma, r.tau, centered_scores(r, fitted)) for r in routings]

@@ -9,13 +9,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from rjax.calculus.ablation import on_fitted_scale
+from rjax.calculus.ablation import on_changed_rows
 from rjax.calculus.directions import numeric_rows
 from rjax.numerics import linalg
 from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
-from rjax.routing.fitted_rows import any_scores
+from rjax.routing.fitted_rows import any_scores, checked_routing
 from rjax.routing.results import Routing
 from rjax.stats.regression import center
 
@@ -42,6 +42,7 @@ def push(
     h: ArrayLike,
     downstream: Callable[[Array], Array],
     *,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> Push:
@@ -53,9 +54,9 @@ def push(
     Args:
         routing: A result of `route`, whose kernels on H and Y are not for labels.
         h: Any rows of H.
-        downstream: Maps all those rows, (N, d), to Y, and holds fixed whatever does not pass
-            through H. It must be differentiable by `jax.jvp`.
-        weights, covariates: Those of these rows. The fitted rows keep their own by default.
+        downstream: Maps all those rows, shaped as `h` is, to Y, and holds fixed whatever does
+            not pass through H. It must be differentiable by `jax.jvp`.
+        mask, weights, covariates: Those of these rows. The fitted rows keep their own by default.
 
     Returns:
         A `Push`: the `measured` and the `predicted` responses, and their relative `mismatch`.
@@ -69,16 +70,18 @@ def push(
         >>> print(f"{rjax.calculus.push(r, x, lambda h: x + 0 * h).mismatch:.1f}")
         1.0
     """
-    scores, checked = any_scores(routing, weights, covariates, h=h)
+    scores, checked = any_scores(checked_routing(routing), {"h": h}, mask, weights, covariates)
     shares = checked.all_shares()
     rows, kernel = numeric_rows(routing, checked), routing.kernels["y"]
     if kernel.compares_labels:
         raise ValueError("routing has a kernel for labels on y, which have no derivative")
-    run = on_fitted_scale(downstream, routing.kernels["h"].origin, len(rows))
-    _, valid = kernel.accept("the output of downstream", run(rows))
+    run = on_changed_rows(downstream, h, checked, routing.kernels["h"])
+    _, valid = kernel.accept("the output of downstream", run(jnp.zeros_like(rows)))
 
     def mean_scores(shift: Array) -> Array:
-        return matmul(shares, cast(Array, routing.scores(y=run(rows + shift)).v))
+        return matmul(
+            shares, cast(Array, routing.scores(y=run(jnp.broadcast_to(shift, rows.shape))).v)
+        )
 
     patterns = matmul(scores.w.T * shares, center(rows, shares))
     measured = lax.map(lambda p: jax.jvp(mean_scores, (jnp.zeros_like(p),), (p,))[1], patterns)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
@@ -12,11 +10,19 @@ from rjax.calculus.systems import as_system
 from rjax.inputs.arguments import checked_ranks
 from rjax.kernels.dot import Linear
 from rjax.numerics import linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.backend import compiled, eager, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.building_blocks import PairScores, WhitenedView, pair_modes, regression, whiten_as
-from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
+from rjax.routing.landmarks import Pairs, refined
+from rjax.routing.options import (
+    DEFAULT_KERNEL,
+    KernelOption,
+    Method,
+    Options,
+    RidgeOption,
+    checked_options,
+)
 from rjax.stats.correlation import correlations
 from rjax.stats.regression import center
 from rjax.stats.splits import hold_out
@@ -62,6 +68,7 @@ class Translation:
         return self.from_hidden - self.from_translated
 
 
+@eager
 def translate(
     x: ArrayLike,
     h: ArrayLike,
@@ -74,17 +81,18 @@ def translate(
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Translation:
     """Regress a target system's hidden state on `h`, and test whether `h` can stand in for it.
 
     Args:
-        x: The inputs that both systems were run on, (N, d) or (N,).
+        x: The inputs that both systems were run on.
         h: The source system's hidden state on those rows.
         target: The pair (h′, y′) of the other system, on those rows.
         groups, shifts, held_out: As for `validate`.
-        k, kernel, ridge, method, weights, key: As for `validate`. The kernel and the ridge for H
+        k, kernel, ridge, method, mask, weights, key: As for `validate`. The kernel and the ridge for H
             serve both hidden states.
 
     Returns:
@@ -103,17 +111,26 @@ def translate(
     (k1, k2), (other, y) = checked_ranks(k), as_system("target", target)
     options, roles = checked_options(kernel, ridge, method, key), "xhhy"
     views = {"x": x, "h": h, "h of target": other, "y of target": y}
-    rows = options.read(views, roles, weights=weights, groups=groups)
+    rows = options.read(views, mask=mask, weights=weights, groups=groups)
     _, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
-    whitened = [whiten_as(fitted, options, *view) for view in zip(roles, views, strict=True)]
+
+    def solve(options: Options) -> tuple[list[WhitenedView], list[PairScores]]:
+        found = [whiten_as(fitted, options, *view) for view in zip(roles, views, strict=True)]
+        sides = (0, 1, k1), (0, 2, k1), (3, 2, k2)
+        return found, [
+            pair_modes(found[outer], found[inner], count) for outer, inner, count in sides
+        ]
+
+    def pairs_of(found: tuple[list[WhitenedView], list[PairScores]]) -> Pairs:
+        return list(zip(("xh", "xh", "yh"), (pair.diagnostics for pair in found[1]), strict=True))
+
+    whitened, (encoder, own_encoder, decoder) = refined(solve, fitted, options, pairs_of)
     inputs, source, hidden, outputs = whitened
     new_x, new_source, new_hidden, new_y = (tested.views[name] for name in views)
 
     def extend(view: WhitenedView, columns: Array, new: Array) -> Array:
         return regression(view, columns).score(new)
 
-    encoder, own_encoder = pair_modes(inputs, source, k1), pair_modes(inputs, hidden, k1)
-    decoder = pair_modes(outputs, hidden, k2)
     root = linalg.safe_reciprocal(linalg.safe_sqrt(source.weights))[:, None]
     name = "the translated state"
     state = fitted.with_view(name, source.smooth(decoder.inner * root), None)
@@ -127,13 +144,13 @@ def translate(
     v, w_tilde = extend(outputs, decoder.inner, new_y), extend(hidden, decoder.outer, new_hidden)
     scores += [(v, w_tilde), (v, new_translated)]
 
-    flags = [pair.diagnostics.converged for pair in pairs]
+    flags = [pair.diagnostics.converged & ~pair.diagnostics.too_few_landmarks for pair in pairs]
     flags += [view.diagnostics.resolved for view in whitened]
     w = extend(source, encoder.outer, new_source)
     return _summarize(pairs[:3], scores, w, tested.all_shares(), flags, tested.valid)
 
 
-@jax.jit
+@compiled()
 def _summarize(
     pairs: list[PairScores],
     scores: list[tuple[Array, Array]],
@@ -151,6 +168,6 @@ def _summarize(
         R=matmul(encoder.inner.T, decoder.inner),
         held_out_R=per_sigma[:, None] * matmul(w.T * shares, w_tilde),
         native_R=matmul(input_overlap, matmul(own_encoder.inner.T, decoder.inner)),
-        converged=jnp.stack(flags).all() & valid,
+        converged=xp.stack(flags).all() & valid,
     )
     return nan_unless(valid, result)

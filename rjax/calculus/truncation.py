@@ -16,7 +16,7 @@ from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing, static
 from rjax.routing.building_blocks import pair_modes, whiten_as
-from rjax.routing.fitted_rows import fitted_scores, frozen_options
+from rjax.routing.fitted_rows import checked_routing, fitted_scores, frozen_options
 from rjax.routing.results import Routing, Summary
 
 _MOST_ENTRIES = 2**22  # subsets × modes, to enumerate
@@ -54,7 +54,13 @@ class Truncation:
 
 
 def truncate(
-    routing: Routing, x: ArrayLike, h: ArrayLike, y: ArrayLike, *, keep: int | tuple[int, int]
+    routing: Routing,
+    x: ArrayLike,
+    h: ArrayLike,
+    y: ArrayLike,
+    *,
+    keep: int | tuple[int, int],
+    mask: ArrayLike | None = None,
 ) -> Truncation:
     """Choose the encoder and decoder modes that together keep the most of the end-to-end operator.
 
@@ -62,6 +68,7 @@ def truncate(
         routing: A result of `route`.
         x, h, y: The rows that it was fitted on, in their order.
         keep: The number of modes to keep on each side, or (encoder, decoder).
+        mask: That of the fit, which is remembered if it is not given.
 
     Returns:
         A `Truncation`: the `encoder` and `decoder` modes to keep, their `error`, and the
@@ -78,7 +85,7 @@ def truncate(
         >>> print(t.encoder, t.decoder, t.error < 0.2 < 0.9 < t.top_error)
         [1] [0] True
     """
-    scores, rows = fitted_scores(routing, x, h, y)
+    scores, rows = fitted_scores(checked_routing(routing), {"x": x, "h": h, "y": y}, mask)
     kept = checked_ranks(keep, "keep")
     if kept[0] > len(routing.sigma) or kept[1] > len(routing.tau):
         raise ValueError(f"keep is {kept}, but the routing has {routing.R.shape} modes")

@@ -5,7 +5,6 @@ A check raises where it can. On a traced value it returns a flag instead, which 
 
 import functools
 import operator
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rjax.inputs.tables import is_text, plain
 from rjax.numerics.backend import evaluate_now, is_traced, on_host
 
 Valid = Array | bool
@@ -86,7 +86,7 @@ def one_each(option: str, value: Any, names: Sequence[str]) -> dict[str, Any]:
 
 def as_layers(name: str, layers: Any) -> dict[str, Any]:
     """Views by the names that errors should use."""
-    is_stack = len(getattr(layers, "shape", ())) == 3
+    is_stack = len(getattr(layers, "shape", ())) >= 3
     if not (is_stack or isinstance(layers, Sequence | Mapping)) or not len(layers):
         raise ValueError(f"{name} must be a list of one or more views, or a (layers, N, d) array")
     if is_stack and isinstance(layers, Array) and on_host():
@@ -97,26 +97,11 @@ def as_layers(name: str, layers: Any) -> dict[str, Any]:
 
 def as_numbers(name: str, data: Any) -> Array | np.ndarray:
     """A real array, in NumPy if it came from the host or is to be used there."""
-    if np.ma.is_masked(data):
-        raise ValueError(f"{name} has masked entries; fill them, and give their rows weight 0")
-    try:
-        array = data if isinstance(data, Array) and not on_host() else np.asarray(_released(data))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{name} is not an array: {error}") from error
+    array = plain(name, data)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
-    if isinstance(array, np.ndarray):
-        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        held = "text, which needs the kernel Delta or Hamming" if is_text(array) else array.dtype
+        raise ValueError(f"{name} must hold real numbers, not {held}")
     return array
-
-
-def _released(data: Any) -> Any:
-    """NumPy refuses a PyTorch tensor that is in a graph, on a GPU, or in bfloat16."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(data, torch.Tensor):
-        return data
-    tensor = data.detach().cpu()
-    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def as_array(name: str, data: Any) -> Array | np.ndarray:

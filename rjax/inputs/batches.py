@@ -1,6 +1,7 @@
 """The batches of a stream: checked for their layout, and cut into chunks of one size."""
 
 import ast
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from rjax.inputs import tables
 from rjax.inputs.arguments import as_numbers, namespace
-from rjax.inputs.rows import as_view
+from rjax.inputs.sequences import flatten, layout_of
+from rjax.inputs.views import as_view
 from rjax.numerics import backend
-from rjax.numerics.backend import is_traced
+from rjax.numerics.backend import is_traced, nan_unless
 
 # Aligned arrays: the views, and any of "weights", "covariates" and "groups". A view is "x", "h" or
 # "y", or one of a dict of them, such as "h['block5']".
@@ -20,17 +23,48 @@ Arrays = dict[str, Any]
 CHUNK_ROWS = 4096
 _FEWEST_ROWS = 128
 _BESIDE_VIEWS = ("weights", "covariates", "groups")
-_FIELDS = ("x", "h", "y", *_BESIDE_VIEWS)
+_FIELDS = ("x", "h", "y", *_BESIDE_VIEWS, "mask")
 
 
-def as_batch(batch: Any) -> Arrays:
-    """Check the shapes of one batch, and bring it to the host unless it `_is_ready`."""
-    given = _by_name(batch)
-    groups = given.pop("groups", None)
-    rows: Arrays = {name: as_numbers(name, value) for name, value in given.items()}
+@dataclasses.dataclass
+class Seen:
+    """What the batches so far have fixed: the order of each table's columns, and two counts."""
+
+    columns: dict[str, tuple[str, ...] | None] = dataclasses.field(default_factory=dict)
+    sequences: int = 0
+    padding: Any = 0
+
+
+def as_batch(batch: Any, seen: Seen | None = None) -> Arrays:
+    """Check the shapes of one batch, and bring it to the host unless it `_is_ready`.
+
+    Sequences become groups of rows, and padding rows of weight 0.
+    """
+    given, seen = _by_name(batch), seen or Seen()
+    mask, views = given.pop("mask", None), {}
+    for name, data in views_of(given).items():
+        columns = seen.columns[name] = seen.columns.get(name) or tables.columns_of(data)
+        views[name] = tables.in_order(name, data, tables.plain(name, data), columns)
+    views, shape = flatten(views, mask)
+    layout, valid = layout_of(views, shape, mask)
+    if len(shape) > 1 and "groups" not in given:
+        given["groups"] = seen.sequences + np.arange(shape[0])
+        seen.sequences += shape[0]
+    seen.padding += 0 if layout.found is None else layout.found
+    rows = {
+        name: layout.rows_of(name, data, each_sequence=True)
+        for name, data in (given | views).items()
+    }
+    groups = rows.pop("groups", None)
+    rows |= {name: as_numbers(name, rows[name]) for name in _BESIDE_VIEWS if name in rows}
+    if layout.mask is not None and weights_of(rows).shape == (layout.size,):
+        real = layout.mask if is_traced(layout.mask) else np.asarray(layout.mask)
+        rows["weights"] = nan_unless(valid, weights_of(rows) * real.astype(np.float32))
     if not _is_ready(rows):
         rows = in_numpy(rows)
-    rows = {name: a if name == "weights" else as_view(name, a) for name, a in rows.items()}
+    rows = {
+        name: a if name == "weights" else as_view(name, a, text_ok=True) for name, a in rows.items()
+    }
     if groups is not None:
         rows["groups"] = groups if is_traced(groups) else np.asarray(groups)
     for name, array in rows.items():
@@ -115,13 +149,13 @@ def pieces(rows: Arrays, size: int | None = None) -> Iterator[tuple[int, int, Ar
 class Reader:
     """Takes any number of rows at a time from a stream, whose first row is number `position`."""
 
-    def __init__(self, batches: Iterable[Any], position: int = 0) -> None:
+    def __init__(self, batches: Iterable[Any], position: int = 0, seen: Seen | None = None) -> None:
         if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
             raise ValueError(
                 f"batches must be an iterable of (x, h, y), not {type(batches).__name__}"
             )
         self.position = position
-        self._batches = _checked(batches)
+        self._batches = _checked(batches, seen or Seen())
         self._waiting: list[Arrays] = []
 
     def take(self, count: int) -> Arrays | None:
@@ -160,12 +194,12 @@ class Reader:
         return bool(self._waiting)
 
 
-def _checked(batches: Iterable[Any]) -> Iterator[Arrays]:
+def _checked(batches: Iterable[Any], seen: Seen) -> Iterator[Arrays]:
     """The batches that have rows, which must all be laid out like the first."""
     first = None
     for number, batch in enumerate(batches):
         try:
-            rows = as_batch(batch)
+            rows = as_batch(batch, seen)
         except ValueError as error:
             raise ValueError(f"batch {number}: {error}") from error
         if not length(rows):
@@ -201,7 +235,7 @@ def _by_name(batch: Any) -> dict[str, Any]:
     given = {name: batch[name] for name in _FIELDS if batch.get(name) is not None}
     if not set("xhy") <= given.keys() or not batch.keys() <= set(_FIELDS):
         raise ValueError(
-            "a batch has x, h and y, and may have weights, covariates and groups; "
+            "a batch has x, h and y, and may have weights, covariates, groups and a mask; "
             f"this one has {', '.join(str(name) for name in batch if batch[name] is not None)}"
         )
     flat = {}

@@ -1,5 +1,6 @@
 """Labels of any type as numbers: codes for groups, and indicators for covariates."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,22 +9,33 @@ import numpy as np
 from jax import Array, lax
 
 from rjax.inputs.arguments import Valid
+from rjax.inputs.sequences import Layout, flatten, take
+from rjax.inputs.tables import plain
 from rjax.numerics.backend import evaluate_now, is_traced
 from rjax.numerics.sharding import Axes, RowSplit, find_split, gathered, on_shards
 
 MOST_CATEGORIES = 2048
 
 
-def as_columns(array: Array | np.ndarray) -> Array | np.ndarray:
-    if array.ndim == 2:
-        return array
-    return array[:, None] if is_traced(array) else evaluate_now(lambda flat: flat[:, None], array)
+def groups_in(layout: Layout, groups: Any) -> tuple[Any, int, Valid]:
+    """`group_codes` for the checked rows. With no `groups`, they are the sequences, if any."""
+    if groups is None and len(layout.shape) < 2:
+        return None, 0, True
+    # Padding that stays must stay in its sequence, so that the sizes of the groups are known.
+    reader = layout if layout.count < layout.size else dataclasses.replace(layout, mask=None)
+    groups = np.arange(layout.shape[0]) if groups is None else groups
+    labels = reader.rows_of("groups", groups, each_sequence=True)
+    codes, count, valid = group_codes(labels, layout.size)
+    if layout.count == layout.size:
+        return codes, count, valid
+    return *group_codes(take(codes, layout.places()), layout.count)[:2], valid
 
 
 def group_codes(groups: Any, rows: int) -> tuple[Array | np.ndarray, int, Valid]:
     """A code for each row's group, an upper bound on the number of groups, and their validity."""
-    if np.shape(groups) != (rows,):
-        raise ValueError(f"groups must have shape ({rows},), not {np.shape(groups)}")
+    groups = plain("groups", groups)
+    if groups.shape != (rows,):
+        raise ValueError(f"groups must have shape ({rows},), not {groups.shape}")
     if is_traced(groups):
         return jnp.asarray(groups), rows, jnp.isfinite(jnp.asarray(groups)).all()
     labels = np.asarray(evaluate_now(gathered, groups) if isinstance(groups, Array) else groups)
@@ -40,7 +52,7 @@ def indicators(name: str, labels: Array | np.ndarray) -> Array | np.ndarray:
             f"{name} holds categories, whose number sets a shape, so it cannot be traced; "
             "close over it, or pass one-hot floats"
         )
-    table, split = as_columns(labels), find_split(labels)
+    table, split = flatten({name: labels})[0][name], find_split(labels)
     if split is None:
         table = np.asarray(table)
         values = [np.unique(column) for column in table.T]

@@ -1,19 +1,29 @@
-"""Views, weights, groups and covariates, checked once and gathered as `Rows`."""
+"""Views, mask, weights, groups and covariates, checked once and gathered as `Rows`."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rjax.inputs import categories
-from rjax.inputs.arguments import Valid, as_numbers, compute_dtype, require
+from rjax.inputs import categories, tables
+from rjax.inputs.arguments import Valid, all_of, as_numbers, compute_dtype, require
+from rjax.inputs.sequences import Layout, flatten, layout_of, take
+from rjax.inputs.tables import Names
+from rjax.inputs.views import (
+    SHIFTABLE,
+    Expected,
+    checked_view,
+    in_numbers,
+    placed,
+    require_entries,
+    require_finite,
+)
 from rjax.numerics import backend
-from rjax.numerics.backend import compiled, evaluate_now, is_float, is_traced, on_host, xp
-from rjax.numerics.batches import Batch, fold_batches, light_batch_rows
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, xp
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import (
     Axes,
@@ -23,36 +33,9 @@ from rjax.numerics.sharding import (
     on_shards,
     part_count,
     sum_across,
-    take_rows,
 )
 
 T = TypeVar("T")
-
-# Squares and their sums must stay well inside the dtype's range.
-_WIDEST_SPREAD = {"float32": 1e14, "float64": 1e140}
-_LARGE_OFFSET = 16
-
-
-@pytree
-class Expected:
-    """What a kernel asks of a view.
-
-    Attributes:
-        origin: With `width`, the point that the fitted rows were measured from, if any.
-        width: The number of columns, once it is fitted.
-        labels: Rows are tested for equality, and so must not be rounded.
-        classes: The labels must be whole numbers below this.
-        shiftable: A large offset may be taken off before rounding.
-    """
-
-    origin: Array | None = None
-    width: int | None = static(default=None)
-    labels: bool = static(default=False)
-    classes: int | None = static(default=None)
-    shiftable: bool = static(default=False)
-
-
-NUMBERS, SHIFTABLE = Expected(), Expected(shiftable=True)
 
 
 @pytree
@@ -61,7 +44,8 @@ class Rows:
 
     `groups` are codes below `group_count`, and `valid` is False if a traced value was bad. `split`
     is how the rows lie on a mesh. Inside `on_devices` the arrays are one device's part, and `axes`
-    is set; `len` and the methods still cover all rows.
+    is set; `len` and the methods still cover all rows. `layout` leads back to the user's arrays,
+    and `labels` names the views that are compared as labels.
     """
 
     views: dict[str, Array]
@@ -74,27 +58,40 @@ class Rows:
     group_count: int = static(default=0)
     split: RowSplit | None = static(default=None)
     axes: Axes = static(default=())
+    names: dict[str, Names | None] = dataclasses.field(default_factory=dict)
+    layout: Layout | None = None
+    labels: tuple[str, ...] = static(default=())
 
     def __len__(self) -> int:
         return len(next(iter(self.views.values()))) * part_count(self.axes)
 
+    @property
+    def padding(self) -> Array | None:
+        """How many of the user's rows were taken for padding, with no mask to say so."""
+        return None if self.layout is None else self.layout.found
+
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def only(self, **names: str) -> Self:
-        """Some views under new names, without the groups: `only(h="hs[2]")`."""
-        views = {new: self.views[old] for new, old in names.items()}
-        origins = {new: self.origins[old] for new, old in names.items()}
-        return self.but(views=views, origins=origins, groups=None, group_count=0)
+    def only(self, **renamed: str) -> Self:
+        """Some views under new names, without the groups and the layout: `only(h="hs[2]")`."""
+        by_view = {
+            field: {new: getattr(self, field).get(old) for new, old in renamed.items()}
+            for field in ("views", "origins", "names")
+        }
+        labels = tuple(new for new, old in renamed.items() if old in self.labels)
+        return self.but(**by_view, labels=labels, groups=None, group_count=0, layout=None)
 
-    def with_view(self, name: str, view: Array, origin: Array | None) -> Self:
+    def with_view(
+        self, name: str, view: Array, origin: Array | None = None, names: Names | None = None
+    ) -> Self:
         views, origins = self.views | {name: view}, self.origins | {name: origin}
         split = find_split((list(views.values()), self.weights, self.covariates))
-        return self.but(views=views, origins=origins, split=split)
+        return self.but(views=views, origins=origins, names=self.names | {name: names}, split=split)
 
     def take(self, index: Array | np.ndarray) -> Self:
         aligned = {n: getattr(self, n) for n in ("views", "weights", "covariates", "groups")}
-        return self.but(**jax.tree.map(lambda array: take(array, index), aligned))
+        return self.but(**_taken((aligned, index)), layout=None)
 
     def shares(self) -> Array | None:
         """The weights, summing to 1; None if they are equal."""
@@ -126,136 +123,151 @@ class Rows:
             return fit(rest.but(**aligned, split=None, axes=axes), *shared)
 
         aligned = {"views": self.views, "weights": self.weights, "covariates": self.covariates}
-        rest = self.but(**dict.fromkeys(aligned), groups=None)
+        rest = self.but(**dict.fromkeys(aligned), groups=None, layout=None)
         split = self.split.whole() if whole else self.split
         return on_shards(on_part, split, aligned, rest, *shared)
 
 
-def checked_rows(
+def checked_rows(views: Mapping[str, Any], expected: Mapping[str, Expected], **given: Any) -> Rows:
+    """Check everything about the rows that can be checked before solving; see `checked_apart`."""
+    rows, valid = checked_apart(views, expected, **given)
+    return rows.but(valid=rows.valid & all_of(valid.values()))
+
+
+def checked_apart(
     views: Mapping[str, Any],
     expected: Mapping[str, Expected],
     *,
+    mask: Any = None,
     weights: Any = None,
     covariates: Any = None,
     groups: Any = None,
     dtype: np.dtype | None = None,
     to_fit: bool = True,
     first_row: int | None = None,
-) -> Rows:
-    """Check everything about the rows that can be checked before solving.
+    keep_padding: bool = False,
+) -> tuple[Rows, dict[str, Valid]]:
+    """The checked rows, and apart from their `valid`, that of each view.
 
     Rows `to_fit` need a spread that the dtype can square. With `first_row` they are a part of a
-    stream, so they may be few or weightless, and errors count rows from that number.
+    stream, or only to be scored: they may be few or weightless, nothing is taken for padding, and
+    errors count rows from that number. `mask` may be the `Layout` of an earlier fit. With
+    `keep_padding`, padding stays, with weight 0.
     """
-    arrays = aligned_views(views, fewest=2 if first_row is None else 0)
-    count, start = len(next(iter(arrays.values()))), first_row or 0
-    weights = None if weights is None else as_numbers("weights", weights)
-    dtype = compute_dtype(*arrays.values(), weights) if dtype is None else dtype
-    weights, valid = checked_weights(weights, count, dtype, first_row)
-    covariates, covariates_valid = checked_covariates(covariates, count, dtype)
-    codes, group_count, groups_valid = (
-        (None, 0, True) if groups is None else categories.group_codes(groups, count)
+    tables.require_same_order(
+        {**views, "weights": weights, "covariates": covariates, "groups": groups}
     )
-    valid, checked, origins = valid & covariates_valid & groups_valid, {}, {}
+    arrays, names = {}, {}
+    for name, data in views.items():
+        array, wanted = tables.plain(name, data), expected[name]
+        is_new = wanted.width is None and wanted.names is None
+        names[name] = tables.names_in([data], [array]) if is_new else wanted.names
+        arrays[name] = in_numbers(name, data, array, dataclasses.replace(wanted, names=names[name]))
+    arrays, layout, valid = _laid_out(arrays, mask, groups, guess=first_row is None)
+    if not isinstance(mask, Layout) and not keep_padding and not find_split(arrays):
+        layout = layout.dropping()
+    if first_row is None and layout.count < 2:
+        kind = "rows" if layout.count == layout.size else "real rows"
+        first = next(iter(arrays))
+        raise ValueError(f"{first} has {layout.count} {kind}; a correlation needs at least 2")
+
+    if weights is not None:
+        weights = as_numbers("weights", layout.rows_of("weights", weights, each_sequence=True))
+    dtype = compute_dtype(*arrays.values(), weights) if dtype is None else dtype
+    weights, weights_valid = checked_weights(weights, layout, dtype, first_row)
+    covariates, covariates_valid = checked_covariates(covariates, layout, dtype)
+    codes, group_count, groups_valid = categories.groups_in(layout, groups)
+    valid &= weights_valid & covariates_valid & groups_valid
+    checked, origins, by_view = {}, {}, {}
     for name, array in arrays.items():
-        found = checked_view(name, array, expected[name], dtype if to_fit else None, start)
-        checked[name], origins[name], valid = *found[:2], valid & found[2]
+        array = layout.rows_of(name, array)
+        found = checked_view(name, array, expected[name], dtype if to_fit else None, first_row or 0)
+        checked[name], origins[name], by_view[name] = found
+
+    aligned = checked, weights, covariates
+    if layout.count < layout.size:  # only now, so that errors count rows as they were given
+        given = aligned, layout.places()
+        aligned = _taken(given) if is_traced(aligned) else evaluate_now(_taken, given)
+    checked, weights, covariates = aligned
     split = find_split((list(checked.values()), weights, covariates))
-    return Rows(checked, origins, weights, covariates, codes, valid, dtype, group_count, split)
+    rows = Rows(checked, origins, weights, covariates, codes, valid, dtype, group_count, split)
+    labels = tuple(name for name in views if expected[name].labels)
+    return rows.but(names=names, layout=layout, labels=labels), by_view
 
 
-def as_view(name: str, data: Any) -> Array | np.ndarray:
-    array = as_numbers(name, data)
-    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
-        raise ValueError(f"{name} must have shape (N, d) or (N,), not {array.shape}")
-    return categories.as_columns(array) if array.ndim == 1 else array
-
-
-def aligned_views(data: Mapping[str, Any], fewest: int = 2) -> dict[str, Array | np.ndarray]:
-    arrays = {name: as_view(name, value) for name, value in data.items()}
-    first, rows = next((name, len(array)) for name, array in arrays.items())
-    for name, array in arrays.items():
-        if len(array) != rows:
-            raise ValueError(f"{name} has {len(array)} rows, but {first} has {rows}")
-    if rows < fewest:
-        raise ValueError(f"{first} has {rows} rows; a correlation needs at least {fewest}")
-    return arrays
-
-
-def checked_view(
-    name: str, data: Any, expected: Expected = NUMBERS, fit_in: Any = None, start: int = 0
-) -> tuple[Array, Array | None, Valid]:
-    """One view less its origin, that origin, and whether the view is valid.
-
-    `fit_in` is the dtype that a kernel is to be fitted in, if any.
-    """
-    view, origin = as_view(name, data), expected.origin
-    if expected.width not in (None, view.shape[1]):
-        raise ValueError(
-            f"{name} has {view.shape[1]} columns, but was fitted with {expected.width}"
+def _laid_out(
+    arrays: Mapping[str, Any], mask: Any, groups: Any, *, guess: bool
+) -> tuple[dict, Layout, Valid]:
+    if isinstance(mask, Layout):
+        flat, shape = flatten(
+            arrays, np.broadcast_to(0, mask.shape) if _start_with(arrays, mask.shape) else None
         )
-    digits = view.dtype.itemsize + (view.dtype.kind in "iu")
-    may_shift = expected.shiftable and fit_in is not None and digits > fit_in.itemsize
-    may_shift = may_shift and not is_traced(view)
-    if not len(view) or not (may_shift or is_float(view)):
-        rows, valid = _stored(name, view, expected, origin), True
-    else:
-        first, reach = _at_once(_first_and_reach, view, find_split(view))
-        origin = _origin(first, reach, np.dtype(fit_in)) if may_shift else origin
-        rows = _stored(name, view, expected, origin)
-        valid = _is_finite(rows, origin, first, reach)
-        valid = valid if is_traced(valid) or valid else require_finite(name, rows, start)
-        if fit_in is not None and not expected.labels and is_float(view):
-            valid &= _require_squarable(name, reach.max(), fit_in)
-    if (classes := expected.classes) is not None:
-        problem = f"a label that is not one of the classes 0 to {classes - 1}"
-        valid &= _require_entries(name, rows, start, problem, _is_class, classes)
-    return rows, origin, valid
+        if math.prod(shape) != mask.size:
+            raise ValueError(
+                f"{next(iter(flat))} has {math.prod(shape)} rows, but h has {mask.size}"
+            )
+        return flat, dataclasses.replace(mask, shape=shape), True
+    flat, shape = flatten(arrays, mask)
+    if mask is None and groups is not None and len(shape) == 1:
+        groups = categories.group_codes(groups, shape[0])[0]
+    return flat, *layout_of(flat if guess else {}, shape, mask, groups)
+
+
+def _start_with(arrays: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
+    return all(array.shape[: len(shape)] == shape for array in arrays.values())
+
+
+def _taken(given: tuple[Any, Array]) -> Any:
+    return jax.tree.map(lambda array: take(array, given[1]), given[0])
 
 
 def checked_weights(
-    weights: Any, rows: int, dtype: np.dtype, first_row: int | None = None
+    weights: Any, layout: Layout, dtype: np.dtype, first_row: int | None
 ) -> tuple[Array | None, Valid]:
-    if weights is None:
+    """A weight for each row as given, which is 0 for padding that is not to be dropped."""
+    mask = layout.mask if layout.count == layout.size else None
+    if weights is None and mask is None:
         return None, True
-    weights = as_numbers("weights", weights)
-    if weights.shape != (rows,):
-        raise ValueError(f"weights must have shape ({rows},), not {weights.shape}")
+    if weights is not None and weights.shape != (layout.size,):
+        raise ValueError(f"weights must have shape {layout.shape}, not {weights.shape}")
+
+    def masked(given: tuple[Any, Any]) -> Array:
+        own, real = (None if each is None else each.astype(dtype) for each in given)
+        return real if own is None else own if real is None else own * real  # pyright: ignore
+
     with np.errstate(over="ignore"):
-        cast = weights.astype(dtype) if is_traced(weights) else evaluate_now(_cast, weights, dtype)
+        given = weights, mask
+        cast = masked(given) if is_traced(weights) else evaluate_now(masked, given)
     start = first_row or 0
     valid = require_finite("weights", cast, start)
-    valid &= _require_entries("weights", cast, start, "a negative value", _is_not_negative)
+    valid &= require_entries("weights", cast, start, "a negative value", _is_not_negative)
     if first_row is None:
-        valid &= require(evaluate_now(lambda each: each.any(), cast), "weights are all zero")
-    return _placed(cast), valid
+        problem = "mask leaves no rows" if weights is None else "weights are all zero"
+        valid &= require(evaluate_now(lambda each: each.any(), cast), problem)
+    return placed(cast), valid
 
 
-def checked_covariates(
-    covariates: Any, rows: int, dtype: np.dtype, name: str = "covariates"
-) -> tuple[Array | None, Valid]:
+def checked_covariates(covariates: Any, layout: Layout, dtype: np.dtype) -> tuple[Any, Valid]:
     """Columns to regress on: floats as they are, and an indicator for each value of the rest."""
     if covariates is None:
         return None, True
-    table = covariates if isinstance(covariates, Array) else np.asanyarray(covariates)
-    if table.ndim not in (1, 2) or len(table) != rows or not table.size:
-        raise ValueError(f"{name} must have shape ({rows},) or ({rows}, c), not {table.shape}")
-    if table.dtype.kind in "iubUS":
-        table = categories.indicators(name, table)
-    columns, _, valid = checked_view(name, table, SHIFTABLE, dtype)
+    parts = [covariates]
+    if tables.is_frame(covariates) and tables.is_text(tables.plain("covariates", covariates)):
+        parts = [tables.plain("covariates", column) for _, column in covariates.items()]
+        parts = [part if tables.is_text(part) else part.astype(float) for part in parts]
+    found = []
+    for part in parts:
+        table = layout.rows_of("covariates", part, each_sequence=True)
+        if table.ndim not in (1, 2) or len(table) != layout.size or not table.size:
+            rows = ", ".join(map(str, layout.shape))
+            raise ValueError(
+                f"covariates must have shape {layout.shape} or ({rows}, c), not {table.shape}"
+            )
+        is_category = table.dtype.kind in "iubU"
+        found.append(categories.indicators("covariates", table) if is_category else table)
+    table = found[0] if len(found) == 1 else np.column_stack(found)
+    columns, _, valid = checked_view("covariates", table, SHIFTABLE, dtype)
     return columns, valid
-
-
-def require_finite(name: str, data: Any, start: int = 0) -> Valid:
-    return not is_float(data) or _require_entries(name, data, start, "NaN or infinity", _is_number)
-
-
-def take(array: Any, index: Array | np.ndarray) -> Any:
-    if array is None:
-        return None
-    if not on_host() and (isinstance(array, Array) or is_traced(index)):
-        return jnp.asarray(array)[index]
-    return np.asarray(array)[np.asarray(index)]
 
 
 def normalize(weights: Array | None, dtype: np.dtype, axes: Axes = ()) -> Array | None:
@@ -277,143 +289,5 @@ def _present(weights: Array) -> Array:
     return xp.where(weights == 0, 0, weights)
 
 
-def _at_once(stage: Callable[..., T], data: Any, *options: Any) -> T:
-    """The result in NumPy, unless `data` is traced."""
-    found = evaluate_now(stage, data, *options)
-    return found if is_traced(found) else backend.to_numpy(found)
-
-
-@compiled(1)
-def _first_and_reach(view: Array, split: RowSplit | None) -> tuple[Array, Array]:
-    """The first row, and how far each column strays from it. That is not finite if a value is."""
-    dtype = np.dtype(np.float64) if on_host() else compute_dtype(view)
-
-    def look(axes: Axes, rows: Array) -> tuple[Array, Array]:
-        first = take_rows(rows, xp.zeros(1, np.int32), axes)[0].astype(dtype)
-
-        def reach(batch: Batch) -> Array:
-            if on_host():
-                return xp.maximum(batch.rows.max(0) - first, first - batch.rows.min(0))
-            distance = jnp.abs(batch.rows.astype(dtype) - first)
-            return jnp.where(jnp.isnan(distance), jnp.inf, distance).max(0)  # XLA may skip NaN
-
-        size = light_batch_rows(rows)
-        return first, fold_batches(reach, xp.maximum, rows, None, dtype, axes, limit=size)
-
-    return on_shards(look, split, view)
-
-
-def _origin(first: Any, reach: Any, dtype: np.dtype) -> Array | None:
-    """A point to subtract before rounding to `dtype`, where an offset would swamp the spread."""
-    with np.errstate(all="ignore"):
-        origin = np.where(np.abs(first) > _LARGE_OFFSET * reach, first, 0).astype(dtype)
-    return _placed(origin) if origin.any() and np.isfinite(origin).all() else None
-
-
-def _is_finite(rows: Array, origin: Array | None, first: Any, reach: Any) -> Valid:
-    """True if no value can have left the range of the stored dtype."""
-    if is_traced((reach, origin)):
-        return jnp.isfinite(reach + (0 if origin is None else origin)).all()
-    with np.errstate(all="ignore"):
-        farthest = np.abs(first - (0 if origin is None else np.asarray(origin))) + reach
-        return bool(np.isfinite(farthest.astype(rows.dtype)).all())
-
-
-def _require_squarable(name: str, spread: Any, dtype: np.dtype) -> Valid:
-    """The variance must neither overflow, nor underflow and pass for that of a constant."""
-    limit = _WIDEST_SPREAD[dtype.name]
-    return require(
-        (spread == 0)
-        | ((spread >= 1 / limit) & (spread <= min(limit, np.finfo(spread.dtype).max))),
-        f"the spread of {name} is outside {1 / limit:g} to {limit:g}, which {dtype.name} cannot "
-        "square; rescale it",
-    )
-
-
-def _stored(name: str, view: Any, expected: Expected, origin: Array | None) -> Array:
-    """The rows less `origin`, in a dtype that JAX has enabled, and rounded only then."""
-    if origin is not None and is_traced((view, origin)):
-        return jnp.asarray(view, origin.dtype) - origin
-    if isinstance(view, Array):
-        return view if origin is None else evaluate_now(_subtract, view, np.asarray(origin))
-    with np.errstate(all="ignore"):
-        if origin is None:
-            return _placed(view.astype(_stored_dtype(name, view, expected.labels), "C", copy=False))
-        rows = np.empty(view.shape, origin.dtype)
-        return _placed(np.subtract(view, np.asarray(origin), out=rows, dtype=np.float64))
-
-
-def _placed(array: Any) -> Array:
-    return array if on_host() or isinstance(array, Array) else backend.to_device(array)
-
-
-def _cast(array: Any, dtype: np.dtype) -> Any:
-    return array.astype(dtype)
-
-
-@compiled()
-def _subtract(view: Array, origin: Array) -> Array:
-    """In the view's own dtype, which has the digits that the difference needs."""
-    if is_float(view):
-        wide = view.dtype if view.dtype.itemsize > origin.dtype.itemsize else origin.dtype
-        return (view.astype(wide) - origin.astype(wide)).astype(origin.dtype)
-    whole = origin.astype(view.dtype)
-    distance = (xp.maximum(view, whole) - xp.minimum(view, whole)).astype(origin.dtype)
-    return xp.where(view < whole, -distance, distance) - (origin - whole.astype(origin.dtype))
-
-
-def _stored_dtype(name: str, view: np.ndarray, labels: bool) -> np.dtype:
-    """One that neither wraps integers nor merges labels."""
-    target = jax.dtypes.canonicalize_dtype(np.float64 if view.dtype.itemsize > 8 else view.dtype)
-    if target == view.dtype:
-        return view.dtype
-    if not labels:
-        return np.dtype(np.float32)
-    narrow = view.astype(target)
-    if np.isfinite(view).all() and not np.array_equal(narrow, view):
-        wrapped = view.dtype.kind in "iu"
-        if wrapped or len(np.unique(narrow)) < len(np.unique(view)):
-            raise ValueError(
-                f"{name} has labels that do not fit {target}; renumber them with "
-                "numpy.unique(..., return_inverse=True), or enable jax_enable_x64"
-            )
-    return np.dtype(target)
-
-
-def _require_entries(
-    name: str, data: Any, start: int, problem: str, accept: Callable[..., Array], *options: Any
-) -> Valid:
-    """Every entry must pass `accept(data, *options)`; the error names the first row that fails."""
-    if not len(data):
-        return True
-    remaining = _at_once(_rows_from_first_bad, data, accept, options, find_split(data))
-    if is_traced(remaining):
-        return remaining == 0
-    return require(not remaining, f"{name} has {problem} in row {start + len(data) - remaining}")
-
-
-@compiled(1, 2, 3)
-def _rows_from_first_bad(
-    data: Array, accept: Callable[..., Array], options: tuple, split: RowSplit | None
-) -> Array:
-    def count(batch: Batch) -> Array:
-        good = accept(batch.rows, *options).all(tuple(range(1, data.ndim)))
-        return xp.max(xp.where(good, 0, len(data) - batch.positions))
-
-    def search(axes: Axes, rows: Array) -> Array:
-        return fold_batches(count, xp.maximum, rows, None, np.float32, axes)
-
-    return on_shards(search, split, data)
-
-
-def _is_number(values: Array) -> Array:
-    return xp.isfinite(values)
-
-
 def _is_not_negative(values: Array) -> Array:
     return values >= 0
-
-
-def _is_class(labels: Array, classes: int) -> Array:
-    whole = labels.astype(np.int32)
-    return (whole >= 0) & (whole < classes) & (whole.astype(labels.dtype) == labels)

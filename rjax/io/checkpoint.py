@@ -7,6 +7,7 @@ import numpy as np
 
 from rjax.inputs.batches import Arrays, length
 from rjax.inputs.reservoir import lots
+from rjax.inputs.tables import is_text
 from rjax.numerics.linalg import host_matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing.stream import State
@@ -32,9 +33,10 @@ class Digest:
         arrays = {name: array for name, array in rows.items() if name != "groups"}
         sums = {}
         for name, array in (arrays | {"weights": weights}).items():
-            mixed = host_matmul(
-                np.asarray(array, np.float64), _signs(-1 - np.arange(array.shape[1]))
-            )
+            if is_text(array):
+                array = lots(array.ravel(), np.zeros(2, np.uint32)).reshape(array.shape) / 2**64
+            numbers = np.nan_to_num(np.asarray(array, np.float64), neginf=0)  # masked logits
+            mixed = host_matmul(numbers, _signs(-1 - np.arange(array.shape[1])))
             # An offset counts only for the rounding that it brings.
             size = np.mean(np.var(mixed, 0)) + _OFFSET_SHARE**2 * np.mean(mixed**2)
             sums[name] = [*(mixed * signs).sum(0).tolist(), float(size * count)]

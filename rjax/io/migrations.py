@@ -39,10 +39,51 @@ _KERNELS_IN_1 = (
     *("Standardized", "Whitened", "FittedKernel"),
 )
 _DISSOLVED_IN_2 = ("ViewOptions", "Choices", "Frame", "Featurizer")
+# What format 3 added to each kind, as it is for a result that was made without it.
+_ADDED_IN_3: dict[str, dict[str, Any]] = {
+    "sweep": {"padding": None},
+    "cca": {"provenance": None},
+    "about a view": {"traits": None},
+    "frozen view": {"traits": None},
+    "how it was fitted": {"layout": None, "padding": None, "outer_fingerprints": {"dict": []}},
+    "options": {"landmarks": {"tuple": []}},
+}
+
+
+def up_to_date(tree: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
+    """The tree in the current format. Arrays that an older one lacks are added to `arrays`."""
+    for step in (from_format_1, from_format_2)[version - 1 :]:
+        tree = step(tree, arrays)
+    return tree
+
+
+def from_format_2(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(node, list):
+        return [from_format_2(item, arrays) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: from_format_2(item, arrays) for key, item in node.items()}
+    if "fields" not in node or "kind" not in node:
+        return node
+
+    def zeros(like: str, width: tuple[int, ...], dtype: Any) -> dict[str, str]:
+        example = arrays[node["fields"][like]["array"]]
+        array = np.zeros(example.shape[:-1] + width, dtype or example.dtype)
+        arrays[name := f"zeros {array.shape} {array.dtype}"] = array
+        return {"array": name}
+
+    added = _ADDED_IN_3.get(node["kind"], {})
+    if node["kind"] == "about a pair":
+        added = {
+            "shortfall": zeros("gaps", (2,), None),
+            "too_few_landmarks": zeros("gaps", (), bool),
+        }
+    elif node["kind"] in ("evaluation", "validation"):
+        added = {"serial": zeros("encoder", (), bool), "repeats": zeros("encoder", (), np.int32)}
+    return node | {"fields": node["fields"] | added}
 
 
 def from_format_1(node: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """The tree in format 2. What format 1 lacks is added to `arrays`."""
     if isinstance(node, list):
         return [from_format_1(item, arrays) for item in node]
     if not isinstance(node, dict):

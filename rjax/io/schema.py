@@ -13,14 +13,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from rjax.inputs.rows import Expected
+from rjax.inputs.sequences import Layout
+from rjax.inputs.tables import Names
+from rjax.inputs.views import Expected
 from rjax.io.checkpoint import Checkpoint, Digest
 from rjax.kernels import dot, labels, radial  # noqa: F401  (so that their kernels can be found)
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.custom import Kernel
 from rjax.kernels.feature_maps import Explicit, Landmarks, Sections
 from rjax.numerics.backend import to_device
-from rjax.routing.diagnostics import Drift, ViewDiagnostics
+from rjax.routing.diagnostics import Drift, Traits, ViewDiagnostics
 from rjax.routing.drift import Baseline
 from rjax.routing.options import Exact, Fourier, NoRidge, Nystrom, Options, ViewPlan
 from rjax.routing.results import CCA, Provenance, Readout, Routing, Summary
@@ -29,29 +31,41 @@ from rjax.routing.stream import Frame, State, Tally
 from rjax.solvers.interface import PairDiagnostics, Relative
 from rjax.solvers.moments import Moments
 from rjax.solvers.totals import Count, Totals
-from rjax.stats.evaluate import Evaluation, Validation
+from rjax.stats.evidence import Evaluation, PairEvaluation, PairValidation, Validation
 from rjax.stats.sweep import Sweep
 
-FORMAT = 2
+FORMAT = 3
 
 _SUMMARY = "sigma R tau converged encoder decoder x h y method"
-_EVIDENCE = "encoder decoder p_encoder p_decoder testable_encoder testable_decoder"
+_EVIDENCE = "encoder decoder p_encoder p_decoder testable_encoder testable_decoder serial repeats"
+_PAIR_EVIDENCE = "correlations p_values testable serial repeats"
 # The stored kind; what it is read as; and its stored fields, as `stored:attribute` if they differ.
 KINDS: dict[str, tuple[type, str]] = {
     "summary": (Summary, _SUMMARY),
     "routing": (Routing, f"{_SUMMARY} kernels readouts provenance"),
-    "sweep": (Sweep, f"{_SUMMARY} scales methods forms layers held_out"),
-    "cca": (CCA, "correlations converged pair a b method kernels readouts"),
+    "sweep": (Sweep, f"{_SUMMARY} scales methods forms layers held_out padding"),
+    "cca": (CCA, "correlations converged pair a b method kernels readouts provenance"),
     "evaluation": (Evaluation, _EVIDENCE),
     "validation": (Validation, f"{_EVIDENCE} routing fitted_rows held_out_rows"),
-    "about a pair": (PairDiagnostics, "converged residual floor gaps blocks splits_tie"),
+    "about a pair": (
+        PairDiagnostics,
+        "converged residual floor gaps blocks splits_tie shortfall too_few_landmarks",
+    ),
     "about a view": (
         ViewDiagnostics,
-        "effective_dimension ridge relative_ridge resolved approximation_error rank form drift",
+        "effective_dimension ridge relative_ridge resolved approximation_error rank form drift traits",
     ),
+    "evaluation of a pair": (PairEvaluation, _PAIR_EVIDENCE),
+    "validation of a pair": (PairValidation, f"{_PAIR_EVIDENCE} cca fitted_rows held_out_rows"),
+    "about some rows": (Traits, "loud_columns loud_share like_ids masked width unmasked constant"),
+    "real rows": (Layout, "mask found shape count"),
+    "what entries stand for": (Names, "columns labels floor"),
     "about drift": (Drift, "variance_ratio sample_error poor_landmarks poor_scale new_columns"),
-    "how it was fitted": (Provenance, "options weights covariates fingerprint rows streamed"),
-    "options": (Options, "kernels ridges method seed valid"),
+    "how it was fitted": (
+        Provenance,
+        "options weights covariates fingerprint rows streamed layout padding outer_fingerprints",
+    ),
+    "options": (Options, "kernels ridges method seed valid landmarks"),
     "exact": (Exact, ""),
     "nystrom": (Nystrom, "m"),
     "fourier": (Fourier, "m"),
@@ -63,7 +77,7 @@ KINDS: dict[str, tuple[type, str]] = {
     "landmark features": (Landmarks, "sections whitener"),
     "stream": (State, "sums:tally frozen:frame baselines"),
     "frozen features": (Frame, "views anchors covariates options names"),
-    "frozen view": (FittedView, "kernel features reference fourier_error plan"),
+    "frozen view": (FittedView, "kernel features reference fourier_error plan traits"),
     "form of a view": (ViewPlan, "form size features method"),
     "sign function": (SignReference, "means mix"),
     "columns": (Expected, "origin width"),

@@ -12,16 +12,16 @@ from safetensors import SafetensorError, safe_open
 
 from rjax.io.atomic import write_files
 from rjax.io.checkpoint import Checkpoint
-from rjax.io.migrations import from_format_1
+from rjax.io.migrations import up_to_date
 from rjax.io.schema import FORMAT, Decoder, Encoder, own_kernels
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.custom import Kernel
 from rjax.numerics.backend import is_traced
 from rjax.routing.results import CCA, Summary
 from rjax.routing.stream import State
-from rjax.stats.evaluate import Evaluation
+from rjax.stats.evidence import Evaluation, PairEvaluation
 
-Result = Summary | CCA | Evaluation | State | Checkpoint
+Result = Summary | CCA | Evaluation | PairEvaluation | State | Checkpoint
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
@@ -90,8 +90,7 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
                 f"kernel: {path} was fitted with your own {', '.join(names)}, and functions are "
                 "never stored; hand them back with load(path, kernel=...)"
             )
-        tree = json.loads(metadata["tree"])
-        tree = from_format_1(tree, arrays) if metadata["format"] == "1" else tree
+        tree = up_to_date(json.loads(metadata["tree"]), arrays, int(metadata["format"]))
         return Decoder(arrays, kernels).decode(tree)
     except (SafetensorError, json.JSONDecodeError, KeyError) as error:
         raise ValueError(f"{path} is truncated, damaged or not safetensors ({error})") from error
@@ -99,7 +98,8 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
 
 def _fitted_kernels(result: Any) -> list[BaseKernel]:
     """In the order of the views."""
-    result = getattr(result, "routing", getattr(result, "state", result))
+    for holder in ("routing", "cca", "state"):
+        result = getattr(result, holder, result)
     if isinstance(result, State):
         return [result.frame.views[name].kernel for name in result.frame.names]
     kernels = getattr(result, "kernels", {})
@@ -109,7 +109,7 @@ def _fitted_kernels(result: Any) -> list[BaseKernel]:
 def _require_readable(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
     if metadata.get("library") != "rjax":
         raise ValueError(f"{path} was not written by rjax.save")
-    if metadata["format"] not in ("1", str(FORMAT)):
+    if metadata["format"] not in map(str, range(1, FORMAT + 1)):
         raise ValueError(
             f"{path} has format {metadata['format']}, and this rjax reads up to {FORMAT}; "
             "upgrade rjax"

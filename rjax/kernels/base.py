@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid, all_of
-from rjax.inputs.rows import Expected
+from rjax.inputs.views import Expected
 from rjax.numerics import random
 from rjax.numerics.backend import xp
 from rjax.numerics.batches import map_batches

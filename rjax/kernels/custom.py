@@ -56,7 +56,9 @@ class Kernel(BaseKernel):
         return xp.asarray(_diagonal(self, _padded(rows, dtype)))[: len(rows)]
 
     def _entry(self, row: Array, other: Array) -> Array:
-        value = self.fn(row, other) if self.params is None else self.fn(row, other, self.params)
+        params = () if self.params is None else (self.params,)
+        with jax.default_matmul_precision("highest"):  # accelerators default to too few bits
+            value = self.fn(row, other, *params)
         if jnp.shape(value) != ():
             raise ValueError(f"kernel: fn must return a scalar, not shape {jnp.shape(value)}")
         return jnp.asarray(value, row.dtype)

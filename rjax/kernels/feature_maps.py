@@ -131,9 +131,12 @@ def choose_landmarks(kernel: BaseKernel, sample: Sample, count: int, seed: Array
         if sample.weights is None:
             return sample.data
         return xp.where(sample.weights[:, None] > 0, sample.data, sample.anchor())
-    drawn = sample.take(sample.at_random(count, seed))
-    index, weights = sample.by_radius(_ROWS_FOR_EACH_LANDMARK * count)
-    rows = sample.take(index)
+    (chosen, _), (index, weights) = sample.at_random([count, _ROWS_FOR_EACH_LANDMARK * count], seed)
+    # Every fourth, then every second, so that the first quarter and half cover sorted rows too.
+    drawn, rows = (
+        sample.take(chosen[np.argsort(-np.gcd(np.arange(count), 4), stable=True)]),
+        sample.take(index),
+    )
     squared = stop_gradient(kernel).in_bandwidths(*stop_gradient((rows, drawn)), sample.dtype)
     if squared is None:
         return drawn
@@ -143,7 +146,7 @@ def choose_landmarks(kernel: BaseKernel, sample: Sample, count: int, seed: Array
 def gram_error(kernel: BaseKernel, features: Explicit, sample: Sample) -> Array:
     """‖G − Ĝ‖ / ‖G‖ in the trace norm, for the centred Gram matrix of a subsample."""
     index, weights = sample.by_radius(_AUDIT_ROWS)
-    kernel, features, rows = stop_gradient((kernel, features, sample.take(index)))
+    kernel, features, rows, weights = stop_gradient((kernel, features, sample.take(index), weights))
     root = xp.sqrt(weights / weights.sum())
     centering = xp.diag(root) - xp.outer(root, root**2)
     gram = kernel.gram(rows, rows, sample.dtype, reduced=True)

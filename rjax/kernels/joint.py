@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.inputs.rows import NUMBERS, Expected
+from rjax.inputs.views import NUMBERS, Expected
 from rjax.kernels.base import DIAGONAL_ROWS, BaseKernel, add_counts
 from rjax.kernels.sample import Sample
 from rjax.numerics import linalg

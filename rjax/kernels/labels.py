@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import require_count
 from rjax.kernels.base import BaseKernel
+from rjax.kernels.median import middle_distance
 from rjax.kernels.radial import Decaying
-from rjax.kernels.sample import Sample, middle_values
-from rjax.numerics import linalg
+from rjax.kernels.sample import Sample
 from rjax.numerics.backend import xp
 from rjax.numerics.batches import pairwise
 from rjax.numerics.pytree import pytree, static
@@ -94,7 +94,7 @@ class Hamming(Decaying):
         if bandwidth is None:
             rows, weights = sample.pairs_for_median()
             counts = _mismatches(rows, rows).astype(sample.dtype)
-            bandwidth = linalg.nonzero(middle_values(counts, weights).mean())
+            bandwidth = middle_distance(counts**2, weights)
         return self.frozen_at(bandwidth, sample.dtype)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:

@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid, require_scalar
 from rjax.kernels.base import MOST_LANDMARKS, BaseKernel
-from rjax.kernels.sample import Sample, middle_values
+from rjax.kernels.median import MIDDLE, middle_distance
+from rjax.kernels.sample import Sample
 from rjax.kernels.wrappers import Affine
 from rjax.numerics import backend, linalg, random
 from rjax.numerics.backend import CustomJVP, on_host, stop_gradient, xp
@@ -90,8 +91,7 @@ class Radial(Decaying):
         bandwidth = self.bandwidth
         if bandwidth is None:
             centered = sample.then(lambda rows: centering.apply(rows, sample.dtype))
-            middle = _middle_squares(*centered.pairs_for_median())
-            bandwidth = linalg.nonzero(linalg.safe_sqrt(middle).mean())
+            bandwidth = _median_distance(*centered.pairs_for_median())
         return Affine(self.frozen_at(bandwidth, sample.dtype), centering.centre)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
@@ -134,7 +134,8 @@ class RBF(Radial):
     """k(a, b) = exp(−‖a − b‖² / 2s²), with s = `bandwidth` · `scale`.
 
     Args:
-        bandwidth: None is the median of the non-zero distances between rows.
+        bandwidth: None is the median of the non-zero distances between rows, taken as the mean of
+            their middle 2%.
         scale: Multiplies the bandwidth.
 
     Example:
@@ -239,17 +240,22 @@ class Sinusoids(BaseKernel):
 def squared_distances(a: Array, b: Array, far: float | Array) -> Array:
     """Squared distances; by differences if both sides have a row with a squared norm over `far`."""
     if a.shape[1] <= _NARROW:
+        return _by_products(a, b)
+    by_differences = functools.partial(pairwise, lambda a, b: squared_norms(a - b))
+    is_far = xp.minimum(squared_norms(a).max(initial=0), squared_norms(b).max()) > far
+    return backend.run_if(is_far, by_differences, a, b, otherwise=_by_products(a, b))
+
+
+def _by_products(a: Array, b: Array) -> Array:
+    if a.shape[1] <= _NARROW:
         return functools.reduce(xp.add, ((a[:, i, None] - b[:, i]) ** 2 for i in range(a.shape[1])))
     own, others = squared_norms(a), squared_norms(b)
-    if on_host():  # the norms ride in the product, which spares NumPy two passes over it
-        left = xp.column_stack([a, own, xp.ones_like(own)])
-        squared = matmul(left, xp.column_stack([-2 * b, xp.ones_like(others), others]).T)
-        np.maximum(squared, 0, out=squared)  # pyright: ignore[reportCallIssue, reportArgumentType]
-    else:
-        squared = jnp.maximum(own[:, None] + others - 2 * matmul(a, b.T), 0)
-    by_differences = functools.partial(pairwise, lambda a, b: squared_norms(a - b))
-    is_far = xp.minimum(own.max(initial=0), others.max()) > far
-    return backend.run_if(is_far, by_differences, a, b, otherwise=squared)
+    if not on_host():
+        return jnp.maximum(own[:, None] + others - 2 * matmul(a, b.T), 0)
+    # The norms ride in the product, which spares NumPy two passes over it.
+    left = xp.column_stack([a, own, xp.ones_like(own)])
+    squared = matmul(left, xp.column_stack([-2 * b, xp.ones_like(others), others]).T)
+    return np.maximum(squared, 0, out=squared)  # pyright: ignore[reportCallIssue, reportArgumentType]
 
 
 @squared_distances.defjvp
@@ -259,36 +265,14 @@ def _squared_distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Arra
     return squared_distances(a, b, far), 2 * (own - matmul(da, b.T) - matmul(a, db.T))
 
 
-@CustomJVP
-def _middle_squares(rows: Array, weights: Array) -> Array:
-    return _search_middle(rows, weights)[0]
-
-
-@_middle_squares.defjvp
-def _middle_squares_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    rows, weights = backend.first_order_only(primals)
-    middle, squared = _search_middle(rows, weights)
-    at_middle = (squared.ravel() == middle[:, None]) & (weights.ravel() > 0)
-    first, second = jnp.divmod(jnp.argmax(at_middle, 1), len(rows))
-    moved = tangents[0][first] - tangents[0][second]
-    return middle, 2 * jnp.sum((rows[first] - rows[second]) * moved, 1)
-
-
-def _search_middle(rows: Array, weights: Array) -> tuple[Array, Array]:
-    """The lower and upper median of the squared distances, and the matrix of those."""
-    largest = squared_norms(rows).max()
-
-    def look(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        carefully = state[2]
-        squared = squared_distances(rows, rows, xp.where(carefully, 0, np.inf))
-        middle = middle_values(squared, weights)
-        # Tight clusters far from the mean: look once more, with distances by differences.
-        blurred = largest > _FAR * middle[0]
-        return middle, squared, blurred, blurred & ~carefully
-
-    start = xp.zeros(2, rows.dtype), xp.zeros_like(weights), xp.array(False), xp.array(True)
-    middle, squared, *_ = backend.while_loop(lambda state: state[3], look, start)
-    return middle, squared
+def _median_distance(rows: Array, weights: Array) -> Array:
+    fixed = stop_gradient(rows)
+    squared, near = _by_products(fixed, fixed), squared_norms(fixed).max() / _FAR
+    # In tight clusters far from the mean, the middle distances have to be taken by differences.
+    blurred = xp.sum(xp.where(squared < near, weights, 0)) > MIDDLE[0] * weights.sum()
+    if not on_host() or blurred:
+        squared = squared_distances(rows, rows, xp.where(blurred, 0, np.inf))
+    return middle_distance(squared, weights)
 
 
 def _matern_coefficients(order: int) -> tuple[list[Fraction], list[Fraction]]:

@@ -1,13 +1,12 @@
-"""The weighted rows that a kernel is fitted to: their means, subsamples and median distances."""
+"""The weighted rows that a kernel is fitted to: their means and their subsamples."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from rjax.inputs.rows import Rows
 from rjax.numerics import linalg, random
@@ -151,6 +150,22 @@ class Sample:
         level, size = matmul(means, columns[:, 0]), xp.sqrt(squares / _PROJECTIONS)
         return xp.concatenate([projections, level[None], size[None]])
 
+    def spread_evenly(self, count: int) -> tuple[Array, Array]:
+        """Up to `count` rows from all over the view, and weights that sum to 1. No gradient.
+
+        A row of weight 0 gives way to one that counts.
+        """
+        places = (
+            np.arange(count) * 0.618034 % 1 * len(self) if count < len(self) else range(len(self))
+        )
+        plain, index = self.without_gradient(), xp.asarray(np.array(places, np.int32))
+        rows = plain.take(index).astype(self.dtype)
+        if plain.weights is None:
+            return rows, xp.full(len(rows), 1 / len(rows), self.dtype)
+        weights = take_rows(plain.weights, index, self.axes)
+        rows = xp.where(weights[:, None] > 0, rows, plain.anchor().astype(self.dtype))
+        return rows, weights * linalg.safe_reciprocal(weights.sum())
+
     def by_radius(self, count: int) -> tuple[Array, Array]:
         """Positions and weights of distinct rows at quantiles of the distance to the mean.
 
@@ -163,32 +178,38 @@ class Sample:
         chosen, weights = _thin(weights[order], xp.full(count, 0.5, self.dtype))
         return index[order[chosen]], weights
 
-    def at_random(self, count: int, seed: Array) -> Array:
-        """Positions of `count` distinct rows, one from each stretch of equal weight.
+    def at_random(self, counts: Sequence[int], seed: Array) -> list[tuple[Array, Array]]:
+        """For each count, positions and weights of distinct rows from stretches of equal weight.
 
-        The choice does not change when the values move a little, so results stay differentiable.
+        The choice does not change when the values move a little, as they do by rounding.
         """
-        offsets = random.uniform(seed, count + max(_POOL_ROWS, 4 * count), 0.01, 0.99)
-        index, weights, _ = self._distinct_pool(offsets[count:].astype(self.dtype))
-        return index[_thin(weights, offsets[:count].astype(self.dtype))[0]]
+        size = max(_POOL_ROWS, 4 * min(counts))
+        levels = random.uniform(seed, sum(counts) + size, 0.01, 0.99).astype(self.dtype)
+        *offsets, pool_offsets = xp.split(levels, np.cumsum(counts))
+        index, weights, _ = self._distinct_pool(pool_offsets)
+        weights = stop_gradient(weights)
+        thinned = (
+            _thin(weights, own) if len(own) < len(index) else (..., weights) for own in offsets
+        )
+        return [(index[chosen], own) for chosen, own in thinned]
 
     def pairs_for_median(self) -> tuple[Array, Array]:
         """A bounded subsample, and the weight of each pair of its rows."""
         index, weights = self.by_radius(_MEDIAN_ROWS)
-        # In units of the lightest row, equal weights are whole numbers and their sums are exact.
-        lightest = xp.min(xp.where(weights > 0, weights, np.inf))
-        weights = weights / xp.maximum(lightest, weights.max() / 4096)
         return self.take(index), xp.where(index[:, None] != index, weights[:, None] * weights, 0)
 
     def _distinct_pool(self, offsets: Array) -> tuple[Array, Array, Array]:
         """Up to len(offsets) positions; their weights, equal rows merged; their order by radius."""
         dtype, size, axes, total = self.dtype, len(offsets), self.axes, len(self)
-        given = stop_gradient(self.weights if self.given_weights is None else self.given_weights)
+        given = self.weights if self.given_weights is None else self.given_weights
         weights = xp.ones(min(total, size), dtype)
         if total <= size:
             index = xp.arange(total, dtype=np.int32)
             if given is not None:
-                weights = take_rows(_below_two(given.astype(dtype), axes), index, axes)
+                given = xp.where(given == 0, 0, given).astype(
+                    dtype
+                )  # a removed row has no gradient
+                weights = take_rows(_below_two(given, axes), index, axes)
         elif given is None:
             index = xp.minimum(_levels(offsets) * total, total - 1).astype(np.int32)
         else:
@@ -196,7 +217,8 @@ class Sample:
         weights = weights / weights.sum()
 
         rows = take_rows(stop_gradient(self.data), index, axes)
-        centered = centered_rows(stop_gradient(self.ranking(rows, weights)), weights)
+        fixed = stop_gradient(weights)
+        centered = centered_rows(stop_gradient(self.ranking(rows, fixed)), fixed)
         tie_break = np.cos(np.arange(1, rows.shape[1] + 1) ** 2.0).astype(dtype)
         order = xp.lexsort((weights == 0, xp.sum(centered * tie_break, 1), xp.sum(centered**2, 1)))
         ranked = rows[order]
@@ -210,46 +232,6 @@ def centered_rows(rows: Array, weights: Array) -> Array:
     rows = rows.astype(weights.dtype)
     rows = rows - linalg.column_dots(weights[:, None], rows)
     return rows - linalg.column_dots(weights[:, None], rows)
-
-
-def middle_values(values: Array, weights: Array) -> Array:
-    """The lower and upper weighted median of non-negative values; zeros if nothing has weight."""
-    half, slack = weights.sum() / 2, 16 * linalg.epsilon(values.dtype)
-    search = _lower_median_by_buckets if on_host() else _lower_median_by_bits
-    lower, mass_through = search(values, weights, half * (1 - slack))
-    above = xp.min(xp.where((values > lower) & (weights > 0), values, np.inf))
-    return xp.stack([lower, xp.where(mass_through >= half * (1 + slack), lower, above)])
-
-
-def _lower_median_by_bits(values: Array, weights: Array, wanted: Array) -> tuple[Array, Array]:
-    """The least value with `wanted` weight at or below it, and that weight.
-
-    Non-negative floats are ordered like their bits, and XLA bisects on those faster than it sorts.
-    """
-    width = 8 * values.dtype.itemsize
-    integer = np.dtype(f"int{width}")
-
-    def set_bit(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        found, mass_through = state
-        trial = found | (jnp.ones((), integer) << (width - 2 - step).astype(integer))
-        mass = jnp.sum(jnp.where(values < trial.view(values.dtype), weights, 0))
-        return jnp.where(mass < wanted, trial, found), jnp.where(mass < wanted, mass_through, mass)
-
-    found, mass = lax.fori_loop(0, width - 1, set_bit, (jnp.zeros((), integer), weights.sum()))
-    return found.view(values.dtype), mass
-
-
-def _lower_median_by_buckets(values: Array, weights: Array, wanted: Array) -> tuple[Array, Array]:
-    """The same in NumPy, 16 bits at a time."""
-    width, below = 8 * values.dtype.itemsize, 0.0
-    bits, mass = np.ravel(values).view(f"uint{width}"), np.ravel(weights)
-    for shift in range(width - 16, -1, -16):
-        digits = (bits >> shift).astype(np.uint16)
-        through = below + np.cumsum(np.bincount(digits, mass))
-        digit = max(digits.min(), min(np.searchsorted(through, wanted), len(through) - 1))
-        bits, mass = bits[digits == digit], mass[digits == digit]
-        below = through[digit - 1] if digit else below
-    return xp.asarray(bits.view(values.dtype)[0]), xp.asarray(below + mass.sum(dtype=float))
 
 
 def _merge_squares(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -285,7 +267,7 @@ def _below_two(weights: Array, axes: Axes) -> Array:
 
 def _quantiles(weights: Array, levels: Array, axes: Axes = ()) -> Array:
     """The positions at these shares of all the weight. Whole numbers add up alike in any order."""
-    count = len(weights) * part_count(axes)
+    count, weights = len(weights) * part_count(axes), stop_gradient(weights)
     ticks = xp.ceil(_below_two(weights, axes) * 2.0 ** min(30, _SUM_BITS - count.bit_length()))
     rough = xp.cumsum(ticks, dtype=np.float64 if on_host() else None)
     wrapped = xp.cumsum(ticks.astype(np.uint32), dtype=np.uint32)

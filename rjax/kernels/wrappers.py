@@ -8,7 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid
-from rjax.inputs.rows import Expected, checked_view
+from rjax.inputs.rows import Rows
+from rjax.inputs.tables import Names, plain
+from rjax.inputs.views import Expected, checked_view, in_numbers
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.sample import Ranking, Sample, centered_rows
 from rjax.numerics import linalg
@@ -56,6 +58,7 @@ class FittedKernel(Wrapper):
     origin: Array | None
     width: int = static()
     dtype: str = static()
+    names: Names | None = None
 
     def __repr__(self) -> str:
         return f"FittedKernel(width={self.width}, bandwidth={self.bandwidth})"
@@ -71,12 +74,27 @@ class FittedKernel(Wrapper):
         """The bandwidth in use, `scale` included; of a sum, that of its first term with one."""
         return self.fitted_bandwidth()
 
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the fitted columns, if the rows were a DataFrame."""
+        return None if self.names is None else self.names.columns
+
     def expected(self) -> Expected:
-        return Expected(self.origin, self.width, self.compares_labels, self.label_classes)
+        labels, classes = self.compares_labels, self.label_classes
+        return Expected(self.origin, self.width, labels, classes, names=self.names)
+
+    @staticmethod
+    def of(kernel: BaseKernel, rows: Rows, name: str) -> "FittedKernel":
+        """Around a kernel that has been fitted to this view."""
+        width, names = rows.views[name].shape[1], rows.names.get(name)
+        return FittedKernel(kernel, rows.origins[name], width, rows.dtype.name, names)
 
     def accept(self, name: str, data: ArrayLike) -> tuple[Array, Valid]:
-        """New rows, measured from the origin of the fitted ones, and whether they are valid."""
-        rows, _, valid = checked_view(name, data, self.expected())
+        """New rows (n, d), read as the fitted ones were, and whether they are valid."""
+        expected = self.expected()
+        rows, _, valid = checked_view(
+            name, in_numbers(name, data, plain(name, data), expected), expected
+        )
         return rows, valid
 
     def fit(self, sample: Sample) -> BaseKernel:

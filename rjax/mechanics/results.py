@@ -12,7 +12,7 @@ from rjax.numerics import linalg
 from rjax.numerics.pytree import pytree, show, showing, static
 from rjax.routing.results import CCA
 from rjax.solvers.interface import information
-from rjax.stats.evaluate import SIGNIFICANCE
+from rjax.stats.evidence import SIGNIFICANCE
 
 _NOISE = 256  # in units of ε: how far an exact σ may be from 0 or 1 by rounding alone
 

@@ -18,7 +18,7 @@ from rjax.routing.definition import cca
 from rjax.routing.options import KernelOption, Method, RidgeOption
 from rjax.routing.results import CCA
 from rjax.solvers.interface import Relative
-from rjax.stats.evaluate import evaluate_pair
+from rjax.stats.evaluate import evaluate
 from rjax.stats.splits import FEWEST_GROUPS
 
 _EXACT_RIDGE = Relative(1e-3)
@@ -196,7 +196,9 @@ def _of_series(
     alphabet = None if series.alphabet is None else tuple(series.alphabet.tolist())
     for gap in gaps:
         pair = cca(*pairs(fitted, gap), kernel=kernel, ridge=ridge, **options)
-        held_out, p_values = evaluate_pair(pair, *pairs(tested, gap), groups, options["key"])
+        given = {"groups": groups, "shifts": groups is None, "key": options["key"]}
+        found = evaluate(pair, *pairs(tested, gap), **given)
+        held_out, p_values = found.correlations, found.p_values
         spectra.append(PastFuture(pair, pasts, None, held_out, p_values, alphabet=alphabet))
     return spectra
 

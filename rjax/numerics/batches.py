@@ -17,6 +17,7 @@ from rjax.numerics.sharding import Axes, first_position, merge_across, part_coun
 T = TypeVar("T")
 
 BATCH_ROWS = 4096
+_FEWEST_SHARED = 1024  # with fewer, merging a batch's moments costs as much as taking them
 _PAIRWISE_ELEMENTS = 2**22
 _CACHED_ELEMENTS = 2**17
 _HOST_ELEMENTS = 2**20  # with fewer, Python's own time shows
@@ -82,6 +83,11 @@ def light_batch_rows(rows: Array) -> int:
     if len(rows) <= BATCH_ROWS or jax.default_backend() != "cpu":
         return BATCH_ROWS
     return min(BATCH_ROWS, max(128, _CACHED_ELEMENTS // rows.shape[1]))
+
+
+def shared_batch_rows(total: int) -> int:
+    """The `limit` that leaves none of the host's threads idle, even if the rows are one batch."""
+    return min(BATCH_ROWS, max(_FEWEST_SHARED, -(-total // backend.workers())))
 
 
 def any_batch(test: Callable[[Array, Array | None], Array], rows: Array, weights: Any) -> Array:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from rjax.numerics.backend import blas_threads_for, nan_unless, on_host, stop_gradient, xp
 
 _NARROWEST_TILE, _MOST_TILES = 256, 4
+_SHORT_SUM = 32
 
 
 def epsilon(dtype: DTypeLike) -> float:
@@ -51,6 +52,15 @@ def cross_product(columns: Array) -> Array:
     return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in count] for i in count])
 
 
+def long_product(a: Array, b: Array) -> Array:
+    """`a`ᵀ `b` for few columns. A plain product adds its rows in turn, and equal rows round alike."""
+    if on_host():
+        return matmul(a.astype(float).T, b.astype(float)).astype(a.dtype)
+    padding = (0, -len(a) % _SHORT_SUM), (0, 0)
+    a, b = (jnp.pad(side, padding).reshape(-1, _SHORT_SUM, side.shape[1]) for side in (a, b))
+    return matmul(a.swapaxes(1, 2), b).sum(0)
+
+
 def tiles(size: int) -> list[tuple[int, int]]:
     """The bounds of a few equal stretches, by which a product skips a mirrored or empty half."""
     count = min(max(size // _NARROWEST_TILE, 1), _MOST_TILES)
@@ -86,6 +96,12 @@ def running_min(values: Array) -> Array:
 
 def rsqrt(value: Array) -> Array:
     return 1 / xp.sqrt(value) if on_host() else lax.rsqrt(value)
+
+
+def erf_inverse(value: Array) -> Array:
+    from scipy.special import erfinv
+
+    return erfinv(value) if on_host() else lax.erf_inv(value)
 
 
 def nonzero(value: Array) -> Array:

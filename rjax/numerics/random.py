@@ -7,11 +7,12 @@ A seed is the two words of a Threefry key, on the last axis. The draws are those
 import math
 
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend.random import threefry2x32_p
 from jax.typing import DTypeLike
 
 from rjax.numerics.backend import on_host, xp
+from rjax.numerics.linalg import erf_inverse
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
@@ -34,10 +35,8 @@ def uniform(seed: Array, count: int, low: float, high: float) -> Array:
 
 
 def normal(seed: Array, shape: tuple[int, ...]) -> Array:
-    from scipy.special import erfinv
-
     levels = uniform(seed, math.prod(shape), -1 + 2.0**-24, 1).reshape(shape)
-    return math.sqrt(2) * (erfinv if on_host() else lax.erf_inv)(levels)
+    return math.sqrt(2) * erf_inverse(levels)
 
 
 def below(seed: Array, limit: Array) -> Array:

@@ -8,13 +8,12 @@ from rjax.calculus.comparison import Comparison
 from rjax.calculus.depth import Depth
 from rjax.solvers.interface import Relative
 from rjax.stats.controls import Probes
-from rjax.stats.evaluate import Validation
+from rjax.stats.evidence import Validation
 from rjax.stats.fourier import CosineFit, Polygons
 from rjax.stats.intervals import Intervals
 from rjax.stats.sweep import Sweep
 
 TOP_ROWS = 50
-COARSE = 0.005  # below this approximation error, σ and τ stayed within 1e-3 of the exact ones
 _LEFT_OUT = {"intervals": "the intervals", "depth": "the spectra by depth"}
 
 

@@ -43,7 +43,10 @@ def _grid(view: GridView) -> dict[str, Any]:
 
 
 def _comparison(report: ComparisonReport) -> dict[str, Any]:
-    return _plain(report.comparison) | {"warnings": report.warnings}
+    shown = [
+        field.name for field in dataclasses.fields(report.comparison) if field.name != "traits"
+    ]
+    return _fields(report.comparison, *shown) | {"warnings": report.warnings}
 
 
 def _layer(layer: Layer) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from rjax.report.marks import (
     whole_ticks,
 )
 from rjax.routing.results import Summary
-from rjax.stats.evaluate import Evaluation
+from rjax.stats.evidence import Evaluation
 from rjax.stats.intervals import Intervals
 
 _MOST_LABELED = 16

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rjax.report.content import COARSE, GridView
+from rjax.report.content import GridView
+from rjax.routing.advice import COARSE
 
 
 def present_grid(view: GridView, names: list[str]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from rjax.report.content import (
     Report,
 )
 from rjax.report.grid_table import present_grid
-from rjax.stats.evaluate import SIGNIFICANCE
+from rjax.stats.evidence import SIGNIFICANCE
 
 _LONGEST_TEXT = 60
 # Unicode has a picture for each control character; a newline and a tab get plainer ones.

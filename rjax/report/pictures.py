@@ -20,7 +20,7 @@ from rjax.report import analyses, comparisons, figures, grids, networks, series
 from rjax.routing.results import CCA, Summary
 from rjax.stats.blocks import BlockMass
 from rjax.stats.controls import Probes
-from rjax.stats.evaluate import Validation
+from rjax.stats.evidence import Validation
 from rjax.stats.intervals import Intervals
 from rjax.stats.selection import Selection
 from rjax.stats.sweep import Sweep

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.inputs.arguments import checked_ranks, require
-from rjax.inputs.rows import NUMBERS, Rows, checked_rows, checked_view
+from rjax.inputs.rows import Rows, checked_rows
+from rjax.inputs.views import NUMBERS, as_view, checked_view
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.sample import Sample
 from rjax.kernels.wrappers import FittedKernel
@@ -42,13 +43,17 @@ from rjax.solvers.primal import Covariance, FeatureRows, PrimalView
 
 @eager
 def fit_kernel(
-    rows: ArrayLike, *, kernel: BaseKernel = DEFAULT_KERNEL, weights: ArrayLike | None = None
+    rows: ArrayLike,
+    *,
+    kernel: BaseKernel = DEFAULT_KERNEL,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> FittedKernel:
     """Freeze a kernel's bandwidth and scaling at their values for some rows.
 
     Args:
-        rows: A view, (N, d) or (N,).
-        kernel, weights: As for `route`.
+        rows: A view, as for `route`.
+        kernel, mask, weights: As for `route`.
 
     Returns:
         A `FittedKernel`, to call on rows or to pass as `kernel`.
@@ -59,7 +64,9 @@ def fit_kernel(
         2.0
     """
     options = checked_options(kernel, None, None, None, ["rows"])
-    return _fit_kernel(options.read({"rows": rows}, weights=weights), options)
+    return _fit_kernel(
+        options.read({"rows": rows}, mask=mask, weights=weights).only(rows="rows"), options
+    )
 
 
 @eager
@@ -234,14 +241,16 @@ def whiten(
     kernel: BaseKernel = DEFAULT_KERNEL,
     ridge: Ridge | None = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     key: Array | None = None,
 ) -> WhitenedView:
     """Whiten one view.
 
     Args:
-        rows: A view, (N, d) or (N,).
-        kernel, ridge, method, weights, key: As for `route`, with one view.
+        rows: A view, as for `route`.
+        kernel, ridge, method, mask, weights, key: As for `route`, with one view. Sequences are
+            flattened, and padding keeps its places, with weight 0.
 
     Returns:
         A `WhitenedView`, which holds N × m numbers for m features.
@@ -253,7 +262,8 @@ def whiten(
         3.0
     """
     options = checked_options(kernel, ridge, method, key, ["rows"])
-    return whiten_as(options.read({"rows": rows}, weights=weights), options, "rows")
+    checked = options.read({"rows": rows}, mask=mask, weights=weights, keep_padding=True)
+    return whiten_as(checked, options, "rows")
 
 
 @eager
@@ -351,7 +361,7 @@ def _as_primal(given: WhitenedView, features: Array, crosses: dict[str, Array]) 
         reference = None if form.gram.reference is None else matmul(form.gram.reference, features)
         matrix, zero = linalg.cross_product(features), xp.zeros_like(features[0])
         sums = Covariance(matrix, zero, form.gram.trace, zero[0], reference, crosses, "", True)
-        form = sums.whiten(penalty(form.ridge.absolute, features.dtype))
+        form = sums.whiten(penalty(form.ridge.absolute, len(features), features.dtype))
     return View(dataclasses.replace(given.view.statistics, functions=None), form, given.diagnostics)
 
 
@@ -389,13 +399,11 @@ def _smooth(view: WhitenedView, columns: Array) -> Array:
 @compiled()
 def _fit_kernel(rows: Rows, options: Options) -> FittedKernel:
     kernel = options.kernels["rows"].fit(Sample.of(rows, "rows"))
-    frozen = FittedKernel(
-        kernel, rows.origins["rows"], rows.views["rows"].shape[1], rows.dtype.name
-    )
-    return nan_unless(rows.valid & options.valid, frozen)
+    return nan_unless(rows.valid & options.valid, FittedKernel.of(kernel, rows, "rows"))
 
 
 def _checked_grams(given: dict[str, ArrayLike], weights: ArrayLike | None) -> Rows:
+    given = {name: as_view(name, matrix) for name, matrix in given.items()}
     rows = checked_rows(given, dict.fromkeys(given, NUMBERS), weights=weights, to_fit=False)
     grams, valid = {}, rows.valid
     for name, matrix in rows.views.items():

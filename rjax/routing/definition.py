@@ -3,8 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -16,6 +17,7 @@ from rjax.numerics.backend import compiled, eager, in_parallel, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing.diagnostics import ViewDiagnostics, announced
+from rjax.routing.landmarks import refined, routing_pairs
 from rjax.routing.options import (
     DEFAULT_KERNEL,
     KernelOption,
@@ -24,6 +26,7 @@ from rjax.routing.options import (
     Plan,
     RidgeOption,
     checked_options,
+    is_outer,
     method_of,
     plan_for,
     require_memory,
@@ -32,8 +35,10 @@ from rjax.routing.options import (
 from rjax.routing.results import CCA, Provenance, Readout, Routing
 from rjax.routing.statistics import Statistics, statistics
 from rjax.solvers.dual import DualView
-from rjax.solvers.interface import COARSEST_NOISE, Modes, Penalty
+from rjax.solvers.interface import COARSEST_NOISE, LARGEST_SHORTFALL, Modes, Penalty
 from rjax.solvers.primal import PrimalView
+
+Fit = TypeVar("Fit", Routing, CCA)
 
 
 @pytree
@@ -83,6 +88,7 @@ def whiten(given: Statistics, ridge: Penalty, valid: Valid = True) -> View:
         rank=form.rank,
         form=given.plan.form,
         drift=given.drift,
+        traits=given.traits and dataclasses.replace(given.traits, constant=form.ridge.trace == 0),
     )
     kernel, diagnostics = nan_unless(valid, (given.kernel, diagnostics))
     # The form holds the sums, so that a batch of views holds them once.
@@ -96,13 +102,18 @@ def modes(outer: View, inner: View, count: int) -> Pair:
     flip = outer.form.reference_covariances(found) < 0
     columns = (xp.where(flip, -each, each) for each in found[1:-1])
     valid = outer.statistics.valid & inner.statistics.valid & xp.isfinite(found.correlations).all()
-    correlations, diagnostics = nan_unless(valid, (found.correlations, found.diagnostics))
+    by_default = [view.statistics.plan.is_default for view in (outer, inner)]
+    too_few = (
+        xp.where(np.array(by_default), found.diagnostics.shortfall, 0).sum() > LARGEST_SHORTFALL
+    )
+    diagnostics = dataclasses.replace(found.diagnostics, too_few_landmarks=too_few)
+    correlations, diagnostics = nan_unless(valid, (found.correlations, diagnostics))
     found = Modes(correlations, *columns, diagnostics=diagnostics)
 
     a, b = outer.diagnostics, inner.diagnostics
     result = CCA(
         correlations=correlations,
-        converged=valid & diagnostics.converged & a.is_sound & b.is_sound,
+        converged=valid & diagnostics.converged & ~too_few & a.is_sound & b.is_sound,
         pair=diagnostics,
         a=a,
         b=b,
@@ -148,6 +159,7 @@ def route(
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -158,16 +170,19 @@ def route(
     Z_Hᵀ Z_Y = w̃ diag(τ) vᵀ is the decoder, and R = wᵀ w̃.
 
     Args:
-        x, h, y: Views of shape (N, d) or (N,), with their rows aligned.
+        x, h, y: Views with their rows aligned: (N, d) or (N,), or (sequences, positions, width).
         k: The number of modes, or (encoder, decoder). Places above the rank hold zeros.
         kernel: One kernel, or one for each view.
         ridge: λ itself, `Relative(rho)`, or None for `Relative(0.1 / √N)`; one, or one for each
             view. A literal 0 needs a kernel with finite features.
         method: `Exact()`, `Nystrom(m)` or `Fourier(m)`. None is exact up to 4,096 rows or finite
-            features, and beyond that Nyström, with landmarks by each view's kernel and width.
-        weights: (N,), not negative. Integers act as repeated rows, and 0 removes a row.
-        covariates: (N,) or (N, c), regressed out of every view's features. Floats enter linearly.
-            Integers and text are categories, so any function of them is removed.
+            features, and beyond that Nyström, with landmarks enough to be within about 0.02 of
+            exact. Where it cannot add them, as under `jit`, `converged` is False.
+        mask: (N,) or (sequences, positions): True for a real row, and False for padding. With
+            none, runs of one constant or NaN row at the ends of sequences are padding.
+        weights: One for each row, not negative. Integers act as repeated rows, and 0 removes a row.
+        covariates: One or c for each row, regressed out of every view's features. Floats enter
+            linearly. Integers and text are categories, so any function of them is removed.
         key: Chooses landmarks and frequencies. None is a fixed key.
 
     Returns:
@@ -185,7 +200,7 @@ def route(
         [1. 1.] [1.] [1.]
     """
     ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
-    rows = options.read({"x": x, "h": h, "y": y}, weights=weights, covariates=covariates)
+    rows = options.read({"x": x, "h": h, "y": y}, mask=mask, weights=weights, covariates=covariates)
     return announced(route_rows(rows, options, ranks))
 
 
@@ -198,6 +213,7 @@ def cca(
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -205,9 +221,9 @@ def cca(
     """Kernel CCA of one pair of views: the top singular values of Z_Aᵀ Z_B.
 
     Args:
-        a, b: Views of shape (N, d) or (N,), with their rows aligned.
+        a, b: Views, as for `route`.
         k: The number of modes.
-        kernel, ridge, method, weights, covariates, key: As for `route`, with two views.
+        kernel, ridge, method, mask, weights, covariates, key: As for `route`, with two views.
 
     Returns:
         A `CCA`: the `correlations`, their diagnostics, and `scores` for any rows.
@@ -220,15 +236,29 @@ def cca(
         [0.6]
     """
     count, options = require_count("k", k), checked_options(kernel, ridge, method, key, "ab")
-    rows = options.read({"a": a, "b": b}, weights=weights, covariates=covariates)
-    require_memory(rows, plan_for(rows, options))
-    return announced(_cca(rows, options, count))
+    rows = options.read({"a": a, "b": b}, mask=mask, weights=weights, covariates=covariates)
+    return announced(cca_rows(rows, options, count))
 
 
 def route_rows(rows: Rows, options: Options, k: tuple[int, int]) -> Routing:
     """`route` for rows that are already checked."""
-    require_memory(rows, plan_for(rows, options))
-    return _route(rows.only(x="x", h="h", y="y"), options, k)
+    return _fit(_route, rows, "xhy", options, k, routing_pairs)
+
+
+def cca_rows(rows: Rows, options: Options, count: int) -> CCA:
+    return _fit(_cca, rows, "ab", options, count, lambda found: [("ab", found.pair)])
+
+
+def _fit(stage: Any, rows: Rows, roles: str, options: Options, k: Any, pairs_of: Any) -> Any:
+    own = rows.only(**{role: role for role in roles})
+
+    def solve(options: Options) -> Any:
+        require_memory(own, plan_for(own, options))
+        return stage(own, options, k)
+
+    return with_padding(
+        _with_layout(refined(solve, own, options, pairs_of), rows, roles), rows.padding
+    )
 
 
 @compiled(2)
@@ -245,13 +275,33 @@ def _cca(rows: Rows, options: Options, count: int) -> CCA:
         views = whitened_views(rows, options)
         return modes(views["a"], views["b"], count).result
 
-    return run(fit, rows, plan_for(rows, options), options)
+    return with_provenance(run(fit, rows, plan_for(rows, options), options), rows, options)
 
 
-def with_provenance(found: Routing, rows: Rows, options: Options) -> Routing:
-    known_by = fingerprint(rows.only(h="h").but(covariates=None))
+def with_provenance(found: Fit, rows: Rows, options: Options) -> Fit:
+    inner = "h" if isinstance(found, Routing) else "b"
+    known_by = fingerprint(rows.only(h=inner).but(covariates=None))
     provenance = Provenance(options, rows.weights, rows.covariates, known_by, len(rows))
     return dataclasses.replace(found, provenance=provenance)
+
+
+def _with_layout(found: Fit, rows: Rows, roles: str) -> Fit:
+    """A fit that can give its padding and its covariates to the same rows, and to no others."""
+    layout = None if rows.layout is None or rows.layout.mask is None else rows.layout
+    if found.provenance is None or (layout is None and rows.covariates is None):
+        return found
+    outer = {n: fingerprint(rows.only(h=n).but(covariates=None)) for n in filter(is_outer, roles)}
+    provenance = dataclasses.replace(found.provenance, layout=layout, outer_fingerprints=outer)
+    return dataclasses.replace(found, provenance=provenance)
+
+
+def with_padding(found: Fit, count: Any) -> Fit:
+    """A fit whose advice says that this many rows were taken for padding."""
+    if count is None or found.provenance is None:
+        return found
+    return dataclasses.replace(
+        found, provenance=dataclasses.replace(found.provenance, padding=xp.asarray(count))
+    )
 
 
 @compiled()

@@ -48,6 +48,27 @@ class Drift:
 
 
 @pytree
+class Traits:
+    """What a sample of a view's rows shows, that its kernel may not suit.
+
+    Attributes:
+        loud_columns, loud_share: A few columns, if any, that hold most of the variance.
+        like_ids: The entries are whole numbers from 0 up.
+        masked: Some are masked logits, which could not be mended since they were traced.
+        unmasked: There were masked logits, and they were raised to the lowest real entry.
+        constant: All rows are equal.
+    """
+
+    loud_columns: Int[Array, ""]
+    loud_share: Float[Array, ""]
+    like_ids: Bool[Array, ""]
+    masked: Bool[Array, ""]
+    width: Int[Array, ""]
+    unmasked: Bool[Array, ""]
+    constant: Bool[Array, ""]
+
+
+@pytree
 class ViewDiagnostics:
     """How one view was represented and regularised.
 
@@ -61,6 +82,7 @@ class ViewDiagnostics:
         rank: The directions kept by the primal solver; at ridge 0, the view's numerical rank.
         form: "gram" for the dual solver; "features", "nystrom" or "fourier" for the primal.
         drift: For a stream, how it compares with its sample.
+        traits: What `advice()` goes by.
     """
 
     effective_dimension: Float[Array, ""]
@@ -71,10 +93,12 @@ class ViewDiagnostics:
     rank: Int[Array, ""] | None
     form: str = static()
     drift: Drift | None = None
+    traits: Traits | None = None
 
     @property
     def is_sound(self) -> Bool[Array, ""]:
-        return self.resolved if self.drift is None else self.resolved & ~self.drift.poor
+        sound = self.resolved if self.drift is None else self.resolved & ~self.drift.poor
+        return sound if self.traits is None else sound & ~self.traits.masked
 
 
 def find_problems(
@@ -95,6 +119,8 @@ def find_problems(
                 f"{name} has a bad value, or its kernel overflows {dtype} or is not positive "
                 "semi-definite"
             )
+        if view.traits is not None and view.traits.masked:
+            problems.append(f"masked logits drown out the rest of {name}; pass probabilities")
     dual = any(view.form == "gram" for view in views.values())
     for name, pair in ({} if problems else pairs).items():
         if not pair.converged:
@@ -102,6 +128,13 @@ def find_problems(
             problems.append(
                 f"for the {name}, {cause} (residual {float(pair.residual):.1e}); "
                 f"raise the ridge, lower k, or {_USE_FLOAT64}"
+            )
+        if pair.too_few_landmarks:
+            problems.append(
+                f"for the {name}, more landmarks would add about {float(pair.shortfall.sum()):.2f} "
+                "to a strength, and none can be added under jit, in a stream, or past the "
+                "limits of memory and work; "
+                "pass method=Nystrom(m) with a larger m, or Exact()"
             )
     return problems + _describe_drift(views)
 

@@ -1,14 +1,15 @@
 """A routing beside rows: checks that they belong together, and the scores that result."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import require
-from rjax.inputs.rows import Rows, checked_rows
+from rjax.inputs.rows import Rows
+from rjax.inputs.sequences import Layout
 from rjax.kernels.base import BaseKernel
 from rjax.numerics.backend import compiled, eager, evaluate_now, is_traced, nan_unless, xp
 from rjax.numerics.linalg import matmul
@@ -16,7 +17,7 @@ from rjax.numerics.sharding import find_split
 from rjax.routing.covariates import regress_out
 from rjax.routing.definition import fingerprint
 from rjax.routing.options import NoRidge, Nystrom, Options
-from rjax.routing.results import CCA, Provenance, Routing, Scores
+from rjax.routing.results import CCA, Provenance, Routing, Scores, new_rows
 
 _STRENGTH_TOLERANCE = 0.01
 # Not a hash of the bits: recomputing activations in another program changes their last digits.
@@ -41,9 +42,27 @@ def checked_routing(routing: Any, name: str = "routing") -> Routing:
     return routing
 
 
-def fitted_provenance(routing: Any) -> Provenance:
-    """Return the routing's provenance, or raise if it came from a stream."""
-    before = checked_routing(routing).provenance
+def checked_fit(fit: Any) -> Routing | CCA:
+    """One result of `route` or of `cca`."""
+    if not isinstance(fit, CCA):
+        return checked_routing(fit)
+    if fit.correlations.ndim != 1:
+        raise ValueError("routing must be one result of cca, not a batch; vmap over it")
+    return fit
+
+
+def views_for(fit: Routing | CCA, x: Any, h: Any, y: Any) -> dict[str, Any]:
+    """The views by their roles in this fit, of which a `cca` has two."""
+    if isinstance(checked_fit(fit), CCA) != (y is None):
+        raise ValueError("a result of route goes with three views, and one of cca with two")
+    return {"a": x, "b": h} if y is None else {"x": x, "h": h, "y": y}
+
+
+def fitted_provenance(fit: Routing | CCA) -> Provenance:
+    """Return the fit's provenance, or raise if it kept nothing of its rows."""
+    before = fit.provenance
+    if before is None:
+        raise ValueError("this result was saved without what knows its rows again; call cca anew")
     if before.streamed is not None:
         raise ValueError(
             "this needs the rows that the routing was fitted on, and a stream does not keep them; "
@@ -52,68 +71,90 @@ def fitted_provenance(routing: Any) -> Provenance:
     return before
 
 
-def new_rows(result: Routing | CCA, views: Mapping[str, Any], **given: Any) -> Rows:
-    """`checked_rows` for scoring, measured as the result's own were."""
-    kernels = [result.kernels[name] for name in views]
-    expected = {name: kernel.expected() for name, kernel in zip(views, kernels, strict=True)}
-    return checked_rows(views, expected, dtype=np.dtype(kernels[0].dtype), to_fit=False, **given)
-
-
-def fitted_rows(routing: Routing, groups: Any = None, **views: Any) -> Rows:
-    """Views with the weights and covariates of the fit. `h` must be the fitted rows, in order."""
-    before, rows = fitted_provenance(routing), new_rows(routing, views, groups=groups)
+def fitted_rows(
+    fit: Routing | CCA, views: Mapping[str, Any], mask: Any = None, groups: Any = None
+) -> Rows:
+    """Views with the mask, weights and covariates of the fit. H must be the fitted rows."""
+    before, inner = fitted_provenance(fit), _inner(fit)
+    shape = np.shape(views[inner])
+    if before.layout is not None and _starts_like(shape, before.layout):
+        mask = before.layout if mask is None or is_traced(mask) else mask
+    elif mask is None and before.rows in (shape[0], math.prod(shape[:-1])):
+        mask = Layout(None, None, (before.rows,), before.rows)
+    whole = before.layout is not None and before.layout.count == before.layout.size
+    rows = new_rows(fit, views, mask=mask, groups=groups, keep_padding=whole)
     if len(rows) != before.rows:
-        raise ValueError(f"h must be the {before.rows} fitted rows, not {len(rows)} rows")
-    message = "h is not the rows that the routing was fitted on, in their order"
-    valid = rows.valid & require(_is_fitted(routing, rows), message)
+        raise ValueError(f"{inner} must be the {before.rows} fitted rows, not {len(rows)} rows")
+    message = f"{inner} is not the rows that the routing was fitted on, in their order"
+    valid = rows.valid & require(_is_fitted(fit, rows), message)
     return _weighted_as(before, rows).but(covariates=before.covariates, valid=valid)
 
 
 def fitted_scores(
-    routing: Routing, x: ArrayLike, h: ArrayLike, y: ArrayLike, groups: Any = None
+    fit: Routing | CCA, views: Mapping[str, Any], mask: Any = None, groups: Any = None
 ) -> tuple[CenteredScores, Rows]:
     """The centred scores of the fitted rows, given the covariates; and those rows."""
-    rows = fitted_rows(routing, groups, x=x, h=h, y=y)
-    scores, valid = centered_scores(routing, rows), rows.valid
-    for name, *pair in (
-        ("x", scores.u, scores.w, routing.sigma),
-        ("y", scores.v, scores.w_tilde, routing.tau),
-    ):
+    rows = fitted_rows(fit, views, mask, groups)
+    scores, valid = centered_scores(fit, rows), rows.valid
+    sides = zip((scores.u, scores.v), (scores.w, scores.w_tilde), strengths_of(fit), strict=True)
+    for name, pair in zip("xy" if isinstance(fit, Routing) else "a", sides, strict=False):
         message = f"{name} is not the rows that the routing was fitted on, in their order"
-        given = *pair, rows.all_shares(), routing.converged
+        given = *pair, rows.all_shares(), fit.converged
         valid &= require(evaluate_now(_agree, given), message)
     return nan_unless(valid, scores), rows.but(valid=valid)
 
 
 def any_scores(
-    routing: Routing, weights: ArrayLike | None, covariates: Any = None, **views: ArrayLike
+    fit: Routing | CCA, views: Mapping[str, Any], mask: Any, weights: Any, covariates: Any
 ) -> tuple[CenteredScores, Rows]:
-    """As `fitted_scores`, for any rows. The fitted rows keep their weights and covariates."""
-    rows = new_rows(checked_routing(routing), views, weights=weights, covariates=covariates)
-    before = routing.provenance
+    """As `fitted_scores`, for any rows. The fitted rows keep their mask, weights and covariates."""
+    before, has_inner = fit.provenance, _inner(fit) in views
+    given = {"weights": weights, "covariates": covariates}
+    if before is not None and before.layout is not None and mask is None:
+        mask = _fitted_layout(fit, views, before.layout)
+    rows = new_rows(fit, views, mask=mask, **given)
+    if before is None:
+        return centered_scores(fit, rows), rows
     if weights is None and before.weights is not None and len(rows) == before.rows:
-        if "h" not in views:
+        if not has_inner and before.layout is None:
             raise ValueError("routing was fitted with weights; pass those of these rows, or ones")
-        rows = rows.but(weights=xp.where(_is_fitted(routing, rows), before.weights, 1))
+        own = 1 if rows.weights is None else rows.weights
+        is_fitted = _is_fitted(fit, rows) if has_inner else mask is before.layout
+        rows = rows.but(weights=xp.where(is_fitted, before.weights, own))
     if covariates is None and before.covariates is not None:
-        if len(rows) != before.rows:
-            raise ValueError(
-                f"routing was fitted with covariates; pass those of these {len(rows)} rows"
-            )
-        valid = "h" not in views or fitted_rows(routing, h=views["h"]).valid
-        rows = rows.but(covariates=before.covariates, valid=rows.valid & valid)
-    return centered_scores(routing, rows), rows
+        remedy = f"routing was fitted with covariates; pass those of these {len(rows)} rows"
+        valid = require(len(rows) == before.rows, remedy)
+        rows = rows.but(covariates=before.covariates)
+        valid &= require(_is_fitted(fit, rows), remedy)
+        rows = rows.but(valid=rows.valid & valid)
+    return centered_scores(fit, rows), rows
+
+
+def strengths_of(fit: Routing | CCA) -> tuple[Array, Array]:
+    """σ and τ. A `cca` is an encoder, with no decoder."""
+    if isinstance(fit, Routing):
+        return fit.sigma, fit.tau
+    return fit.correlations, xp.zeros(0, fit.correlations.dtype)
+
+
+def raw_scores(fit: Routing | CCA, rows: Rows) -> Scores:
+    if isinstance(fit, Routing):
+        return fit.scores_of(rows.views, rows.valid)
+    u, w = (
+        fit.readouts[n].score(rows.views[n], rows.valid) if n in rows.views else None for n in "ab"
+    )
+    return Scores(u, w)
 
 
 @eager
-def centered_scores(routing: Routing, rows: Rows) -> CenteredScores:
-    return _centered(routing.scores_of(rows.views, rows.valid), rows.covariates, rows.all_shares())
+def centered_scores(fit: Routing | CCA, rows: Rows) -> CenteredScores:
+    return _centered(raw_scores(fit, rows), rows.covariates, rows.all_shares())
 
 
-def frozen_options(routing: Routing) -> Options:
+def frozen_options(routing: Routing | CCA) -> Options:
     """The fitted kernels, the λ and the form of each view, to be held fixed on any rows."""
-    ridges, given = {}, routing.provenance.options
-    for role in "xhy":
+    ridges, given = {}, fitted_provenance(routing).options
+    for role in routing.kernels:
         view = getattr(routing, role)
         if view.form != "features":
             # A constant view has λ = 0 under any kernel, and any other λ gives the same.
@@ -124,7 +165,8 @@ def frozen_options(routing: Routing) -> Options:
     method = routing.method
     if isinstance(method, Nystrom):
         # A coefficient for each landmark, or for each finite feature, which then stays exact.
-        counts = [len(routing.readouts[name].coefficients) for name in ("u", "w", "v")]
+        names = "uwv" if isinstance(routing, Routing) else "ab"
+        counts = [len(routing.readouts[name].coefficients) for name in names]
         method = Nystrom([max(2, count) for count in counts])
     kernels: dict[str, BaseKernel] = dict(routing.kernels)
     return given.but(kernels=kernels, ridges=ridges, method=method)
@@ -140,17 +182,40 @@ def _weighted_as(before: Provenance, rows: Rows) -> Rows:
     return rows.but(weights=before.weights, split=split)
 
 
-def _is_fitted(routing: Routing, rows: Rows) -> Array:
-    before = routing.provenance
-    hidden = _weighted_as(before, rows.only(h="h")).but(covariates=None, valid=True)
-    return evaluate_now(_has_fingerprint, (hidden, before.fingerprint))
+def _inner(fit: Routing | CCA) -> str:
+    return "h" if isinstance(fit, Routing) else "b"
+
+
+def _starts_like(shape: tuple[int, ...], layout: Layout) -> bool:
+    return shape[: len(layout.shape)] == layout.shape or shape[:1] == (layout.size,)
+
+
+def _fitted_layout(fit: Routing | CCA, views: Mapping[str, Any], layout: Layout) -> Layout | None:
+    """The layout of the fit, if these are its rows; None if they are others."""
+    if not all(_starts_like(np.shape(view), layout) for view in views.values()):
+        return None
+    same = _is_fitted(fit, new_rows(fit, views, mask=layout))
+    if is_traced(same):
+        raise ValueError("routing was fitted with padding, so traced rows need their mask=")
+    return layout if same else None
+
+
+def _is_fitted(fit: Routing | CCA, rows: Rows) -> Array:
+    """Whether H is the fitted rows, in order; or without H, whether the other views are."""
+    before, inner = fitted_provenance(fit), _inner(fit)
+    marks = {inner: before.fingerprint} if inner in rows.views else before.outer_fingerprints
+    weighted = _weighted_as(before, rows).but(covariates=None, valid=True)
+    given = [(weighted.only(h=name), marks[name]) for name in rows.views if name in marks]
+    return evaluate_now(_have_fingerprints, given) if given else xp.asarray(True)
 
 
 @compiled()
-def _has_fingerprint(given: tuple[Rows, Array]) -> Array:
-    rows, expected = given
-    allowed = _FINGERPRINT_TOLERANCE * (expected[-1] + xp.abs(expected))
-    return xp.all(xp.abs(expected - fingerprint(rows)) <= allowed)
+def _have_fingerprints(given: list[tuple[Rows, Array]]) -> Array:
+    def matches(rows: Rows, expected: Array) -> Array:
+        allowed = _FINGERPRINT_TOLERANCE * (expected[-1] + xp.abs(expected))
+        return xp.all(xp.abs(expected - fingerprint(rows)) <= allowed)
+
+    return xp.stack([matches(*each) for each in given]).all()
 
 
 @compiled()

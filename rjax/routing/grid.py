@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from rjax.inputs.arguments import Valid, all_of, as_numbers, compute_dtype, require_count
-from rjax.inputs.rows import Rows, aligned_views, checked_view
+from rjax.inputs.arguments import Valid, all_of, require_count
+from rjax.inputs.rows import Rows, checked_apart
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.feature_maps import Landmarks
 from rjax.kernels.sample import Sample
@@ -21,13 +21,15 @@ from rjax.numerics.grids import at, map_grid, one_of, spread
 from rjax.numerics.memory import device_bytes, too_large
 from rjax.routing import definition, statistics
 from rjax.routing.diagnostics import announced
+from rjax.routing.landmarks import refined, routing_pairs
 from rjax.routing.options import NoRidge, Options, Plan, ViewPlan, make_plan, method_of
-from rjax.routing.results import Routing
+from rjax.routing.results import Routing, Summary
 from rjax.routing.statistics import FittedView, Statistics
 from rjax.solvers import moments
 
-# From a cell's routing and its held-out rows, if any, to what is kept. It must be a pytree.
-Finish = Callable[[Routing, Any], Any]
+# From a cell's routing and its held-out rows, if any, to what is kept: it or its summary, and
+# anything more. It must be a pytree.
+Finish = Callable[[Routing, Any], tuple[Summary, Any]]
 
 
 class Choice(NamedTuple):
@@ -53,18 +55,46 @@ def read_layers(
     **given: Any,
 ) -> tuple[Rows, list[Choice]]:
     """The checked rows, where layer i of (name, view, kernel) is "h[i]"; and their kernels."""
-    arrays = aligned_views({"x": x, "y": y} | {name: view for name, view, _ in layers})
-    weights = None if given["weights"] is None else as_numbers("weights", given["weights"])
-    dtype = compute_dtype(*arrays.values(), weights)
-    rows, kernels = options.read({"x": arrays["x"], "y": arrays["y"]}, dtype=dtype, **given), []
-    for place, (name, _, kernel) in enumerate(layers):
-        view, origin, valid = checked_view(name, arrays[name], kernel.expected(), dtype)
-        rows = rows.with_view(f"h[{place}]", view, origin)
-        kernels.append(Choice(kernel, valid & kernel.check("h")))
-    return rows, kernels
+    labels = {f"h[{place}]": name for place, (name, *_) in enumerate(layers)}
+    views = {"x": x, "y": y} | {name: view for name, view, _ in layers}
+    kernels = options.kernels | {name: kernel for name, _, kernel in layers}
+    expected = {name: kernels[name].expected() for name in views}
+    rows, valid = checked_apart(views, expected, **given)
+    rows = rows.only(x="x", y="y", **labels).but(
+        groups=rows.groups,
+        group_count=rows.group_count,
+        layout=rows.layout,
+        valid=rows.valid & valid["x"] & valid["y"],
+    )
+    return rows, [Choice(kernel, valid[name] & kernel.check("h")) for name, _, kernel in layers]
 
 
 def solve_grid(
+    rows: Rows,
+    layers: Sequence[Choice],
+    options: Options,
+    k: tuple[int, int],
+    finish: Finish,
+    **grid: Any,
+) -> tuple[list[Block], Options]:
+    """`finish` of every cell, and the options that gave all of them landmarks enough.
+
+    With no `scales` or `ridges` in `grid`, that axis has the options' own.
+    """
+
+    def pairs_of(found: tuple[list[Block], Options]) -> list[Any]:
+        return [pair for block in found[0] for pair in routing_pairs(block.cells[0])]
+
+    def solve(options: Options) -> tuple[list[Block], Options]:
+        return _solve_blocks(rows, layers, options, k, finish, **grid), options
+
+    # One of the layers' kernels stands for all, in choosing how many landmarks come next.
+    return refined(
+        solve, rows, options.but(kernels=options.kernels | {"h": layers[0].value}), pairs_of
+    )
+
+
+def _solve_blocks(
     rows: Rows,
     layers: Sequence[Choice],
     options: Options,
@@ -77,7 +107,6 @@ def solve_grid(
     chunk: int | None = None,
     mesh: Mesh | None = None,
 ) -> list[Block]:
-    """`finish` of every cell. With no `scales` or `ridges`, that axis has the options' own."""
     ridges = ridges or [Choice(options.ridges)]
     devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
     memory, blocks, count = device_bytes(devices), [], len(scales or [1])
@@ -123,13 +152,14 @@ def route_layers(
     """What `route` gives for each layer and scale, with X and Y fitted once."""
     found = {}
     whole = jax.tree_util.Partial(_whole)
-    for block in solve_grid(rows, layers, options, k, whole, scales=scales):
+    blocks, options = solve_grid(rows, layers, options, k, whole, scales=scales)
+    for block in blocks:
         for i, place in enumerate(block.layers):
             own, kernel = rows.only(h=f"h[{place}]"), layers[place].value
             kernels = [kernel] if scales is None else [kernel.widened(s.value) for s in scales]
             found[place] = [
                 definition.with_provenance(
-                    announced(cell_at(block.cells, (i, j, 0))),
+                    announced(cell_at(block.cells[0], (i, j, 0))),
                     own,
                     options.but(kernels=options.kernels | {"h": kernel}),
                 )
@@ -143,8 +173,8 @@ def cell_at(cells: Any, index: tuple[Any, ...]) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], cells)
 
 
-def _whole(routing: Routing, _: None) -> Routing:
-    return routing
+def _whole(routing: Routing, _: None) -> tuple[Routing, None]:
+    return routing, None
 
 
 def _name(group: int, member: int) -> str:
@@ -190,7 +220,9 @@ def _pieces(
             plan = make_plan(
                 len(rows), widths, options.but(kernels=kernels, ridges=ridges[places[0]].value)
             )
-            leaves, structure = jax.tree.flatten((own.views["h"], own.origins["h"], layer.value))
+            leaves, structure = jax.tree.flatten(
+                (own.views["h"], own.origins["h"], own.names["h"], layer.value)
+            )
             shape = structure, *((np.shape(a), getattr(a, "dtype", None)) for a in leaves)
             family = families.setdefault((plan.views["x"], plan.views["y"]), {})
             family.setdefault((shape, plan.views["h"]), ([], plan))[0].append(place)
@@ -405,10 +437,15 @@ class _Cells:
         return [by_name[_name(group, i)] for i in range(len(self.shared.layers[group]))]
 
     def _fit(self, group: int, layer: Any, *, stack: bool) -> tuple[Rows, FittedView, Valid]:
-        parts = (self._members(group, by_name) for by_name in (self.rows.views, self.rows.origins))
-        members = list(zip(*parts, self.shared.layers[group], strict=True))
-        view, origin, (kernel, valid) = one_of(members, at(self.layers[group], layer), stack=stack)
-        rows, options = self.rows.but(views={"h": view}, origins={"h": origin}), self.shared.options
+        by_name = self.rows.views, self.rows.origins, self.rows.names
+        parts = (self._members(group, each) for each in by_name)
+        members, place = (
+            list(zip(*parts, self.shared.layers[group], strict=True)),
+            at(self.layers[group], layer),
+        )
+        view, origin, names, (kernel, valid) = one_of(members, place, stack=stack)
+        rows = self.rows.but(views={"h": view}, origins={"h": origin}, names={"h": names})
+        options = self.shared.options
         options = options.but(kernels=options.kernels | {"h": kernel})
         return (
             rows,

@@ -7,16 +7,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import require_count
-from rjax.inputs.rows import Rows, aligned_views, checked_view
+from rjax.inputs.rows import Rows, checked_rows
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
 from rjax.numerics.backend import compiled, eager, xp
 from rjax.numerics.batches import map_batches
 from rjax.numerics.sharding import sum_across
 from rjax.routing.covariates import regress_out
-from rjax.routing.definition import modes, run, whitened_views
+from rjax.routing.definition import fingerprint, modes, run, whitened_views
 from rjax.routing.diagnostics import announced
 from rjax.routing.fitted_rows import checked_routing, fitted_rows
+from rjax.routing.landmarks import refined
 from rjax.routing.options import (
     Exact,
     Method,
@@ -48,14 +49,16 @@ def observe(
     k: int | None = None,
     kernel: BaseKernel | None = None,
     ridge: Ridge | None = AS_BEFORE,
+    mask: ArrayLike | None = None,
 ) -> Routing:
     """The routing to another observable, equal to `route(x, h, y)` but for the work.
 
     Args:
         routing: A result of `route`.
         h: The rows that it was fitted on, in their order.
-        y: The new observable on those rows, (N, d) or (N,).
+        y: The new observable on those rows.
         k, kernel, ridge: For the new view. Each defaults to what the old one was given.
+        mask: That of the fit, which is remembered if it is not given.
 
     Returns:
         A `Routing` with the same encoder.
@@ -68,9 +71,14 @@ def observe(
         (2, 1)
     """
     count = len(checked_routing(routing).tau) if k is None else require_count("k", k)
-    rows, options = with_output(routing, fitted_rows(routing, h=h), "y", y, kernel, ridge)
-    require_memory(rows, plan_for(rows, options))
-    return announced(_observe(routing, rows, options, count))
+    fitted = fitted_rows(routing, {"h": h}, mask)
+    rows, options = with_output(routing, fitted, "y", y, kernel, ridge)
+
+    def solve(options: Options) -> Routing:
+        require_memory(rows, plan_for(rows, options))
+        return _observe(routing, rows, options, count)
+
+    return announced(refined(solve, rows, options, lambda found: [("yh", found.decoder)]))
 
 
 def with_output(
@@ -80,9 +88,11 @@ def with_output(
     options = routing.provenance.options
     kernel = options.kernels["y"] if kernel is None else kernel
     options = options.using("y", kernel, options.ridges["y"] if ridge is AS_BEFORE else ridge)
-    data = aligned_views({"h": fitted.views["h"], name: data})[name]
-    view, origin, valid = checked_view(name, data, kernel.expected(), fitted.dtype)
-    return fitted.only(h="h").with_view("y", view, origin).but(valid=fitted.valid & valid), options
+    new = checked_rows(
+        {name: data}, {name: kernel.expected()}, mask=fitted.layout, dtype=fitted.dtype
+    )
+    rows = fitted.only(h="h").with_view("y", new.views[name], new.origins[name], new.names[name])
+    return rows.but(valid=fitted.valid & new.valid), options
 
 
 @compiled(3)
@@ -100,13 +110,19 @@ def _observe(routing: Routing, rows: Rows, options: Options, count: int) -> Rout
     plan = plan_for(rows, frozen)
     decoder, overlaps = run(fit, rows, plan, frozen, routing.readouts["w"])
     found = Routing.of(_encoder(routing), decoder, overlaps, _method(routing, options, plan))
-    return dataclasses.replace(
-        found, provenance=dataclasses.replace(routing.provenance, options=options)
-    )
+    marks = dict(routing.provenance.outer_fingerprints)
+    if marks:
+        marks["y"] = fingerprint(rows.only(h="y").but(covariates=None))
+    provenance = dataclasses.replace(routing.provenance, options=options, outer_fingerprints=marks)
+    return dataclasses.replace(found, provenance=provenance)
 
 
 def _encoder(routing: Routing) -> CCA:
-    solved = routing.encoder.converged & xp.isfinite(routing.sigma).all()
+    solved = (
+        routing.encoder.converged
+        & ~routing.encoder.too_few_landmarks
+        & xp.isfinite(routing.sigma).all()
+    )
     kernels, readouts = routing.kernels, routing.readouts
     return CCA(
         routing.sigma,

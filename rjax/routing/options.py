@@ -1,7 +1,7 @@
 """The options of a fit, and the plan that follows from them: the solver, and each view's form."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -28,7 +28,7 @@ DEFAULT_KERNEL = RBF()
 # what `route` does.
 PLACES = {"x": 0, "h": 1, "y": 2, "a": 0, "b": 1, "rows": 0}
 QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
-_ENDLESS = 2**40
+ENDLESS = 2**40
 _TRIFLING_BYTES = 2**27  # less than JAX itself takes, so not worth asking the system about
 
 
@@ -97,13 +97,17 @@ class NoRidge:
 
 @pytree
 class Options:
-    """`kernels` and `ridges` go by role. `valid` is False if a traced one of them was bad."""
+    """`kernels` and `ridges` go by role. `valid` is False if a traced one of them was bad.
+
+    `landmarks` has the roles that need more than the default method starts with, and how many.
+    """
 
     kernels: dict[str, BaseKernel]
     ridges: dict[str, Ridge | NoRidge | None]
     method: Method | None
     seed: Any
     valid: Valid = True
+    landmarks: tuple[tuple[str, int], ...] = static(default=())
 
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -117,16 +121,15 @@ class Options:
         changed = {"kernels": self.kernels | {role: kernel}, "ridges": self.ridges | {role: ridge}}
         return self.but(**changed, valid=valid)
 
-    def read(self, views: Mapping[str, Any], roles: Iterable[str] = (), **given: Any) -> Rows:
-        """`checked_rows`, as the kernels expect them. `roles` default to those in the names."""
-        kernels = (self.kernels[role] for role in roles or map(role_of, views))
-        expected = {name: kernel.expected() for name, kernel in zip(views, kernels, strict=True)}
+    def read(self, views: Mapping[str, Any], **given: Any) -> Rows:
+        """`checked_rows`, as the kernels of the roles in their names expect them."""
+        expected = {name: self.kernels[role_of(name)].expected() for name in views}
         return checked_rows(views, expected, **given)
 
     def penalty(self, role: str, counted: Array | int, dtype: np.dtype) -> Penalty:
         """The ridge for this many rows. The default is 0.1/√N, relative."""
         ridge = Relative(0.1 * counted**-0.5) if self.ridges[role] is None else self.ridges[role]
-        return penalty(0.0 if isinstance(ridge, NoRidge) else ridge, dtype)  # pyright: ignore[reportArgumentType]
+        return penalty(0.0 if isinstance(ridge, NoRidge) else ridge, counted, dtype)  # pyright: ignore[reportArgumentType]
 
 
 def checked_options(
@@ -159,7 +162,11 @@ def checked_ridge(name: str, ridge: Any, *, finite: bool = True) -> tuple[Any, V
 
 def role_of(name: str) -> str:
     """A view is named for its role, as "h" is, or is one of several, as "h['block5']" is."""
-    return name.partition("[")[0]
+    return name.partition("[")[0].partition(" ")[0]
+
+
+def is_outer(name: str) -> bool:
+    return role_of(name) not in ("h", "b")
 
 
 class ViewPlan(NamedTuple):
@@ -172,6 +179,11 @@ class ViewPlan(NamedTuple):
     size: int
     features: int
     method: Method | None = Exact()
+
+    @property
+    def is_default(self) -> bool:
+        """It has landmarks whose number the user did not choose."""
+        return self.method is None
 
 
 class Plan(NamedTuple):
@@ -230,10 +242,10 @@ def make_plan(rows: int, widths: Mapping[str, int], options: Options) -> Plan:
 
 def stream_plan(rows: int, widths: Mapping[str, int], options: Options) -> Plan:
     """The plan for a stream of any length, with landmarks from a sample of `rows`."""
-    plans = make_plan(_ENDLESS, widths, options).views
+    plans = make_plan(ENDLESS, widths, options).views
     for name, plan in plans.items():
         kernel = options.kernels[role_of(name)]
-        if plan.size == _ENDLESS and kernel.feature_count(widths[name]) is None:
+        if plan.size == ENDLESS and kernel.feature_count(widths[name]) is None:
             raise ValueError(
                 f"method Exact needs all rows at once for {kernel!r} on {name}; "
                 "a stream needs Nystrom, Fourier, or kernels with finite features"
@@ -284,7 +296,8 @@ def _plan_view(rows: int, name: str, width: int, options: Options) -> ViewPlan:
             )
         return ViewPlan("features", count, count)
     given = isinstance(method, Nystrom | Fourier)
-    size = method.size(role) if given else kernel.default_landmarks(width)
+    needed = dict(options.landmarks).get(role, 0)
+    size = method.size(role) if given else max(kernel.default_landmarks(width), needed)
     if isinstance(method, Fourier):
         drawn = kernel.fourier_count(width, size)
         if drawn is None or (count is not None and count > max(size, QUICK_SIZE)):
@@ -295,7 +308,7 @@ def _plan_view(rows: int, name: str, width: int, options: Options) -> ViewPlan:
         return (
             ViewPlan("features", size, drawn) if count else ViewPlan("fourier", size, drawn, method)
         )
-    affordable = size if given else QUICK_SIZE if method is None else rows
+    affordable = size if given else max(QUICK_SIZE, size) if method is None else rows
     if count is not None and count <= min(rows, affordable):
         return ViewPlan("features", count, count)
     if rows <= affordable:

@@ -3,25 +3,31 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from rjax.inputs.arguments import Valid, require_concrete
+from rjax.inputs.rows import Rows, checked_rows
+from rjax.inputs.sequences import Layout
 from rjax.kernels.feature_maps import Basis
 from rjax.kernels.wrappers import FittedKernel
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, is_traced, nan_unless, xp
 from rjax.numerics.batches import map_batches
-from rjax.numerics.pytree import pytree, show, showing, static
+from rjax.numerics.pytree import pytree, show, static
 from rjax.numerics.sharding import RowSplit, find_split, on_shards
+from rjax.routing import advice
 from rjax.routing.diagnostics import ViewDiagnostics, find_problems
 from rjax.routing.options import Method, Options
 from rjax.solvers.interface import PairDiagnostics
 from rjax.solvers.totals import Count
+
+_VIEW_OF = {"u": "x", "w": "h", "w_tilde": "h", "v": "y"}
 
 
 @pytree
@@ -75,6 +81,7 @@ class Summary:
             converged=self.converged,
             method=self.method,
             approximation_error=self.approximation_error if isinstance(self.R, Array) else None,
+            **advice_to_show(self, self.converged),
         )
 
     @property
@@ -101,6 +108,24 @@ class Summary:
         views = {"x": self.x, "h": self.h, "y": self.y}
         return find_problems(views, {"encoder": self.encoder, "decoder": self.decoder})
 
+    def advice(self) -> list[str]:
+        """What to know before reading one concrete result: the command's warnings, in Python.
+
+        Returns:
+            A sentence or two for each thing, with its remedy: a failure to converge, padding that
+            was left out, a view that its kernel may not suit, and ties.
+        """
+        return advice.spelled(self.sentences())
+
+    def sentences(self, names: Sequence[str] = "xhy") -> Iterator[str]:
+        """The advice before its options are spelled, with these names for the views."""
+        require_single("advice", self.converged)
+        yield from advice.about_problems(self.problems())
+        yield from _about_rows(self, dict(zip("xhy", names, strict=True)))
+        yield from advice.about_approximation(float(self.approximation_error), self.method)
+        yield from advice.about_pair("encoder", self.encoder, self.sigma)
+        yield from advice.about_pair("decoder", self.decoder, self.tau)
+
     def table(self) -> list[dict[str, Any]]:
         """The routing as rows, for `pandas.DataFrame` or `csv.DictWriter`.
 
@@ -112,6 +137,24 @@ class Summary:
         whole = {"converged": bool(self.converged)}
         whole |= {"approximation_error": float(self.approximation_error)}
         return [row | whole for row in rows]
+
+
+def require_single(caller: str, flag: Array) -> None:
+    require_concrete(caller, flag)
+    if flag.ndim:
+        raise ValueError(f"{caller} needs one result, not a batch of them")
+
+
+def advice_to_show(result: Any, flag: Any) -> dict[str, list[str]]:
+    """The advice as a field of a `repr`, if the result is one concrete result and has some."""
+    is_single = isinstance(flag, Array | np.ndarray) and not flag.ndim and not is_traced(result)
+    return {"advice": found} if is_single and (found := result.advice()) else {}
+
+
+def _about_rows(result: Any, names: Mapping[str, str]) -> Iterator[str]:
+    yield from advice.about_padding(getattr(getattr(result, "provenance", None), "padding", None))
+    for role, name in names.items():
+        yield from advice.about_view(name, getattr(result, role).traits)
 
 
 def by_mode(columns: Mapping[str, Array]) -> list[dict[str, Any]]:
@@ -137,7 +180,9 @@ class Scores:
 class Provenance:
     """What it takes to know the fitted rows again, and to fit them in the same way.
 
-    A stream keeps nothing of its rows: `streamed` counts them, and `rows` is 0.
+    A stream keeps nothing of its rows: `streamed` counts them, and `rows` is 0. `layout` is there
+    if some rows were padding, and `padding` counts those that no mask marked. The outer views have
+    fingerprints too where there is a layout or there are covariates: other rows must not get those.
     """
 
     options: Options
@@ -146,6 +191,9 @@ class Provenance:
     fingerprint: Array
     rows: int = static()
     streamed: Count | None = None
+    layout: Layout | None = None
+    padding: Array | None = None
+    outer_fingerprints: dict[str, Array] = dataclasses.field(default_factory=dict)
 
 
 @pytree
@@ -190,7 +238,12 @@ class Routing(Summary):
 
     @eager
     def scores(
-        self, *, x: ArrayLike | None = None, h: ArrayLike | None = None, y: ArrayLike | None = None
+        self,
+        *,
+        x: ArrayLike | None = None,
+        h: ArrayLike | None = None,
+        y: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
     ) -> Scores:
         """The modes on new rows of any of the views.
 
@@ -198,18 +251,18 @@ class Routing(Summary):
         covariates, that holds once they are regressed out of these scores.
 
         Args:
-            x, h, y: Rows of the views to score, each (n, d) or (n,).
+            x, h, y: Rows of the views to score, each shaped as for `route`.
+            mask: As for `route`. Padding gets the score 0.
 
         Returns:
             `u` for x, `w` and `w_tilde` for h, and `v` for y; None for a view that is not given.
+            Each keeps its view's axes of rows, and has the modes last.
         """
-        return self.scores_of(*_accepted(self, {"x": x, "h": h, "y": y}))
+        return Scores(**_scores_of_given(self, _VIEW_OF, {"x": x, "h": h, "y": y}, mask))
 
-    def scores_of(self, views: Mapping[str, Array], valid: Valid | dict[str, Valid]) -> Scores:
+    def scores_of(self, views: Mapping[str, Array], valid: Valid) -> Scores:
         """`scores` of rows that are already checked."""
-        return Scores(
-            **_score(self.readouts, {"u": "x", "w": "h", "w_tilde": "h", "v": "y"}, views, valid)
-        )
+        return Scores(**_score(self.readouts, _VIEW_OF, views, valid))
 
 
 @pytree
@@ -232,8 +285,28 @@ class CCA:
     method: Method
     kernels: dict[str, FittedKernel]
     readouts: dict[str, Readout]
+    provenance: Provenance | None = None
 
-    __repr__ = showing("correlations", "converged", "method")
+    def __repr__(self) -> str:
+        shown = {name: getattr(self, name) for name in ("correlations", "converged", "method")}
+        return show("CCA", **shown, **advice_to_show(self, self.converged))
+
+    def advice(self) -> list[str]:
+        """What to know before reading one concrete result.
+
+        Returns:
+            Sentences, as from `Summary.advice`.
+        """
+        return advice.spelled(self.sentences())
+
+    def sentences(self) -> Iterator[str]:
+        """The advice before its options are spelled."""
+        require_single("advice", self.converged)
+        error = max(float(view.approximation_error) for view in (self.a, self.b))
+        yield from advice.about_problems(self.problems())
+        yield from _about_rows(self, {"a": "a", "b": "b"})
+        yield from advice.about_approximation(error, self.method)
+        yield from advice.about_pair("pair", self.pair, self.correlations)
 
     def problems(self) -> list[str]:
         """Why `converged` is False, for one concrete result.
@@ -244,34 +317,50 @@ class CCA:
         return find_problems({"a": self.a, "b": self.b}, {"pair": self.pair})
 
     @eager
-    def scores(self, *, a: ArrayLike | None = None, b: ArrayLike | None = None) -> PairScores:
+    def scores(
+        self,
+        *,
+        a: ArrayLike | None = None,
+        b: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+    ) -> PairScores:
         """The modes on new rows of either view.
 
         Args:
-            a, b: Rows of the views to score, each (n, d) or (n,).
+            a, b, mask: As for `Routing.scores`.
 
         Returns:
-            `a` and `b`, each (n, k); None for a view that is not given.
+            `a` and `b`, with the modes on the last axis; None for a view that is not given.
         """
-        views, valid = _accepted(self, {"a": a, "b": b})
-        return PairScores(**_score(self.readouts, {"a": "a", "b": "b"}, views, valid))
+        return PairScores(**_scores_of_given(self, {"a": "a", "b": "b"}, {"a": a, "b": b}, mask))
 
 
-def _accepted(result: Routing | CCA, given: Mapping[str, Any]) -> tuple[dict, dict[str, Valid]]:
+def new_rows(result: Routing | CCA, views: Mapping[str, Any], **given: Any) -> Rows:
+    """`checked_rows` for scoring, read as the result's own were."""
+    kernels = [result.kernels[name] for name in views]
+    expected = {name: kernel.expected() for name, kernel in zip(views, kernels, strict=True)}
+    return checked_rows(views, expected, dtype=np.dtype(kernels[0].dtype), to_fit=False, **given)
+
+
+def _scores_of_given(
+    result: Routing | CCA, view_of: Mapping[str, str], given: Mapping[str, Any], mask: Any
+) -> dict[str, Array]:
     if result.converged.ndim:
         raise ValueError("this result is a batch of results; vmap over it to take scores")
-    found = {n: result.kernels[n].accept(n, data) for n, data in given.items() if data is not None}
-    return {n: each[0] for n, each in found.items()}, {n: each[1] for n, each in found.items()}
+    scores = {}
+    for view in (name for name, data in given.items() if data is not None):
+        rows = new_rows(result, {view: given[view]}, mask=mask, first_row=0)
+        assert rows.layout is not None
+        found = _score(result.readouts, view_of, rows.views, rows.valid)
+        scores |= {name: rows.layout.restore(each) for name, each in found.items()}
+    return scores
 
 
 def _score(
-    readouts: Mapping[str, Readout], view_of: Mapping[str, str], views: Mapping, valid: Any
+    readouts: Mapping[str, Readout], view_of: Mapping[str, str], views: Mapping, valid: Valid
 ) -> dict[str, Array]:
-    return {
-        name: readouts[name].score(views[view], valid[view] if isinstance(valid, dict) else valid)
-        for name, view in view_of.items()
-        if view in views
-    }
+    present = ((name, view) for name, view in view_of.items() if view in views)
+    return {name: readouts[name].score(views[view], valid) for name, view in present}
 
 
 @compiled(3)

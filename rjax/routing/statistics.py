@@ -8,18 +8,22 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import Valid
+from rjax.inputs.logits import has_masks
 from rjax.inputs.rows import Rows
+from rjax.inputs.tables import Names
 from rjax.kernels import feature_maps
+from rjax.kernels.base import BaseKernel
 from rjax.kernels.feature_maps import Explicit, FeatureMap, Landmarks, Sections
 from rjax.kernels.sample import Sample
-from rjax.kernels.wrappers import FittedKernel
+from rjax.kernels.wrappers import FittedKernel, Rescaling
 from rjax.numerics import linalg, random
 from rjax.numerics.backend import in_parallel, stop_gradient, xp
 from rjax.numerics.batches import Batch, fold_batches
+from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.covariates import covariate_basis
-from rjax.routing.diagnostics import Drift
-from rjax.routing.options import PLACES, NoRidge, Options, Plan, ViewPlan, role_of
+from rjax.routing.diagnostics import Drift, Traits
+from rjax.routing.options import PLACES, NoRidge, Options, Plan, ViewPlan, is_outer, role_of
 from rjax.solvers import moments
 from rjax.solvers.dual import Gram
 from rjax.solvers.moments import COVARIATES, Centered, Moments
@@ -27,9 +31,7 @@ from rjax.solvers.primal import Covariance
 
 T = TypeVar("T")
 
-
-def is_outer(name: str) -> bool:
-    return role_of(name) not in ("h", "b")
+_TRAIT_ROWS = 512
 
 
 @pytree
@@ -76,6 +78,7 @@ class FittedView:
     reference: SignReference | None
     fourier_error: Array | None
     plan: ViewPlan = static()
+    traits: Traits | None = None
 
     def widened(self, factor: Array, sample: Sample) -> Self:
         """The view that a bandwidth `factor` times as large would have given."""
@@ -103,6 +106,7 @@ class Statistics:
     valid: Valid
     plan: ViewPlan = static()
     fourier_error: Array | None = None
+    traits: Traits | None = None
     drift: Drift | None = None
 
 
@@ -133,7 +137,8 @@ def fit_views(rows: Rows, options: Options, plan: Plan) -> dict[str, FittedView]
 def fit_view(rows: Rows, name: str, options: Options, plan: ViewPlan) -> FittedView:
     role, sample, features = role_of(name), Sample.of(rows, name), None
     given, width = options.kernels[role], rows.views[name].shape[1]
-    kernel = (given.fit_span if isinstance(options.ridges[role], NoRidge) else given.fit)(sample)
+    is_ridged = not isinstance(options.ridges[role], NoRidge)
+    kernel = (given.fit if is_ridged else given.fit_span)(sample)
     if plan.form == "features":
         features = Explicit(kernel)
     elif plan.form != "gram":
@@ -143,9 +148,34 @@ def fit_view(rows: Rows, name: str, options: Options, plan: ViewPlan) -> FittedV
         else:
             anchors = feature_maps.choose_landmarks(kernel, sample, plan.size, seed)
             features = Landmarks.at(kernel, anchors, rows.dtype)
-    frozen = FittedKernel(kernel, rows.origins[name], width, rows.dtype.name)
+    frozen, traits = (
+        FittedKernel.of(kernel, rows, name),
+        traits_of(sample, given, is_ridged, rows.names.get(name)),
+    )
     reference = SignReference.fit(sample) if is_outer(name) else None
-    return FittedView(frozen, features, reference, None, plan)._audited(sample)
+    return FittedView(frozen, features, reference, None, plan, traits)._audited(sample)
+
+
+def traits_of(sample: Sample, kernel: BaseKernel, is_ridged: bool, names: Names | None) -> Traits:
+    width, nothing = sample.data.shape[1], xp.zeros((), sample.dtype)
+    rest = (
+        xp.asarray(width, np.int32),
+        xp.asarray(getattr(names, "floor", None) is not None),
+        nothing != 0,
+    )
+    if kernel.compares_labels:
+        return Traits(nothing.astype(np.int32), nothing, nothing != 0, nothing != 0, *rest)
+    rows, weights = sample.spread_evenly(_TRAIT_ROWS)
+    variances = matmul(weights, (rows - matmul(weights, rows)) ** 2)
+    few = np.clip(width // 8, 1, 10)
+    shares = xp.cumsum(-xp.sort(-variances)[:few]) * linalg.safe_reciprocal(variances.sum())
+    rescales = not is_ridged or any(
+        isinstance(part, Rescaling | FittedKernel) for part in kernel.walk()
+    )
+    is_loud = (shares[-1] > (0.5 if width >= 8 else 0.9)) & (width > 1 and not rescales)
+    last = xp.argmax(shares >= 0.95 * shares[-1]).astype(np.int32)
+    like_ids = xp.all((rows == xp.round(rows)) & (rows >= 0)) & (rows.max() > 1)
+    return Traits(xp.where(is_loud, last + 1, 0), shares[last], like_ids, has_masks(rows), *rest)
 
 
 def white_covariates(rows: Rows) -> Array | None:
@@ -168,7 +198,7 @@ def gram_statistics(
     reference = view.reference and view.reference(data)[:, 0]
     sums = Gram.of(xp.asarray(gram), shares, Sample.of(rows, name).varies(), covariates, reference)
     sections = Sections(view.kernel.kernel, data, shares, sums.means)
-    return Statistics(sums, view.kernel, sections, valid, view.plan)
+    return Statistics(sums, view.kernel, sections, valid, view.plan, None, view.traits)
 
 
 def feature_statistics(
@@ -176,7 +206,9 @@ def feature_statistics(
 ) -> Statistics:
     view, outers = views[name], [] if is_outer(name) else list(filter(is_outer, views))
     own = Covariance.of(sums, name, outers, varies, from_gram=view.plan.form == "nystrom")
-    return Statistics(own, view.kernel, view.features, valid, view.plan, view.fourier_error)
+    return Statistics(
+        own, view.kernel, view.features, valid, view.plan, view.fourier_error, view.traits
+    )
 
 
 def fold(

@@ -1,6 +1,8 @@
 """The steps of a stream: freeze features on a sample, add up their moments, and solve them."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,13 +11,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid, all_of, checked_ranks, namespace, require
-from rjax.inputs.batches import Arrays, as_batch, label_of, length, pieces, views_of
+from rjax.inputs.batches import Arrays, Seen, as_batch, label_of, length, pieces, views_of
 from rjax.inputs.reservoir import SAMPLE_ROWS
-from rjax.inputs.rows import SHIFTABLE, Expected, Rows, checked_rows, checked_view
+from rjax.inputs.rows import Rows, checked_rows
+from rjax.inputs.tables import Names
+from rjax.inputs.views import SHIFTABLE, Expected, checked_view
 from rjax.kernels.sample import Sample
 from rjax.numerics import backend
 from rjax.numerics.backend import compiled, eager, is_traced, nan_unless, stop_gradient, xp
-from rjax.numerics.batches import Batch, fold_batches
+from rjax.numerics.batches import Batch, fold_batches, shared_batch_rows
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import sum_across
 from rjax.routing import definition, statistics
@@ -62,6 +66,10 @@ class Frame:
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(self.views["x"].kernel.dtype)
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...] | None]:
+        return {name: view.kernel.columns for name, view in self.views.items()}
 
 
 @pytree
@@ -119,6 +127,7 @@ def init(
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -127,8 +136,8 @@ def init(
 
     Args:
         x, h, y: The sample. `h` and `y` may each be a dict of views.
-        kernel, ridge, method, weights, covariates, key: As for `route`, but `method=None` is exact
-            only for finite features, and `covariates` are floats.
+        kernel, ridge, method, mask, weights, covariates, key: As for `route`, but `method=None` is
+            exact only for finite features, and `covariates` are floats.
 
     Returns:
         An empty `State`. Pass the sample to `update` too, if it is part of the stream.
@@ -139,8 +148,9 @@ def init(
         >>> rjax.stream.init(x, x, x, method=rjax.Nystrom(16))
         State(rows=0, method=Nystrom(m=16))
     """
-    sample = as_batch({"x": x, "h": h, "y": y, "weights": weights, "covariates": covariates})
-    return start(sample, checked_options(kernel, ridge, method, key))
+    given, seen = {"mask": mask, "weights": weights, "covariates": covariates}, Seen()
+    sample = as_batch({"x": x, "h": h, "y": y, **given}, seen)
+    return start(sample, checked_options(kernel, ridge, method, key), seen.columns)
 
 
 def update(
@@ -149,6 +159,7 @@ def update(
     h: Views,
     y: Views,
     *,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> State:
@@ -156,7 +167,7 @@ def update(
 
     Args:
         state: From `init`, `update` or `merge`.
-        x, h, y, weights, covariates: Laid out like the sample, with any number of rows, or none.
+        x, h, y, mask, weights, covariates: Laid out like the sample, with any number of rows.
 
     Returns:
         The state with these rows added.
@@ -171,8 +182,9 @@ def update(
         >>> rjax.stream.update(rjax.stream.init(x, x, x), x[:7], x[:7], x[:7]).rows
         7
     """
-    batch = as_batch({"x": x, "h": h, "y": y, "weights": weights, "covariates": covariates})
-    return add_batch(_checked(state), batch)
+    given = {"mask": mask, "weights": weights, "covariates": covariates}
+    seen = Seen(_checked(state).frame.columns)
+    return add_batch(state, as_batch({"x": x, "h": h, "y": y, **given}, seen))
 
 
 def merge(first: State, second: State) -> State:
@@ -237,14 +249,22 @@ def finalize(state: State, *, k: int | tuple[int, int] = 8) -> Any:
     return {(label_of(h), label_of(y)): announced(found[h, y]) for h, y in pairs}
 
 
-def sample_size(method: Method | None) -> int:
-    """Rows enough to choose this method's landmarks from."""
-    return max(SAMPLE_ROWS, 4 * int(np.max(getattr(method, "m", 0))))
+def sample_size(options: Options) -> int:
+    """Rows enough to choose the landmarks from."""
+    sizes = [np.max(getattr(options.method, "m", 0)), *dict(options.landmarks).values()]
+    return max(SAMPLE_ROWS, 4 * int(max(sizes)))
 
 
 @eager
-def start(sample: Arrays, options: Options) -> State:
+def start(sample: Arrays, options: Options, columns: Mapping[str, Any]) -> State:
     rows = options.read(views_of(sample), weights=sample.get("weights"))
+    names = {
+        name: dataclasses.replace(own or Names(), columns=columns[name])
+        if columns.get(name)
+        else own
+        for name, own in rows.names.items()
+    }
+    rows = rows.but(names=names, layout=None)
     plan = _plan(rows, options)
     require_memory(rows, plan)
     frame = dataclasses.replace(_freeze(rows, options), names=tuple(rows.views))
@@ -296,7 +316,7 @@ def stream_rows(
     views, weights = {name: piece[name] for name in expected}, piece["weights"]
     rows = checked_rows(
         views, expected, weights=weights, dtype=dtype, to_fit=False, first_row=first
-    )
+    ).but(layout=None)
     if covariates is None:
         return rows
     table, _, valid = checked_view("covariates", piece["covariates"], covariates, start=first)
@@ -347,8 +367,9 @@ def _tally(frame: Frame, rows: Rows, count: int) -> Tally:
         assert rows.weights is not None
         aligned = backend.nan_gradient_unless(rows.valid, (rows.views, rows.covariates))
         weights, unit = in_units(backend.nan_gradient_unless(rows.valid, rows.weights), rows.axes)
+        summarize, size = functools.partial(_summarize, frame), shared_batch_rows(len(weights))
         sums, differs = fold_batches(
-            lambda batch: _summarize(frame, batch), _merge, aligned, weights, rows.dtype, rows.axes
+            summarize, _merge, aligned, weights, rows.dtype, rows.axes, limit=size
         )
         present = sum_across(xp.count_nonzero(rows.weights), rows.axes)
         return Totals.of(sums, unit), present, {name: each > 0 for name, each in differs.items()}

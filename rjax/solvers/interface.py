@@ -18,6 +18,7 @@ from rjax.numerics.pytree import pytree
 TIE_SHARE = 0.01
 # The largest ε/ρ that still holds σ to 1e-3. In float32 it admits relative ridges down to 1e-5.
 COARSEST_NOISE = 0.0125
+LARGEST_SHORTFALL = 0.02
 
 
 @pytree
@@ -41,17 +42,18 @@ Ridge = Relative | ArrayLike
 
 
 class Penalty(NamedTuple):
-    """Either kind of ridge in one form: λ = absolute + relative · tr C."""
+    """Either kind of ridge in one form: λ = absolute + relative · tr C, for N `rows`."""
 
     absolute: Array
     relative: Array
+    rows: Array
 
 
-def penalty(ridge: Ridge, dtype: DTypeLike) -> Penalty:
-    zero = xp.zeros((), dtype)
+def penalty(ridge: Ridge, rows: ArrayLike, dtype: DTypeLike) -> Penalty:
+    zero, count = xp.zeros((), dtype), xp.asarray(rows, dtype)
     if isinstance(ridge, Relative):
-        return Penalty(zero, xp.asarray(ridge.rho, dtype))
-    return Penalty(xp.asarray(ridge, dtype), zero)
+        return Penalty(zero, xp.asarray(ridge.rho, dtype), count)
+    return Penalty(xp.asarray(ridge, dtype), zero, count)
 
 
 class Scaled(NamedTuple):
@@ -88,6 +90,9 @@ class PairDiagnostics:
         blocks: For each mode, the first mode of its block of ties. Within a block, modes are
             defined only up to a rotation.
         splits_tie: Mode k is tied with mode k + 1, so which of them is kept is arbitrary.
+        shortfall: For the outer view and the inner one, an estimate of how far any correlation
+            would still rise with endless landmarks; 0 for a view that has none.
+        too_few_landmarks: The default method chose them, and their shortfalls sum to over 0.02.
     """
 
     converged: Bool[Array, ""]
@@ -96,6 +101,8 @@ class PairDiagnostics:
     gaps: Float[Array, " k"]
     blocks: Int[Array, " k"]
     splits_tie: Bool[Array, ""]
+    shortfall: Float[Array, " 2"]
+    too_few_landmarks: Bool[Array, ""]
 
 
 class Modes(NamedTuple):
@@ -121,6 +128,7 @@ def diagnose(
     blur: Array,
     residual: Array,
     converged: Array,
+    shortfall: Array | None = None,
 ) -> PairDiagnostics:
     """Diagnostics of k correlations, given number k + 1 and the rounding error `blur` of each."""
     spectrum = xp.append(correlations, following)
@@ -134,7 +142,8 @@ def diagnose(
     starts = xp.append(True, ~tied[:-1])
     blocks = linalg.running_max(xp.where(starts, xp.arange(len(gaps), dtype=np.int32), 0))
     residual, floor = stop_gradient((residual, floor))
-    return PairDiagnostics(converged, residual, floor, gaps, blocks, tied[-1])
+    landmarks = xp.zeros(2, gaps.dtype) if shortfall is None else shortfall, xp.zeros((), bool)
+    return PairDiagnostics(converged, residual, floor, gaps, blocks, tied[-1], *landmarks)
 
 
 def information(correlations: Array, noise: Array | float) -> Array:

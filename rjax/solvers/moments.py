@@ -87,9 +87,8 @@ def gather(
 ) -> Moments:
     def product(first: str, second: str) -> Array:
         a, b = blocks[first].columns, blocks[second].columns
-        if on_host() and max(a.shape[1], b.shape[1]) <= _NARROW:
-            # BLAS adds a narrow product's rows one by one, and equal rows all round the same way.
-            return matmul(a.astype(float).T, b.astype(float)).astype(a.dtype)
+        if max(a.shape[1], b.shape[1]) <= _NARROW:
+            return linalg.long_product(a, b)
         return linalg.cross_product(a) if first == second else matmul(a.T, b)
 
     means = {name: block.mean for name, block in blocks.items()}

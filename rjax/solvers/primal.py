@@ -16,6 +16,9 @@ from rjax.solvers.moments import Moments, missed_block, reference_block
 from rjax.solvers.svd import top_triplets
 
 _CONVERGED_BELOW = 3e-3
+_MOST_DOUBLINGS, _ABOVE_CHANCE = 2, 1.15
+# With more rows, no landmarks are spent on modes at the level of chance: they would only overfit.
+_FEW_ROWS = 8192
 
 
 @pytree
@@ -66,7 +69,7 @@ class Covariance:
         per_unit = linalg.rsqrt(scaled.unit)
         whitener = nan_unless(xp.isfinite(self.matrix).all(), matrix * per_unit)
         rank = kept.sum(dtype=np.int32)
-        return PrimalView(self, whitener, lost * per_unit, scaled, rank, dimension)
+        return PrimalView(self, whitener, lost * per_unit, scaled, rank, dimension, ridge.rows)
 
 
 @pytree
@@ -79,6 +82,7 @@ class PrimalView:
         ridge: λ.
         rank: The number of directions kept.
         dimension: tr C (C + λI)⁻¹.
+        rows: N.
     """
 
     covariance: Covariance
@@ -87,6 +91,7 @@ class PrimalView:
     ridge: Scaled
     rank: Array
     dimension: Array
+    rows: Array
 
     @property
     def noise(self) -> Array:
@@ -138,8 +143,40 @@ class PrimalView:
             blur=blur + 32 * eps,
             residual=error,
             converged=error < _CONVERGED_BELOW,
+            shortfall=self._shortfalls(inner, values, left, right),
         )
         return Modes(values[:count], *coefficients, right, right, diagnostics)
+
+    def _shortfalls(self, inner: "PrimalView", values: Array, left: Array, right: Array) -> Array:
+        """For this view and the inner one, how far a correlation would rise with more landmarks."""
+        if not (self.covariance.from_gram or inner.covariance.from_gram):
+            return xp.zeros(2, values.dtype)
+        views, vectors, sigma = stop_gradient(((self, inner), (left, right), values[:-1]))
+        variances = [view._variances(own) for view, own in zip(views, vectors, strict=True)]
+        rows = views[0].rows
+        by_chance = sum(xp.sqrt(variances[1 - i] * views[i].dimension / rows) for i in (0, 1))
+        is_real = sigma > _ABOVE_CHANCE * by_chance
+
+        def of(view: PrimalView, vectors: Array, own: Array, other: Array) -> Array:
+            # Landmarks and whitening are both triangular, so the first half of a mode's coordinates
+            # are what half of the landmarks give. The last two doublings go on as a series.
+            squares = vectors**2
+            quarter, half = (xp.sqrt(squares[: len(squares) // parts].sum(0)) for parts in (4, 2))
+            last, before = sigma * (1 - half), sigma * (half - quarter)
+            series = last * xp.minimum(last / xp.maximum(before - last, 1e-9), _MOST_DOUBLINGS)
+            # What the landmarks miss also lets each row fit a part of its own residual.
+            missed, residual = view.missed_share, xp.maximum(other - sigma**2 * (2 - own), 0)
+            fitted = missed / linalg.nonzero(missed + rows * view.ridge.relative)
+            overfit = xp.sqrt(sigma**2 + fitted * residual) - sigma
+            gains = xp.where(is_real, series + overfit, xp.where(rows <= _FEW_ROWS, overfit, 0))
+            return xp.minimum(gains.max(), missed)
+
+        return xp.stack([of(views[i], vectors[i], variances[i], variances[1 - i]) for i in (0, 1)])
+
+    def _variances(self, vectors: Array) -> Array:
+        """Those of the scores of whitened vectors, which the ridge keeps below 1."""
+        penalties = self.ridge.absolute * xp.sum(matmul(self.whitener, vectors) ** 2, 0)
+        return xp.maximum(xp.sum(vectors**2, 0) - penalties, 0)
 
     def _amplification(self, coefficients: Array) -> Array:
         """For each column, how much it magnifies a relative rounding error in the covariance."""

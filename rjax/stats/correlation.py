@@ -1,11 +1,10 @@
 """Correlations between columns of scores, and the sampling error of a mean."""
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, xp
+from rjax.numerics.backend import compiled, scatter, xp
+from rjax.numerics.hashing import first_copies
 from rjax.numerics.linalg import matmul
 from rjax.stats.regression import standardize
 
@@ -25,6 +24,7 @@ def correlations(a: Array, b: Array, shares: Array) -> tuple[Array, Array]:
 
 def standard_error(influence: Array, shares: Array, units: Array) -> Array:
     """Of the weighted mean of (N, k) centred values, where only whole `units` are independent."""
-    totals = jax.ops.segment_sum(shares[:, None] * influence, units, len(units))
-    count = (jax.ops.segment_sum(shares, units, len(units)) > 0).sum(dtype=shares.dtype)
-    return linalg.safe_sqrt((totals**2).sum(0)) * jnp.sqrt(count / (count - 1))
+    units = first_copies(xp.asarray(units), xp.ones(len(units), bool))
+    totals = scatter(xp.zeros_like(influence), units, shares[:, None] * influence, add=True)
+    count = (scatter(xp.zeros_like(shares), units, shares, add=True) > 0).sum(dtype=shares.dtype)
+    return linalg.safe_sqrt((totals**2).sum(0)) * xp.sqrt(count / (count - 1))

@@ -1,5 +1,6 @@
 """`evaluate` on a stream of held-out rows, in bounded memory."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,9 @@ from rjax.inputs.batches import (
     CHUNK_ROWS,
     Arrays,
     Reader,
+    Seen,
     in_numpy,
+    join,
     length,
     pieces,
     select,
@@ -19,23 +22,27 @@ from rjax.inputs.batches import (
 )
 from rjax.inputs.categories import group_codes
 from rjax.inputs.reservoir import lots
-from rjax.inputs.rows import SHIFTABLE, Expected, Rows, checked_view
+from rjax.inputs.rows import Rows
+from rjax.inputs.views import SHIFTABLE, Expected, checked_view
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, xp
+from rjax.numerics.backend import compiled, eager, evaluate_now, xp
+from rjax.numerics.hashing import row_hashes
 from rjax.routing.fitted_rows import checked_routing
 from rjax.routing.results import Routing
 from rjax.routing.stream import stream_rows
 from rjax.solvers import moments
 from rjax.solvers.moments import COVARIATES, Moments
 from rjax.solvers.totals import Totals, in_units
+from rjax.stats.dependence import FIRST_ROWS, Dependence, ViewSample, find_dependence, settled
 from rjax.stats.evaluate import (
     PERMUTATIONS,
-    Evaluation,
     evidence,
     evidence_in_scores,
     is_testable,
     require_covariates,
 )
+from rjax.stats.evidence import Evaluation
+from rjax.stats.splits import Design, once_each
 
 TESTED_ROWS = 100_000
 _FEWEST_GROUPS = 64  # rather than keep fewer, long groups are cut short
@@ -56,8 +63,8 @@ def evaluate(
 
     Args:
         routing: One routing, or the dict that a stream of several views gives.
-        batches: As for `route_stream`. Where rows of one sequence depend on each other, give each
-            batch as a dict with `groups`. A label means the same group in every batch.
+        batches: As for `route_stream`. Their sequences are the groups, unless a batch is a dict
+            with `groups`. A label means the same group in every batch.
         shifts, permutations, key: As for `rjax.evaluate`.
         tested_rows: The most rows for the permutation test: a random choice of rows or of whole
             groups, or the start of a series. Up to that many, the p-values are those of
@@ -78,7 +85,13 @@ def evaluate(
     tests = {
         pair: HeldOut(each, seed_from(key), shifts, tested_rows) for pair, each in routings.items()
     }
-    for _, chunk in Reader(batches).chunks():
+    columns = {
+        name: each.kernels[role].columns
+        for (h, y), each in routings.items()
+        for role, label in zip("xhy", ("x", h, y), strict=True)
+        for name in (view_name(role, label), *[role] * (label == role))
+    }
+    for _, chunk in Reader(batches, seen=Seen(columns)).chunks():
         for (h, y), test in tests.items():
             test.add(chunk, {"x": "x", "h": _find(chunk, "h", h), "y": _find(chunk, "y", y)})
     found = {pair: test.result(permutations) for pair, test in tests.items()}
@@ -86,13 +99,25 @@ def evaluate(
 
 
 class HeldOut:
-    """The moments of the scores of all rows so far, and some of those scores for the test."""
+    """The moments of the scores of all rows so far, and some of those scores for the test.
 
-    def __init__(self, routing: Routing, seed: Any, shifts: bool, tested_rows: int) -> None:
+    Without a `design`, it looks for dependence among the rows, as `evaluate` does.
+    """
+
+    def __init__(
+        self,
+        routing: Routing,
+        seed: Any,
+        shifts: bool,
+        tested_rows: int,
+        design: Design | None = None,
+    ) -> None:
         require_concrete("stream.evaluate", (checked_routing(routing), seed))
         self.routing, self.seed, self.shifts = routing, seed, bool(shifts)
         capacity = require_count("tested_rows", tested_rows, minimum=128)
         self.kept = KeptRows(capacity, seed, series=self.shifts)
+        self.design = Design.of(True, Dependence()) if shifts else design
+        self.first_rows: list[Arrays] = []
         self.totals: Totals | None = None
         self.covariates: Expected | None = None
 
@@ -106,9 +131,14 @@ class HeldOut:
         chunk, first = in_numpy(chunk), self.kept.seen
         groups = chunk.get("groups")
         given = {name: array for name, array in chunk.items() if name != "groups"}
-        self.totals, parts = _add(self.routing, self.totals, given, names, self.covariates, first)
-        scored = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        self.kept.add(scored := select(scored, slice(length(chunk))), groups)
+        self.totals, parts = _add(
+            self.routing, self.totals, given, names, self.covariates, first, self.design is None
+        )
+        scored = select(join([in_numpy(part) for part in parts]), slice(length(chunk)))
+        views = {role: scored.pop(role) for role in "xhy" if role in scored}
+        if views and first < FIRST_ROWS:
+            self.first_rows.append(views | {name: scored[name] for name in ("hashes", "weights")})
+        self.kept.add(scored, groups)
         return scored
 
     def result(self, permutations: int = PERMUTATIONS) -> Evaluation:
@@ -118,12 +148,37 @@ class HeldOut:
             )
         kept, groups = self.kept.result()
         codes, count, _ = (None, 0, True) if groups is None else group_codes(groups, len(groups))
+        found = (
+            Dependence() if self.design else evaluate_now(self._dependence, (kept, codes), count)
+        )
         weights = None if (kept["weights"] == 1).all() else kept["weights"]
         scores, dtype = {name: kept[name] for name in _MODES}, self.routing.sigma.dtype
         scored = Rows(scores, {}, weights, kept.get("covariates"), codes, True, dtype, count)
-        strengths = self.routing.sigma, self.routing.tau
-        tested = evidence_in_scores(scored, strengths, self.seed, self.shifts, permutations)
-        return _conclude(self.totals.moments, tested, strengths)
+        scored, design = once_each(scored, False, found)
+        strengths, design = (self.routing.sigma, self.routing.tau), self.design or design
+        tested = evidence_in_scores(scored, strengths, design, self.seed, permutations)
+        if found.first is not None:  # the totals count every copy
+            return tested
+        return _conclude(self.totals.moments, tested, strengths, design)
+
+    def _dependence(self, given: tuple[Arrays, Any], count: int) -> Dependence:
+        (kept, groups), head = given, select(join(self.first_rows), slice(FIRST_ROWS))
+        if count == len(kept["weights"]):
+            return Dependence()
+
+        def among(rows: Arrays, **how: Any) -> Dependence:
+            views = {
+                role: ViewSample(
+                    hashes,
+                    functools.partial(head.get, role),
+                    self.routing.kernels[role].compares_labels,
+                )
+                for role, hashes in zip("xhy", rows["hashes"].T, strict=True)
+            }
+            return find_dependence(views, rows["weights"] > 0, **how)
+
+        first = among(kept, groups=groups, count=count, in_order=False).first
+        return settled(Dependence(among(head).serial if groups is None else None, first))
 
 
 class KeptRows:
@@ -192,6 +247,7 @@ def _add(
     names: Mapping[str, str],
     covariates: Expected | None,
     first: int,
+    with_views: bool,
 ) -> tuple[Totals | None, list[Arrays]]:
     expected, parts = {name: routing.kernels[role].expected() for role, name in names.items()}, []
     for start, _, piece in pieces(chunk, CHUNK_ROWS if first else None):
@@ -199,6 +255,11 @@ def _add(
         scored = vars(routing.scores_of(rows.only(**names).views, True)) | {"weights": rows.weights}
         parts.append(scored if covariates is None else scored | {"covariates": rows.covariates})
         totals = _with_scores(totals, parts[-1])
+        if with_views:
+            views = rows.only(**names).views
+            parts[-1] |= views | {
+                "hashes": xp.stack([row_hashes(views[role]) for role in "xhy"], 1)
+            }
     return totals, parts
 
 
@@ -218,7 +279,9 @@ def _with_scores(totals: Totals | None, scored: Arrays) -> Totals:
 
 
 @compiled()
-def _conclude(whole: Moments, tested: Evaluation, strengths: tuple[Array, Array]) -> Evaluation:
+def _conclude(
+    whole: Moments, tested: Evaluation, strengths: tuple[Array, Array], design: Design
+) -> Evaluation:
     sums, fitted = whole.with_white_covariates(), xp.concatenate(strengths)
     outer, inner, cross = (xp.diag(sums.partial_covariance(*pair)) for pair in _PAIRS)
     outer, inner = linalg.safe_sqrt(outer), linalg.safe_sqrt(inner)
@@ -226,4 +289,4 @@ def _conclude(whole: Moments, tested: Evaluation, strengths: tuple[Array, Array]
     testable = is_testable(outer, fitted) & is_testable(inner, fitted)
     # A mode that varies only on rows that the test left out has no evidence for it.
     p_values = xp.nan_to_num(xp.concatenate([tested.p_encoder, tested.p_decoder]), nan=1)
-    return evidence(correlations, p_values, testable, strengths, True)
+    return evidence(correlations, p_values, testable, strengths, design, True)

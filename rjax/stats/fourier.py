@@ -151,7 +151,8 @@ def frequency_blocks(
     (inputs, p), (outputs, other) = _flat("x", x), _flat("y", y)
     if other != p:
         raise ValueError(f"y has {other}² pairs, but x has {p}²")
-    scores, checked = any_scores(routing, routing.provenance.weights, x=inputs, y=outputs)
+    weights = routing.provenance.weights
+    scores, checked = any_scores(routing, {"x": inputs, "y": outputs}, None, weights, None)
     shares = checked.all_shares()
     basis = _pair_waves(p).astype(shares.dtype)
     paths = routing.sigma[:, None] * routing.R * routing.tau

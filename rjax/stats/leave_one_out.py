@@ -1,15 +1,17 @@
 """Kernel ridge regression, with its bandwidth and ridge chosen by leaving rows out."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.rows import Rows
 from rjax.numerics import factorize, linalg
+from rjax.numerics.backend import compiled, scatter, stop_gradient, xp
+from rjax.numerics.grids import map_grid
+from rjax.numerics.hashing import first_copies
 from rjax.numerics.linalg import matmul
 from rjax.routing.building_blocks import WhitenedView, whiten_as
 from rjax.routing.options import Options
@@ -46,7 +48,7 @@ def regress(
     folds = None if units is None else _folds(units, weights)
 
     def whiten(scale: ArrayLike, rho: ArrayLike, rows: Rows = given) -> WhitenedView:
-        scale, rho = (jnp.asarray(value, dtype) for value in (scale, rho))
+        scale, rho = (xp.asarray(value, dtype) for value in (scale, rho))
         return whiten_as(rows, options.using(role, kernel.widened(scale), Relative(rho)), role)
 
     def errors_at(scale: ArrayLike) -> Array:
@@ -56,20 +58,22 @@ def regress(
             return _row_errors(view.form, view.weights, ridges, targets)
         return _fold_errors(view.features, view.weights, ridges, targets, folds)
 
-    scale, errors = jnp.ones((), dtype), errors_at(1.0)
+    scale, errors = xp.ones((), dtype), errors_at(1.0)
     for step in _STEPS if kernel.has_bandwidth else ():
-        scales = jnp.stack([scale, scale / step, scale * step])
-        tried = jnp.stack([errors, *map(errors_at, scales[1:])])
-        best = jnp.argmin(tried.min(1))
+        scales = xp.stack([scale, scale / step, scale * step])
+        tried = xp.stack([errors, *map(errors_at, scales[1:])])
+        best = xp.argmin(tried.min(1))
         scale, errors = scales[best], tried[best]
-    rho = jnp.asarray(_RIDGES)[jnp.argmin(errors)]
+    rho = xp.asarray(_RIDGES, dtype)[xp.argmin(errors)]
     view = whiten(scale, rho)
     if folds is None:
         return Regression(view, targets, _residuals(view.form, view.weights, targets))
     residuals = targets
     for fold in range(_FOLDS):
         others = whiten(scale, rho, given.but(weights=weights * (folds != fold)))
-        residuals -= (folds == fold)[:, None] * _predict(others, targets, given.views[role])
+        residuals = residuals - (folds == fold)[:, None] * _predict(
+            others, targets, given.views[role]
+        )
     return Regression(view, targets, residuals)
 
 
@@ -77,16 +81,20 @@ def _predict(view: WhitenedView, targets: Array, rows: ArrayLike) -> Array:
     return matmul(view.weights, targets) + view.predict(targets, rows)
 
 
-@jax.jit
+@compiled()
 def _folds(units: Array, weights: Array) -> Array:
     """Runs of units, of about equal weight."""
-    codes = jnp.unique(units, return_inverse=True, size=len(units))[1]
-    totals = jax.ops.segment_sum(weights / weights.sum(), codes, len(units))
-    middles = jnp.cumsum(totals) - totals / 2
-    return jnp.minimum(middles * _FOLDS, _FOLDS - 1).astype(jnp.int32)[codes]
+    codes = first_copies(units, xp.ones(len(units), bool))
+    totals = scatter(xp.zeros_like(weights), codes, weights / weights.sum(), add=True)
+    middles = xp.cumsum(totals) - totals / 2
+    return xp.minimum(middles * _FOLDS, _FOLDS - 1).astype(np.int32)[codes]
 
 
-@jax.jit
+def _each(function: Callable[[Array], Array], values: Array) -> Array:
+    return map_grid(lambda place: function(values[place]), values.shape, 1, recompute=False)
+
+
+@compiled()
 def _fold_errors(
     features: Array, weights: Array, ridges: Array, targets: Array, folds: Array
 ) -> Array:
@@ -101,16 +109,16 @@ def _fold_errors(
         rows, projected = matmul(rows, vectors), matmul(vectors.T, matmul(weighted, columns))
 
         def error(ridge: Array) -> Array:
-            gains = linalg.safe_reciprocal(jnp.maximum(variances, 0) + ridge)
+            gains = linalg.safe_reciprocal(xp.maximum(variances, 0) + ridge)
             left = columns - matmul(rows, gains[:, None] * projected)
-            return matmul(weights - seen, jnp.sum(left**2, 1))
+            return matmul(weights - seen, xp.sum(left**2, 1))
 
-        return lax.map(error, ridges)
+        return _each(error, ridges)
 
-    return lax.stop_gradient(lax.map(errors, jnp.arange(_FOLDS)).sum(0))
+    return stop_gradient(_each(errors, xp.arange(_FOLDS)).sum(0))
 
 
-@jax.jit
+@compiled()
 def _row_errors(
     form: DualView | FeatureRows, weights: Array, ridges: Array, targets: Array
 ) -> Array:
@@ -122,12 +130,12 @@ def _row_errors(
     def error(ridge: Array) -> Array:
         gains = linalg.safe_reciprocal(variances + ridge)
         left = columns - matmul(features, gains[:, None] * projected)
-        return jnp.sum(_left_out(left, weights + matmul(features**2, gains)) ** 2)
+        return xp.sum(_left_out(left, weights + matmul(features**2, gains)) ** 2)
 
-    return lax.stop_gradient(lax.map(error, ridges))
+    return stop_gradient(_each(error, ridges))
 
 
-@jax.jit
+@compiled()
 def _residuals(form: DualView | FeatureRows, weights: Array, targets: Array) -> Array:
     root = linalg.safe_sqrt(weights)[:, None]
     columns = root * (targets - matmul(weights, targets))
@@ -136,4 +144,4 @@ def _residuals(form: DualView | FeatureRows, weights: Array, targets: Array) -> 
 
 
 def _left_out(residuals: Array, leverages: Array) -> Array:
-    return residuals / jnp.maximum(1 - leverages, linalg.epsilon(leverages.dtype))[:, None]
+    return residuals / xp.maximum(1 - leverages, linalg.epsilon(leverages.dtype))[:, None]

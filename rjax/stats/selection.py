@@ -25,10 +25,11 @@ from rjax.routing.options import (
     RidgeOption,
     checked_options,
 )
-from rjax.routing.results import Routing
+from rjax.routing.results import Routing, Summary
 from rjax.solvers.interface import Relative
 from rjax.stats.correlation import correlations
-from rjax.stats.splits import concrete_groups, fold_parts, independent_units
+from rjax.stats.dependence import dependence_in
+from rjax.stats.splits import fold_parts
 
 _KERNELS = (Linear(), DEFAULT_KERNEL)
 _RIDGES = tuple(Relative(rho) for rho in (1e-1, 1e-2, 1e-3, 1e-4))
@@ -71,6 +72,7 @@ def cross_validate(
     shifts: bool = False,
     k: int | tuple[int, int] = 8,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -80,11 +82,11 @@ def cross_validate(
     The best score was chosen for being high, so it is not evidence: test on other rows.
 
     Args:
-        x, h, y: Views of shape (N, d) or (N,), with their rows aligned.
+        x, h, y: Views, as for `route`.
         kernels, ridges: The choices, each a `kernel` or a `ridge` of `route`. In each fold, X and Y
             are fitted once for all the choices that give them the same kernels.
         folds: The number of parts, each of which is held out in turn.
-        groups, shifts, k, method, weights, covariates, key: As for `validate`.
+        groups, shifts, k, method, mask, weights, covariates, key: As for `validate`.
 
     Returns:
         A `Selection`: `scores` and `errors` by kernel and ridge, and the `best` options.
@@ -100,7 +102,7 @@ def cross_validate(
         if not isinstance(choices, tuple | list) or not choices:
             raise ValueError(f"{name} must be a list of one or more choices, not {choices!r}")
     options = [[checked_options(kernel, r, method, key) for r in ridges] for kernel in kernels]
-    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     scores, errors = _cross_validate((x, h, y), given, options, ranks, folds, bool(shifts))
     return Selection(scores, errors, tuple(kernels), tuple(ridges))
 
@@ -120,26 +122,29 @@ def _cross_validate(
         outer = structure, *(leaf if isinstance(leaf, int | float) else id(leaf) for leaf in leaves)
         families.setdefault(outer, []).append(place)
 
-    found, (x, h, y) = {}, views
+    found, splits, (x, h, y) = {}, [], views
     split_seed, fit_seed = evaluate_now(random.split, options[0][0].seed)
     for places in families.values():
         own = options[places[0]]
-        named = [("h", h, options[place][0].kernels["h"]) for place in places]
+        names = ["h", *(f"h, under kernels[{place}]," for place in places[1:])]
+        named = [
+            (n, h, options[place][0].kernels["h"]) for n, place in zip(names, places, strict=True)
+        ]
         rows, layers = read_layers(own[0], x, named, y, **given)
-        units = independent_units(concrete_groups(rows), shifts, len(rows))
-        weights = xp.ones(len(rows), rows.dtype) if rows.weights is None else rows.weights
+        # One split serves all choices, so that their scores can be compared.
+        splits = splits or fold_parts(split_seed, rows, folds, shifts, dependence_in(rows, shifts))
         grid: dict[str, Any] = {"ridges": [Choice(each.ridges, each.valid) for each in own]}
         shared, score = own[0].but(seed=fit_seed, valid=True), jax.tree_util.Partial(_score)
-        for fold, parts in enumerate(fold_parts(split_seed, units, folds, shifts, weights)):
+        for fold, parts in enumerate(splits):
             fitted, tested = (part.of(rows.but(groups=None)) for part in parts)
-            for block in solve_grid(fitted, layers, shared, k, score, tested=tested, **grid):
+            for block in solve_grid(fitted, layers, shared, k, score, tested=tested, **grid)[0]:
                 for i, j in np.ndindex(len(block.layers), len(block.ridges)):
-                    found[places[block.layers[i]], block.ridges[j], fold] = block.cells[i, 0, j]
+                    found[places[block.layers[i]], block.ridges[j], fold] = block.cells[1][i, 0, j]
     scores = xp.stack([found[index] for index in sorted(found)]).reshape(len(options), -1, folds)
     return scores.mean(-1), linalg.safe_sqrt(scores.var(-1, ddof=1) / folds)
 
 
-def _score(routing: Routing, tested: Rows) -> Array:
+def _score(routing: Routing, tested: Rows) -> tuple[Summary, Array]:
     u, w, w_tilde, v = centered_scores(routing, tested)
     found, _ = correlations(xp.hstack([u, v]), xp.hstack([w, w_tilde]), tested.all_shares())
-    return nan_unless(routing.converged, found.mean())
+    return routing.summary, nan_unless(routing.converged, found.mean())

@@ -8,30 +8,67 @@ from jax import Array
 
 from rjax.inputs.arguments import namespace, require
 from rjax.inputs.rows import Rows
+from rjax.inputs.sequences import take
 from rjax.numerics import random
 from rjax.numerics.backend import compiled, evaluate_now, is_traced, scatter, xp
+from rjax.numerics.pytree import pytree, static
+from rjax.stats.dependence import Dependence, dependence_in
 
 # With fewer, the held-out half has too few orderings to reach p = 0.05 with room to spare.
 FEWEST_GROUPS = 10
+_TURNS, _GAP = 4, 0.15  # stretches on each side, and the share of one that is left between two
+_MOST_STRETCHES = 20
 _SHUFFLED_ROWS = 2**16  # more are split a stretch at a time, so that a streamed file can be too
 
 
+@pytree
+class Design:
+    """How held-out rows are to be tested, and why.
+
+    Attributes:
+        serial, repeats: Whether neighbours were found alike, and how many rows repeat others.
+        shifts: Whether the null is by shifts. None leaves that to `serial`, which is traced.
+    """
+
+    serial: Any
+    repeats: Any
+    shifts: bool | None = static()
+
+    @staticmethod
+    def of(shifts: bool, found: Dependence, lengths: np.ndarray | None = None) -> "Design":
+        """`lengths` are those of the groups, if there are any."""
+        repeats = np.zeros((), np.int32)
+        if found.first is not None:
+            is_copy = found.first != np.arange(len(found.first))
+            repeats = (is_copy * (1 if lengths is None else lengths.astype(np.int32))).sum(
+                dtype=np.int32
+            )
+        if is_traced(found.serial):
+            return Design(found.serial, repeats, None)
+        return Design(np.asarray(bool(found.serial)), repeats, bool(shifts or found.serial))
+
+
 class Split(NamedTuple):
-    """The positions of the rows to fit on and to test on, both rising; and a seed for each step."""
+    """Where the fitted and the tested rows lie among those given; and a seed for each step."""
 
     fitted: Any
     tested: Any
     fit_seed: Any
     test_seed: Any
+    design: Design
 
 
 class HeldOutUnits(NamedTuple):
-    """Whether each group is held out, or else each row; how many rows that is; and the seeds."""
+    """Whether each group is held out, or else each row; how many rows that is; and the seeds.
+
+    `used` is False for those that take no part, on either side.
+    """
 
     flags: Any
     rows: int
     fit_seed: Any
     test_seed: Any
+    used: Any = None
 
 
 class Part(NamedTuple):
@@ -53,18 +90,67 @@ def hold_out(rows: Rows, seed: Any, shifts: bool, share: float) -> tuple[Split, 
             "holding rows out would move rows between devices; shard the two parts separately, "
             "and call route on one and evaluate on the other"
         )
-    groups = concrete_groups(rows)
+    groups, found = concrete_groups(rows), dependence_in(rows, shifts)
     lengths = None if groups is None else np.bincount(groups)
-    flags, count, *seeds = draw_held_out(seed, len(rows), lengths, shifts, share)
-    order = namespace(flags).argsort(flags if groups is None else flags[groups], stable=True)
-    found = Split(order[:-count], order[-count:], *seeds)
-    parts = [rows.take(found.fitted), rows.take(found.tested)]
-    if rows.weights is not None:
-        for place, name in enumerate(("fitted", "held-out")):
+    flags, count, *seeds, used = held_out_units(seed, len(rows), lengths, shifts, share, found)
+    if groups is not None:
+        flags, used = flags[groups], None if used is None else used[groups]
+    order = namespace(flags).argsort(flags, stable=True)
+    sides, layout = [order[:-count], order[-count:]], rows.layout
+    if is_traced(used):
+        rows = without(rows, used)
+    elif used is not None:
+        sides = [side[used[side]] for side in sides]
+    parts = [rows.take(side) for side in sides]
+    for place, name in enumerate(("fitted", "held-out")):
+        valid = require(len(parts[place]) > 1, f"the {name} rows are too few, but for repeats")
+        if rows.weights is not None:
             some = evaluate_now(lambda weights: weights.any(), parts[place].weights)
             valid = require(some, f"weights are all zero on the {name} rows")
-            parts[place] = parts[place].but(valid=rows.valid & valid)
-    return found, parts[0], parts[1]
+        parts[place] = parts[place].but(valid=rows.valid & valid)
+    if layout is not None:
+        sides = [take(layout.places(), side) for side in sides]
+    return Split(*sides, *seeds, Design.of(shifts, found, lengths)), parts[0], parts[1]
+
+
+def once_each(rows: Rows, shifts: bool, found: Dependence) -> tuple[Rows, Design]:
+    """Rows that are all held out, with no weight on those that repeat; and how to test them."""
+    groups = rows.groups
+    if found.first is None:
+        return rows, Design.of(shifts, found)
+    is_first, lengths = found.first == np.arange(len(found.first)), None
+    if groups is not None:
+        is_first, lengths = is_first[groups], np.bincount(groups)
+    return without(rows, is_first), Design.of(shifts, found, lengths)
+
+
+def without(rows: Rows, used: Any) -> Rows:
+    """With weight 0 where a row is not `used`."""
+    used = used.astype(rows.dtype)
+    return rows.but(weights=used if rows.weights is None else rows.weights * used)
+
+
+def held_out_units(
+    seed: Any, rows: int, lengths: np.ndarray | None, shifts: bool, share: float, found: Dependence
+) -> HeldOutUnits:
+    """`draw_held_out`, mended for the dependence that was found.
+
+    Alike neighbours go to each side in turn, in stretches with gaps between them. A row that
+    repeats is used only if its first copy is fitted and it is too.
+    """
+    drawn = draw_held_out(seed, rows, lengths, shifts, share)
+    flags, used, module = drawn.flags, None, namespace(drawn, found)
+    if found.serial is not None:
+        tested = np.arange(_TURNS + 1) * drawn.rows // _TURNS
+        fitted = np.arange(_TURNS + 1) * (rows - drawn.rows) // _TURNS
+        stretch, inside = _stretches(np.stack([np.diff(fitted), np.diff(tested)], 1).ravel())
+        flags = module.where(found.serial, stretch % 2 == 1, flags)
+        used = module.where(found.serial, inside, True)
+    if found.first is not None:
+        flags = module.asarray(flags)
+        counts = (found.first == np.arange(len(flags))) | ~(flags | flags[found.first])
+        used = counts if used is None else used & counts
+    return drawn._replace(flags=flags, used=used)
 
 
 def draw_held_out(
@@ -113,18 +199,33 @@ def concrete_groups(rows: Rows) -> np.ndarray | None:
     return rows.groups
 
 
-def independent_units(groups: np.ndarray | None, shifts: bool, rows: int) -> np.ndarray:
-    """For each row, the number of its unit: itself, its group, or one of √N stretches of series."""
-    if not shifts:
-        return np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
-    places = np.arange(rows) if groups is None else np.argsort(np.argsort(groups, stable=True))
-    return places * math.isqrt(rows) // rows
+def independent_units(groups: np.ndarray | None, shifts: bool, rows: int, found: Dependence) -> Any:
+    """For each row, the number of its unit: itself, its group, or a stretch of a series.
+
+    Repeats share a unit. The numbers are below `rows`, and leave none out unless they are traced.
+    """
+    places = np.arange(rows)
+    if shifts:
+        places = places if groups is None else np.argsort(np.argsort(groups, stable=True))
+        return places * math.isqrt(rows) // rows
+    module = namespace(found)
+    units = places if groups is None else groups
+    if found.first is not None:
+        units = found.first[units]
+    if found.serial is not None:
+        # Fewer than for a series, since their ends cut through sequences of unknown length.
+        units = module.where(
+            found.serial, units * min(math.isqrt(rows), _MOST_STRETCHES) // rows, units
+        )
+    return units if is_traced(units) else np.unique(units, return_inverse=True)[1]
 
 
 def fold_parts(
-    seed: Any, units: np.ndarray, folds: int, shifts: bool, weights: Array
+    seed: Any, rows: Rows, folds: int, shifts: bool, found: Dependence
 ) -> list[tuple[Part, Part]]:
     """For each fold, the other rows and its own. A series is cut into stretches, in order."""
+    groups = concrete_groups(rows)
+    units = independent_units(groups, shifts, len(rows), Dependence())
     lengths = np.bincount(units)
     if len(lengths) < folds or len(units) < 2 * folds:
         raise ValueError(
@@ -139,9 +240,33 @@ def fold_parts(
         dealt = turns % folds
         sizes = np.bincount(dealt, -np.sort(-lengths)).astype(int)
         numbers = evaluate_now(lambda s: xp.argsort(_longest_first(s, lengths)) % folds, seed)
-    own = [numbers[units] == fold for fold in range(folds)]
-    most_fitted, most_tested = len(units) - int(sizes.min()), int(sizes.max())
-    return [(gather(~m, weights, most_fitted), gather(m, weights, most_tested)) for m in own]
+    module, used, counts = namespace(numbers, found), np.ones(len(lengths), bool), True
+    if found.serial is not None:
+        count = folds * max(2, -(-2 * _TURNS // folds))
+        stretch, inside = _stretches(np.diff(np.arange(count + 1) * len(rows) // count))
+        numbers = module.where(found.serial, stretch % folds, numbers)
+        used = module.where(found.serial, inside, True)
+    if found.first is not None:
+        numbers, counts = module.asarray(numbers)[found.first], found.first == turns
+    sides = [((numbers != fold) & used, (numbers == fold) & used & counts) for fold in range(folds)]
+    sides = [[side[units] for side in pair] for pair in sides]
+    most = len(units) - int(sizes.min()), int(sizes.max())
+    most = most if is_traced(sides) else np.max(np.sum(sides, -1), 0).tolist()
+    weights = xp.ones(len(rows), rows.dtype) if rows.weights is None else rows.weights
+    return [(gather(a, weights, most[0]), gather(b, weights, most[1])) for a, b in sides]
+
+
+def _stretches(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's stretch, and whether it is clear of the gaps between one stretch and the next."""
+    stretch = np.repeat(np.arange(len(lengths)), lengths)
+    place = (np.arange(len(stretch)) - (np.cumsum(lengths) - lengths)[stretch] + 0.5) / lengths[
+        stretch
+    ]
+    early, late = (
+        (place < _GAP / 2) & (stretch > 0),
+        (place > 1 - _GAP / 2) & (stretch < len(lengths) - 1),
+    )
+    return stretch, ~early & ~late
 
 
 @compiled(2)

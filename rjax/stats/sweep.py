@@ -1,7 +1,7 @@
 """`sweep`: routings by layer, bandwidth and ridge, with held-out evidence to choose among them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from rjax.inputs.rows import Rows
 from rjax.kernels.base import BaseKernel
 from rjax.numerics.backend import compiled, eager, is_traced, xp
 from rjax.numerics.pytree import pytree, show, static
+from rjax.routing import advice
 from rjax.routing.diagnostics import warn
 from rjax.routing.grid import Block, Choice, cell_at, read_layers, solve_grid
 from rjax.routing.options import (
@@ -27,8 +28,9 @@ from rjax.routing.options import (
 )
 from rjax.routing.results import Routing, Summary
 from rjax.solvers.interface import Relative, Ridge
-from rjax.stats.evaluate import PERMUTATIONS, Evaluation, evidence_on
-from rjax.stats.splits import hold_out
+from rjax.stats.evaluate import PERMUTATIONS, evidence_on
+from rjax.stats.evidence import Evaluation
+from rjax.stats.splits import Design, hold_out
 
 Forms = tuple[str, ...]
 
@@ -43,6 +45,7 @@ class Sweep(Summary):
             they differ, `method` is one that approximates, if any does, and `form` is "mixed".
         layers: The layers' names if `hs` was a dict, and else their positions.
         held_out: An `Evaluation` with the same first axes, if rows were held out.
+        padding: How many rows were taken for padding, with no mask to say so.
     """
 
     scales: Array
@@ -50,6 +53,7 @@ class Sweep(Summary):
     forms: tuple[tuple[Forms, ...], ...] = static()
     layers: tuple[Any, ...] = static()
     held_out: Evaluation | None = None
+    padding: Array | None = None
 
     def __repr__(self) -> str:
         if not isinstance(self.sigma, Array | np.ndarray) or is_traced(self):
@@ -65,6 +69,7 @@ class Sweep(Summary):
             converged=np.asarray(self.converged).all(),
             method=self.method,
             approximation_error=np.asarray(self.approximation_error).max(),
+            **({"advice": found} if self.converged.ndim == 3 and (found := self.advice()) else {}),
         )
 
     def cell(self, layer: int, scale: int = 0, ridge: int = 0) -> Summary:
@@ -97,6 +102,19 @@ class Sweep(Summary):
             for cause in self.cell(*index).problems():
                 causes.setdefault(cause, tuple(index))
         return [f"in cell {index}, {cause}" for cause, index in causes.items()]
+
+    def sentences(self, names: Sequence[str] = "xhy") -> Iterator[str]:
+        """The advice on the rows, and on each layer as its first cell shows it."""
+        yield from advice.about_problems(self.problems())
+        yield from advice.about_padding(self.padding)
+        for place, layer in enumerate(self.layers):
+            cell = self.cell(place)
+            for name, view in zip(
+                ("x", f"layer {layer}", "y"), (cell.x, cell.h, cell.y), strict=True
+            ):
+                yield from advice.about_view(name, view.traits)
+        if self.held_out is not None:
+            yield from cell_at(self.held_out, (0, 0, 0)).sentences()
 
     def table(self) -> list[dict[str, Any]]:
         """The grid as rows, for `pandas.DataFrame` or `csv.DictWriter`.
@@ -137,6 +155,7 @@ def sweep(
     k: int | tuple[int, int] = 8,
     kernel: KernelOption = DEFAULT_KERNEL,
     method: Method | None = None,
+    mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
     key: Array | None = None,
@@ -144,8 +163,8 @@ def sweep(
     """`route`, or `validate`, for every layer, scale and ridge, with what they share done once.
 
     Args:
-        x, y: Views of shape (N, d) or (N,).
-        hs: A list or a dict of layers, whose widths may differ, or one (layers, N, d) array.
+        x, y: Views, as for `route`.
+        hs: A list or a dict of layers, whose widths may differ, or one array of them.
         scales: Each multiplies the bandwidth on H.
         ridges: Each is a `ridge` of `route`, for all three views.
         held_out: The share of the rows to test every cell on. None fits all rows, and tests none.
@@ -153,7 +172,7 @@ def sweep(
         chunk: The most cells to solve at once. None is what fits in a quarter of the memory, but 1
             in a program compiled for a CPU.
         mesh: Devices to divide the cells among: those along its axes that do not split the rows.
-        k, kernel, method, weights, covariates, key: As for `route`.
+        k, kernel, method, mask, weights, covariates, key: As for `route`.
 
     Returns:
         A `Sweep`, whose arrays start with the axes (layers, scales, ridges).
@@ -173,23 +192,22 @@ def sweep(
     if held_out is None and (groups is not None or shifts):
         raise ValueError("groups and shifts say how to hold rows out, so they need held_out")
     named = [(name, view, options.kernels["h"]) for name, view in as_layers("hs", hs).items()]
-    given = {"weights": weights, "covariates": covariates, "groups": groups}
+    given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     rows, layers = read_layers(options, x, named, y, **given)
     factors = checked_scales(scales, options.kernels["h"])
     finite = all(each.feature_count(1) for each in options.kernels.values())
     grid: dict[str, Any] = {"scales": factors, "ridges": _checked_ridges(ridges, finite)}
 
-    keep = _Kept(None, bool(shifts), require_count("permutations", permutations))
+    keep, found = _Kept(None, None, require_count("permutations", permutations)), rows.padding
     if held_out is not None:
         split, rows, grid["tested"] = hold_out(rows, options.seed, shifts, held_out)
-        options, keep = (
-            options.but(seed=split.fit_seed),
-            dataclasses.replace(keep, seed=split.test_seed),
-        )
-    blocks = solve_grid(rows, layers, options, ranks, keep, chunk=chunk, mesh=mesh, **grid)
+        options = options.but(seed=split.fit_seed)
+        keep = _Kept(split.design, split.test_seed, keep.permutations)
+    blocks, _ = solve_grid(rows, layers, options, ranks, keep, chunk=chunk, mesh=mesh, **grid)
 
     values = xp.asarray([each.value for each in factors] if factors else [1], rows.dtype)
     result = _assemble(blocks, values, tuple(hs if isinstance(hs, Mapping) else range(len(named))))
+    result = dataclasses.replace(result, padding=found)
     if not is_traced(result) and (failed := np.count_nonzero(~np.asarray(result.converged))):
         warn(f"{failed} of {result.converged.size} cells did not converge: {result.problems()[0]}")
     return result
@@ -230,15 +248,15 @@ def _as_list(name: str, values: Any) -> list[Any]:
 class _Kept:
     """What a sweep keeps of a cell: its summary, and its evidence on any held-out rows."""
 
+    design: Design | None
     seed: Any
-    shifts: bool = static()
     permutations: int = static()
 
     def __call__(self, routing: Routing, tested: Rows | None) -> tuple[Summary, Evaluation | None]:
-        if tested is None:
+        if tested is None or self.design is None:
             return routing.summary, None
         return routing.summary, evidence_on(
-            routing, tested, self.seed, self.shifts, self.permutations
+            routing, tested, self.design, self.seed, self.permutations
         )
 
 

@@ -11,11 +11,11 @@ from rjax.kernels.dot import Linear
 from rjax.kernels.labels import Delta
 from rjax.models.run import Log
 from rjax.report.content import BeliefGeometry, Circuit, Curves, Grokking, Layer, Report
+from rjax.routing.advice import spelled
 from rjax.routing.definition import route
 from rjax.routing.diagnostics import unannounced
 from rjax.routing.results import Routing
-from rjax.stats.evaluate import Validation
-from rjax.workflows.files.advice import about_result
+from rjax.stats.evidence import Validation
 from rjax.workflows.files.output import Progress
 from rjax.workflows.files.top_rows import TopRows
 from rjax.workflows.networks.modular_addition import ModularAddition
@@ -109,7 +109,7 @@ def mess3(seed: int, progress: Progress) -> Report:
     words = np.array(["".join("ABC"[token] for token in row) for row in np.asarray(views.past)])
     top = TopRows(validation.routing)
     top.add(np.asarray(views.hidden))
-    notes = list(about_result(validation))
+    notes = spelled(validation.sentences(("past", layer, "future")), command=True)
     routed = Layer(layer, validation, notes, *top.extremes(words.shape, words.take))
     settings = {
         "source": f"a transformer of two layers, width {_WIDTH}",
@@ -141,4 +141,6 @@ def _untested(routing: Routing, rows: int) -> Validation:
     """A routing of every row that exists, which leaves none to test it on."""
     encoder, decoder = (jnp.full(count, np.nan) for count in routing.R.shape)
     evidence = encoder, decoder, encoder, decoder, jnp.isfinite(encoder), jnp.isfinite(decoder)
-    return Validation(*evidence, routing, jnp.arange(rows), jnp.arange(0))
+    return Validation(
+        *evidence, jnp.array(False), jnp.array(0), routing, jnp.arange(rows), jnp.arange(0)
+    )

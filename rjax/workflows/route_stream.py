@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import checked_ranks, require_concrete, require_scalar
-from rjax.inputs.batches import CHUNK_ROWS, Arrays, Reader, as_batch, length
+from rjax.inputs.batches import CHUNK_ROWS, Arrays, Reader, Seen, as_batch, length
 from rjax.io.checkpoint import Checkpoint, Digest
 from rjax.io.store import load, save
 from rjax.numerics.backend import is_traced
+from rjax.routing.definition import with_padding
 from rjax.routing.options import (
     DEFAULT_KERNEL,
     KernelOption,
@@ -45,7 +46,8 @@ def route_stream(
 
     Args:
         batches: Each is (x, h, y), (x, h, y, weights), or a dict with those names, which may also
-            hold float `covariates`. They may have any number of rows. `h` and `y` may each be a
+            hold a `mask` and float `covariates`. They may have any number of rows or sequences.
+            `h` and `y` may each be a
             dict of views, which share the pass and the work on X.
         sample: One batch to choose bandwidths and landmarks from, such as `stream.sample` draws.
             None is the first 8,192 rows, or four for each landmark if that is more. If the stream
@@ -70,12 +72,19 @@ def route_stream(
     """
     ranks, options = checked_ranks(k), checked_options(kernel, ridge, method, key)
     require_scalar("checkpoint_seconds", checkpoint_seconds, zero_ok=True)
+    seen = Seen()
     try:
-        sample = None if sample is None else as_batch(sample)
+        sample = None if sample is None else as_batch(sample, seen)
     except ValueError as error:
         raise ValueError(f"sample: {error}") from error
     path = None if checkpoint is None else Path(checkpoint)
-    return finalize(fold_stream(batches, sample, options, path, checkpoint_seconds), k=ranks)
+    seen.padding = 0
+    found = finalize(fold_stream(batches, sample, options, path, checkpoint_seconds, seen), k=ranks)
+    if not is_traced(seen.padding) and not seen.padding:
+        return found
+    if isinstance(found, dict):
+        return {names: with_padding(each, seen.padding) for names, each in found.items()}
+    return with_padding(found, seen.padding)
 
 
 def fold_stream(
@@ -84,9 +93,10 @@ def fold_stream(
     options: Options,
     path: Path | None,
     seconds: float = _SAVE_SECONDS,
+    seen: Seen | None = None,
 ) -> State:
     """The state after all batches. With a `path`, it starts from what is saved there, and saves."""
-    sampled = None
+    sampled, seen = None, seen or Seen()
     if path is not None:
         require_concrete("route_stream with a checkpoint", (sample, options))
         if not path.parent.is_dir():
@@ -94,10 +104,10 @@ def fold_stream(
         sampled = None if sample is None else Digest.of(sample)
     if path is not None and path.exists():
         now = _load(path, options, sampled)
-        reader = _resume(batches, now, path)
+        reader = _resume(batches, now, path, seen)
     else:
-        reader = Reader(batches)
-        now = Checkpoint(_start(reader, sample, options), sampled, _NOTHING, _NOTHING)
+        reader = Reader(batches, seen=seen)
+        now = Checkpoint(_start(reader, sample, options, seen), sampled, _NOTHING, _NOTHING)
 
     saved, saved_at = now, time.monotonic()
     for first, chunk in reader.chunks():
@@ -116,13 +126,14 @@ def fold_stream(
     return now.state
 
 
-def _start(reader: Reader, sample: Arrays | None, options: Options) -> State:
+def _start(reader: Reader, sample: Arrays | None, options: Options, seen: Seen) -> State:
     if sample is not None:
+        reader.peek(1)  # for the names of its columns
         try:
-            return start(sample, options)
+            return start(sample, options, seen.columns)
         except ValueError as error:
             raise ValueError(f"with this sample, {error}") from error
-    head = reader.peek(sample_size(options.method))
+    head = reader.peek(sample_size(options))
     if head is None:
         raise ValueError("batches has no rows; a generator can be read only once")
     if "weights" in head and not is_traced(head) and np.count_nonzero(head["weights"]) < 2:
@@ -130,7 +141,7 @@ def _start(reader: Reader, sample: Arrays | None, options: Options) -> State:
             f"the first {length(head):,} rows have too little weight to choose features from; "
             "pass sample=, as drawn by rjax.stream.sample"
         )
-    return start(head, options)
+    return start(head, options, seen.columns)
 
 
 def _load(path: Path, options: Options, sampled: Digest | None) -> Checkpoint:
@@ -146,12 +157,12 @@ def _load(path: Path, options: Options, sampled: Digest | None) -> Checkpoint:
     return saved
 
 
-def _resume(batches: Any, saved: Checkpoint, path: Path) -> Reader:
+def _resume(batches: Any, saved: Checkpoint, path: Path, seen: Seen) -> Reader:
     """A reader at the checkpoint's place, if the rows before it are those that were added."""
     end, seekable = saved.seen.rows, hasattr(batches, "from_row")
     expected = saved.last if seekable else saved.seen
-    first = end - expected.rows
-    reader, found = Reader(batches.from_row(first) if seekable else batches, first), _NOTHING
+    first, seen.columns = end - expected.rows, saved.state.frame.columns
+    reader, found = Reader(batches.from_row(first) if seekable else batches, first, seen), _NOTHING
     while rows := reader.take(min(CHUNK_ROWS, end - reader.position)):
         found += Digest.of(rows, first + found.rows)
     if not expected.matches(found):

@@ -12,7 +12,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rjax
-from rjax.inputs.rows import SHIFTABLE, checked_view
+from rjax.inputs.views import SHIFTABLE
+from rjax.inputs.views import checked_view
 from rjax.kernels.sample import Sample
 from rjax.numerics import sharding
 from tests import reference, systems
@@ -142,7 +143,7 @@ def test_weighted_landmarks_do_not_depend_on_the_split():
     def choose(axes, part):
         sample = Sample(*part, np.dtype("float32"), axes=axes)
         merged = sharding.merge_across(part[0][0], jnp.append, axes)
-        return sample.at_random(2000, np.zeros(2, np.uint32)), merged
+        return sample.at_random([2000], np.zeros(2, np.uint32))[0][0], merged
 
     on = jax.jit(lambda *part: sharding.on_shards(choose, sharding.find_split(part), part))
     chosen, firsts = on(*jobs.spread([rows, weights], mesh_of(AxisType.Auto, rows=6), "rows"))

@@ -1,7 +1,6 @@
 """Computations that run on one device and on many, and the comparison of their results."""
 
 import os
-from unittest import mock
 
 import jax
 import numpy as np
@@ -89,9 +88,7 @@ def assert_same_training(found, wanted):
 
 def on_one_device():
     x, h, _, weights, _ = arrays = data()
-    # A mesh runs under XLA. NumPy rounds otherwise, and can break a tie between two rows otherwise.
-    with mock.patch("rjax.numerics.backend._suits_host", return_value=False):
-        r = route(*arrays)
+    r = route(*arrays)
     results = {"route": described(r), "scores": {"w": r.scores(h=h).w}}
     results |= {
         "gradient": dict(enumerate(gradient(x, h, weights))),

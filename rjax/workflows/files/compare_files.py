@@ -1,21 +1,23 @@
 """From two files of activations to a comparison in a folder."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
 from rjax.calculus.comparison import compare
+from rjax.inputs.sequences import without_padding
 from rjax.io.arrays import Header, Loaded, open_arrays
 from rjax.numerics.memory import free_bytes, too_large
 from rjax.report.content import ComparisonReport
+from rjax.routing import advice
 from rjax.routing.diagnostics import unannounced
 from rjax.routing.options import make_plan
-from rjax.workflows.files import advice
-from rjax.workflows.files.file_rows import FileRows, as_text, row_shape_of
+from rjax.workflows.files.file_rows import FileRows, as_text, mask_name, row_shape_of
 from rjax.workflows.files.output import Progress, require_writable, write_report
 from rjax.workflows.files.settings import Settings
 
@@ -40,21 +42,23 @@ def compare_files(
     rows = _require_comparable(paths, headers, each)
     _require_room(headers, settings, rows, memory or free_bytes())
     arrays = [{n: s.read(n) for n in named} for s, named in zip(sources, headers, strict=True)]
-    _require_same_inputs(
-        paths, settings.x, *(named[settings.x].reshape(rows, -1) for named in arrays)
-    )
+    for source, own, named in zip(sources, each, arrays, strict=True):
+        shape = row_shape_of({name: array.shape for name, array in named.items()}, own)
+        if (mask := mask_name(source, own, shape)) in source.names:
+            named[mask] = source.read(mask)
     _share_text_codes(arrays, settings)
-
-    views, notes, options = [], [], settings.options
-    for letter, path, named, own in zip("AB", paths, arrays, each, strict=True):
-        file, names = FileRows(Loaded(path, named), own), {"x": own.x, "h": own.h[0], "y": own.y}
-        try:
+    files, views, options = [], [], settings.options
+    for path, named, own in zip(paths, arrays, each, strict=True):
+        with _naming(path):
+            files.append(FileRows(Loaded(path, named), own))
+    real = np.logical_and(*(np.ones(rows, bool) if f.real is None else f.real for f in files))
+    inputs = (named[settings.x].reshape(rows, -1) for named in arrays)
+    _require_same_inputs(paths, settings.x, *(without_padding(each, real) for each in inputs))
+    for path, file in zip(paths, files, strict=True):
+        with _naming(path):
+            file.keep(real)
+            names = {"x": settings.x, "h": file.settings.h[0], "y": settings.y}
             views.append({role: next(file.view(name, role, rows)) for role, name in names.items()})
-        except ValueError as error:
-            raise ValueError(f"in {path}, {error}") from error
-        for role, name in names.items():
-            found = advice.about_view(name, views[-1][role], options.kernels[role])
-            notes += found if role == "x" else [f"In {letter}: {note}" for note in found]
 
     progress("Comparing the two systems")
     with unannounced():
@@ -67,17 +71,34 @@ def compare_files(
             method=options.method,
             key=options.seed,
         )
-    described = {"sources": [path.resolve().name for path in paths], "rows": rows}
+    described = {"sources": [path.resolve().name for path in paths], "rows": files[0].count}
     described |= {
         "x": settings.x,
         "h": list(settings.h),
         "y": settings.y,
         **settings.describe_fit(),
     }
-    notes = list(dict.fromkeys([*advice.about_comparison(comparison), *notes]))
+    shown = [
+        settings.x,
+        *(
+            f"{n} in {letter}"
+            for letter, h in zip("AB", settings.h, strict=True)
+            for n in (h, settings.y)
+        ),
+    ]
+    padding = advice.about_padding(max(file.found_padding for file in files))
+    notes = advice.spelled([*comparison.sentences(shown), *padding], command=True)
     report = ComparisonReport(described, comparison, notes)
     write_report(report, out, progress)
     return report
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in {path}, {error}") from error
 
 
 def _require_comparable(

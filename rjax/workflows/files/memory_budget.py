@@ -14,6 +14,7 @@ from rjax.workflows.files.file_rows import row_shape_of
 from rjax.workflows.files.settings import Settings
 
 _FLOAT32 = np.dtype(np.float32)
+_SURVEY_BYTES = 80  # for each row, while padding or repeats are found
 _SAMPLE_COPIES = 8  # in the reservoir, in the solver, and in float64 for the checkpoint
 
 
@@ -45,11 +46,13 @@ def layers_per_pass(
     if settings.has_grid:
         raise ValueError("--stream does not go with a grid of scales or ridges")
 
-    sampled = min(fitted, sample_size(options.method))
+    sampled = min(fitted, sample_size(options))
     data = _SAMPLE_COPIES * sampled * sum(widths.values()) * _FLOAT32.itemsize
     data += 48 * min(rows // 2, TESTED_ROWS) * sum(settings.k)
     working = stream_plan(sampled, widths, options).working_bytes(_FLOAT32)
-    if (count := int((memory - rows) // (data + working))) < 1:
+    if _SURVEY_BYTES * rows > memory:
+        raise too_large(job, _SURVEY_BYTES * rows, memory, "bring fewer rows")
+    if (count := int((min(memory, 2.0**62) - rows) // (data + working))) < 1:
         remedy = (
             "use --method nystrom with fewer --landmarks"
             if working > data

@@ -43,6 +43,7 @@ class Settings:
     options: Options = dataclasses.field(default_factory=named_options)
     k: tuple[int, int] = (8, 8)
     labels: str | None = None
+    mask: str | None = None
     groups: str | None = None
     shifts: bool = False
     covariates: tuple[str, ...] = ()
@@ -77,6 +78,6 @@ class Settings:
         }
 
     def array_names(self) -> list[str]:
-        """But for the covariates, whose shapes are freer."""
+        """But for the mask and the covariates, whose shapes are freer."""
         names = (self.x, *self.h, self.y, self.labels, self.groups)
         return [name for name in dict.fromkeys(names) if name is not None]

@@ -29,11 +29,12 @@ class TopRows:
             self.center, scores = covariates.mean(0, dtype=np.float64), self._score(h)
             self.slopes = np.linalg.lstsq(covariates - self.center, scores, 1e-7)[0]
 
-    def add(self, h: np.ndarray, covariates: np.ndarray | None = None) -> None:
+    def add(self, h: np.ndarray, covariates: np.ndarray | None = None, places: Any = None) -> None:
+        """`places` are where the rows lie in their file; by default, next in turn."""
         scores = self._score(h)
         if covariates is not None:
             scores -= host_matmul(covariates - self.center, self.slopes)
-        places = np.append(self.places, self.seen + np.arange(len(h)))
+        places = np.append(self.places, self.seen + np.arange(len(h)) if places is None else places)
         scores, self.seen = np.vstack([self.scores, scores]), self.seen + len(h)
         ends = (np.argsort(sign * scores, 0, stable=True)[:TOP_ROWS] for sign in (1, -1))
         kept = np.union1d(*ends)

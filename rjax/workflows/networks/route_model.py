@@ -13,7 +13,8 @@ from rjax.mechanics.windows import window_kernel
 from rjax.models import Run
 from rjax.processes import Process
 from rjax.routing.options import KernelOption
-from rjax.stats.evaluate import Validation, validate
+from rjax.stats.evaluate import validate
+from rjax.stats.evidence import Validation
 from rjax.workflows.networks.sequences import (
     activations_by_position,
     require_process,
