@@ -1,20 +1,22 @@
 """Reading and replacing the activations of a Flax model."""
 
-import itertools
+import functools
+import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import linen, nnx
 
-from rjax.models import linen_taps, nnx_taps
+from rjax.models import hooks
+from rjax.models.evaluation import asks_for_training
+from rjax.models.recording import Recorder, list_names, record
+from rjax.models.replacements import Replacement, checked_index, checked_part
 
 _OUTPUT = "output"
-_HIDDEN = (
-    "it was not called, or it runs inside a transformation that hides it, such as jax.checkpoint "
-    "or a scan; use nnx.remat or nn.remat, and give nn.scan variable_axes={'intermediates': 0}"
-)
+_OWN_OUTPUT = ".output"  # how users name a submodule or sown value that is itself called `output`
+_INDICES = re.compile(r"(.*?)((?:\[-?\d+\])*)", re.DOTALL)
 
 
 def capture(
@@ -23,12 +25,17 @@ def capture(
     layers: Sequence[str] | None = None,
     variables: Mapping[str, Any] | None = None,
     replace: Mapping[str, Any] | None = None,
+    eval_mode: bool = True,
     **options: Any,
 ) -> dict[str, Any]:
-    """Run a Flax model and return its activations by name. The model is not changed.
+    """Run a Flax model in evaluation mode and return its activations by name.
 
-    A name is the dotted path of a submodule, for its output; or of a value that the model sows as
-    an intermediate; or "output". A submodule that is called several times gives a tuple.
+    The model is not changed. A name is the dotted path of a submodule, for its output; or of a
+    value that the model sows as an intermediate; or "output", for what the model returns. A
+    submodule that is itself called `output` is ".output".
+
+    A submodule that is called several times gives a tuple. Under a scan or a vmap it gives a
+    stack, with the axes of the scans first. An index picks one call or step, as in "blocks.mlp[2]".
 
     Args:
         model: An NNX module, or a Linen module.
@@ -36,6 +43,9 @@ def capture(
         layers: The names to return. None is all that there are.
         variables: For a Linen module, the result of `model.init`.
         replace: As for `patch`.
+        eval_mode: Whether to turn dropout off, use running statistics, and set flags such as
+            `train` for evaluation. False runs the model as it stands, and so does passing it a
+            flag for training, such as `train=True`.
         options: The model's keyword arguments.
 
     Returns:
@@ -51,7 +61,7 @@ def capture(
     """
     if isinstance(layers, str):
         raise ValueError(f"layers must be a list of names, such as [{layers!r}]")
-    return _run(model, inputs, options, variables, layers, replace or {})[1]
+    return _run(_runner(model, variables, inputs, options, eval_mode), layers, replace or {})
 
 
 def patch(
@@ -59,15 +69,16 @@ def patch(
     *inputs: Any,
     replace: Mapping[str, Any],
     variables: Mapping[str, Any] | None = None,
+    eval_mode: bool = True,
     **options: Any,
 ) -> Any:
-    """Run a Flax model with the outputs of some submodules replaced.
+    """Run a Flax model in evaluation mode, with the outputs of some submodules replaced.
 
     Args:
-        model, inputs, variables, options: As for `capture`.
-        replace: Maps a name to an array that broadcasts to the activation's shape, or to a function
-            from the activation to a new one. Gradients reach both. A submodule that is called
-            several times takes one replacement for all calls or, outside a scan, a tuple of them.
+        model, inputs, variables, eval_mode, options: As for `capture`.
+        replace: Maps a name to an array that broadcasts to what `capture` gives, or to a function
+            from the activation of one call or step to a new one. Gradients reach both. A tuple
+            has one of them for each call, or each step of a scan, and None leaves one as it is.
 
     Returns:
         The model's output.
@@ -79,66 +90,187 @@ def patch(
         >>> print(rjax.models.patch(model, np.ones(3), replace={"hidden.0": 0}))  # only the bias
         [0. 0.]
     """
-    return _run(model, inputs, options, variables, [], replace)[0]
+    return _run(_runner(model, variables, inputs, options, eval_mode), [_OUTPUT], replace)[_OUTPUT]
 
 
-def _run(
-    model: Any,
-    inputs: tuple,
-    options: dict[str, Any],
-    variables: Mapping[str, Any] | None,
-    layers: Sequence[str] | None,
-    replace: Mapping[str, Any],
-) -> tuple[Any, dict[str, Any]]:
+class _Runner(NamedTuple):
+    """`call` gives the model's output, and the new state of `stateful` arguments such as `Rngs`."""
+
+    call: Callable[[Recorder], tuple[Any, dict]]
+    stateful: list[Any]
+
+
+class _Address(NamedTuple):
+    """What a user's name means: a module's path, or None for the model's output, and indices."""
+
+    name: str | None
+    path: tuple[int, ...]
+
+
+def _runner(model: Any, variables: Any, inputs: tuple, options: dict, eval_mode: bool) -> _Runner:
     if isinstance(model, linen.Module):
         if variables is None:
             raise ValueError("a Linen model needs variables=, the result of model.init")
-        taps, subject = linen_taps, (model, variables)
+        run, entry = functools.partial(hooks.run_linen, model, variables), model
     elif isinstance(model, nnx.Module):
         if variables is not None:
             raise ValueError("variables is for Linen models; an NNX model holds its own")
-        taps, subject = nnx_taps, model
+        run = functools.partial(hooks.run_nnx, model)
+        entry = model.to_nnx__module if isinstance(model, nnx.bridge.ToNNX) else model
     else:
         raise ValueError(f"model must be a Flax NNX or Linen module, not {type(model).__name__}")
+    if not isinstance(eval_mode, bool):
+        raise ValueError(f"eval_mode must be True or False, not {eval_mode!r}")
+    eval_mode = eval_mode and not asks_for_training(_method(entry, options), inputs, options)
+    stateful = [given for given in (*inputs, *options.values()) if isinstance(given, nnx.Pytree)]
 
-    applied: set[str] = set()
-    edits = {name: _edit(name, new, applied) for name, new in replace.items()}
-    output, calls = taps.run(subject, inputs, options, layers, edits)
-    found = {_OUTPUT: output} | {name: c[0] if len(c) == 1 else c for name, c in calls.items()}
+    def call(recorder: Recorder) -> tuple[Any, dict]:
+        # Copies, since a run may be abandoned or traced; only the last run's changes count.
+        copies = nnx.clone(stateful)
+        swapped = dict(zip(map(id, stateful), copies, strict=True))
+        before = [jax.tree.leaves(nnx.state(copy)) for copy in copies]
+        output = run(
+            tuple(swapped.get(id(given), given) for given in inputs),
+            {name: swapped.get(id(given), given) for name, given in options.items()},
+            recorder,
+            eval_mode,
+        )
+        states = (nnx.state(copy) for copy in copies)
+        return output, {
+            place: state
+            for place, state in enumerate(states)
+            if list(map(id, jax.tree.leaves(state))) != list(map(id, before[place]))
+        }
 
-    missing = [name for name in layers or () if name not in found]
-    for name in (*missing, *(name for name in edits if name not in applied)):
-        modules, sown = taps.names(subject, inputs, options)
-        if name in modules:
-            raise ValueError(f"{name!r} was not reached: {_HIDDEN}")
-        if name in (*sown, _OUTPUT):
-            raise ValueError(f"{name!r} can be read but not replaced; it is no submodule's output")
-        known = ", ".join([*sorted({*modules, *sown} - {_OUTPUT}), _OUTPUT])
-        raise ValueError(f"the model has no activation {name!r}; it has {known}")
-    return output, found if layers is None else {name: found[name] for name in layers}
+    return _Runner(call, stateful)
 
 
-def _edit(name: str, replacement: Any, applied: set[str]) -> Callable[[Any], Any]:
-    def fit(old: Any, new: Any) -> Any:
-        new = jnp.asarray(new, old.dtype)
-        try:
-            return jnp.broadcast_to(new, old.shape)
-        except ValueError as error:
+def _method(model: Any, options: Mapping[str, Any]) -> Any:
+    """Return the bound method that takes the user's arguments; Linen's `apply` has `method=`."""
+    chosen = options.get("method") if isinstance(model, linen.Module) else None
+    if callable(chosen):
+        return functools.partial(getattr(chosen, "__func__", chosen), model)
+    return getattr(model, chosen or "__call__", None)
+
+
+def _run(
+    runner: _Runner, layers: Sequence[str] | None, replace: Mapping[str, Any]
+) -> dict[str, Any]:
+    addresses = {key: _address(key) for key in (*(layers or ()), *replace)}
+    (output, changed), recorder = _record(runner, addresses, layers, replace)
+    if any(not _is_reached(key, addresses[key], recorder, layers, replace) for key in addresses):
+        known = list_names(runner.call)
+        resolved = {key: _resolve(key, one, known, replace) for key, one in addresses.items()}
+        if resolved != addresses:
+            addresses = resolved
+            (output, changed), recorder = _record(runner, addresses, layers, replace)
+        for key, address in addresses.items():
+            if not _is_reached(key, address, recorder, layers, replace):
+                raise ValueError(_why_not(key, address.name, recorder, known))
+
+    if layers is None:
+        for name, reason in recorder.hidden.items():
+            warnings.warn(f"capture leaves out {_shown(name)!r}: {reason}", stacklevel=3)
+        names = (_shown(call.name) for call in recorder.calls if call.name not in recorder.hidden)
+        layers = list(dict.fromkeys([_OUTPUT, *names]))
+        addresses = {key: _address(key)._replace(path=()) for key in layers}
+    found = {key: _pick(key, addresses[key], output, recorder) for key in layers}
+    for place, state in changed.items():
+        nnx.update(runner.stateful[place], state)
+    return found
+
+
+def _address(key: str) -> _Address:
+    match = _INDICES.fullmatch(key) if isinstance(key, str) else None
+    if match is None:
+        raise ValueError(f"the name of an activation must be text, not {key!r}")
+    name = {_OUTPUT: None, _OWN_OUTPUT: _OUTPUT}.get(match[1], match[1])
+    return _Address(name, tuple(map(int, re.findall(r"-?\d+", match[2]))))
+
+
+def _shown(name: str) -> str:
+    return _OWN_OUTPUT if name == _OUTPUT else name
+
+
+def _record(
+    runner: _Runner,
+    addresses: Mapping[str, _Address],
+    layers: Sequence[str] | None,
+    replace: Mapping[str, Any],
+) -> tuple[Any, Recorder]:
+    replacements: dict[str, list[Replacement]] = {}
+    for key, new in replace.items():
+        name, path = addresses[key]
+        if name is None:
             raise ValueError(
-                f"{name} has shape {old.shape}, but its replacement has {new.shape}"
-            ) from error
+                f"{key!r} is what the model returns, which can be read but not replaced; "
+                f"a submodule of that name is {_OWN_OUTPUT!r}"
+            )
+        if new is None:
+            raise ValueError(f"replace[{key!r}] must be an array, a function or a tuple, not None")
+        replacements.setdefault(name, []).append(Replacement(key, path, new))
+    names = (addresses[key].name for key in layers or ())
+    wanted = None if layers is None else {name for name in names if name is not None}
+    return record(runner.call, wanted, replacements)
 
-    calls = itertools.count()
 
-    def edit(value: Any) -> Any:
-        applied.add(name)
-        new, call = replacement, next(calls)
-        if callable(new):
-            new = new(value)
-        elif isinstance(new, tuple) and not isinstance(value, tuple):
-            if call >= len(new):
-                raise ValueError(f"{name} is called more often than its {len(new)} replacements")
-            new = new[call]
-        return jax.tree.map(fit, value, new)
+def _is_reached(
+    key: str, address: _Address, recorder: Recorder, layers: Sequence[str] | None, replace: Mapping
+) -> bool:
+    name = address.name
+    if name is None:
+        return True
+    read = name not in recorder.hidden and any(call.name == name for call in recorder.calls)
+    return (read or key not in (layers or ())) and (recorder.visits[name] > 0 or key not in replace)
 
-    return edit
+
+def _resolve(key: str, address: _Address, known: Recorder, replace: Mapping[str, Any]) -> _Address:
+    """Turn a further name of a shared submodule, or of something inside it, into the first."""
+    name = address.name
+    if name is None or name in known.visits:
+        return address
+    for _ in known.aliases:  # a shared submodule may hold another
+        for alias, first in known.aliases.items():
+            if f"{name}.".startswith(f"{alias}."):
+                name = first + name.removeprefix(alias)
+    for_all = key in replace and not address.path and not isinstance(replace[key], tuple)
+    if for_all and known.visits[name] > 1:
+        raise ValueError(
+            f"{key!r} is the same submodule as {_shown(name)!r}, and a call does not show which "
+            f"name it came by; in replace=, '{key}[i]' is call i, and {_shown(name)!r} is all calls"
+        )
+    return address._replace(name=name)
+
+
+def _why_not(key: str, name: Any, recorder: Recorder, known: Recorder) -> str:
+    if name in recorder.hidden:
+        return f"{key!r} was not reached: {recorder.hidden[name]}"
+    if name in known.visits or (name in known.reducers and name not in recorder.replacements):
+        return f"{key!r} was not reached: the model did not call it on these inputs"
+    if name in known.reducers:
+        return f"{key!r} can be read but not replaced; it is no submodule's output"
+    names = sorted(map(_shown, {*known.visits, *known.reducers, *known.aliases}))
+    return f"the model has no activation {key!r}; it has {', '.join([*names, _OUTPUT])}"
+
+
+def _pick(key: str, address: _Address, output: Any, recorder: Recorder) -> Any:
+    """Return a name's activation, or the call, step and part of it that the indices pick."""
+    name, path = address.name, list(address.path)
+    calls = [call for call in recorder.calls if call.name == name]
+    values = tuple(call.skeleton.fill(call.arrays) for call in calls)
+    if name is None:
+        value = output
+    elif (reduce := recorder.reducers.get(name, tuple)) is not tuple:
+        value = reduce(list(values))
+    elif len(calls) > 1 and not path:
+        value = values
+    else:
+        call = calls[checked_index(key, path.pop(0), len(calls), "calls") if len(calls) > 1 else 0]
+        arrays = call.arrays
+        for _ in range(min(call.axes, len(path)) if arrays else 0):
+            index = checked_index(key, path.pop(0), len(arrays[0]), "steps or members")
+            arrays = [array[index] for array in arrays]
+        value = call.skeleton.fill(arrays)
+    for index in path:
+        value = value[checked_part(key, index, value)]
+    return value

@@ -8,14 +8,15 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.inputs.arguments import require_count
-from rjax.models.layers import TokenEmbedding
+from rjax.models.layers import Tap, TokenEmbedding
 
 
 class GRU(nnx.Module):
     """A stack of gated recurrent layers that gives next-token logits.
 
-    For `capture`, the states are `hidden.0`, `hidden.1`, … and the output is `logits`. Patching a
-    state changes what the layers above read, not the recurrence.
+    For `capture`, `hidden.0`, `hidden.1`, … are the states as the next layer reads them, and the
+    output is `logits`. `hidden.0.state` is the state inside the recurrence, with positions on the
+    first axis: patching `hidden.0.state[t]` changes every later position too.
 
     Args:
         symbols: The size of the vocabulary, BOS aside.
@@ -66,6 +67,7 @@ class _Layer(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
         self.from_input = nnx.Linear(width, 3 * width, rngs=rngs)
         self.from_state = nnx.Param(width**-0.5 * rngs.params.normal((width, 3 * width)))
+        self.state = Tap()
 
     def __call__(self, inputs: Array) -> Array:
         weights = self.from_state[...]
@@ -74,7 +76,7 @@ class _Layer(nnx.Module):
             reset, keep, fresh = jnp.split(driven, 3, -1)
             own_reset, own_keep, own_fresh = jnp.split(state @ weights, 3, -1)
             fresh = jnp.tanh(fresh + jax.nn.sigmoid(reset + own_reset) * own_fresh)
-            state = fresh + jax.nn.sigmoid(keep + own_keep) * (state - fresh)
+            state = self.state(fresh + jax.nn.sigmoid(keep + own_keep) * (state - fresh))
             return state, state
 
         driven = jnp.moveaxis(self.from_input(inputs), -2, 0)

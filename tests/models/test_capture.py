@@ -1,5 +1,7 @@
 """`capture` and `patch` on models that know nothing of rjax."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,19 +11,23 @@ from numpy.testing import assert_allclose
 
 from rjax.models import capture, patch
 
-X = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
+rng = np.random.default_rng(0)
+X, FIRST, LAST = (rng.normal(size=shape).astype("f4") / 2 for shape in ((5, 3), (3, 3), (3, 2)))
 
 
 class Inherited(nnx.Linear):
     pass
 
 
+def dense(kernel, kind=nnx.Linear):
+    """A layer with the given weights; drawing them would compile a program for each shape."""
+    rngs = SimpleNamespace(params=lambda: None)
+    return kind(*kernel.shape, use_bias=False, kernel_init=lambda *_: kernel, rngs=rngs)
+
+
 class Own(nnx.Module):
     def __init__(self, wrap):
-        self.first, self.last = (
-            Inherited(3, 3, rngs=nnx.Rngs(0)),
-            nnx.Linear(3, 2, rngs=nnx.Rngs(1)),
-        )
+        self.first, self.last = dense(FIRST, Inherited), dense(LAST)
         self.wrap = wrap
 
     def __call__(self, x, gain=1.0):
@@ -41,9 +47,9 @@ class OwnLinen(linen.Module):
 
     @linen.compact
     def __call__(self, x, gain=1.0):
-        hidden = jnp.tanh(self.dense(3, name="first")(x))
+        hidden = jnp.tanh(self.dense(3, use_bias=False, name="first")(x))
         self.sow("intermediates", "squashed", hidden)
-        return gain * linen.Dense(2, name="last")(hidden)
+        return gain * linen.Dense(2, use_bias=False, name="last")(hidden)
 
 
 def call(layer, x):
@@ -51,15 +57,14 @@ def call(layer, x):
 
 
 def subject(kind):
-    """A model, its keyword arguments, and its two kernels. Biases start at 0."""
+    """A model, its keyword arguments, and its two kernels."""
     library, _, wrap = kind.partition(" ")
     if library == "nnx":
         model = Own(getattr(nnx, wrap)(call) if wrap else call)
-        return model, {}, model.first.kernel[...], model.last.kernel[...]
+        return model, {}, FIRST, LAST
     model = OwnLinen(getattr(linen, wrap)(Derived) if wrap else Derived)
-    variables = model.init(jax.random.key(0), X)
-    kernels = (variables["params"][name]["kernel"] for name in ("first", "last"))
-    return model, {"variables": variables}, *kernels
+    variables = {"params": {"first": {"kernel": FIRST}, "last": {"kernel": LAST}}}
+    return model, {"variables": variables}, FIRST, LAST
 
 
 @pytest.mark.parametrize(
@@ -108,53 +113,97 @@ def test_gradients_and_errors(kind):
 
 
 @pytest.mark.parametrize(
-    "wrap", [jax.checkpoint(call), lambda layer, x: jax.checkpoint(lambda x: layer(x))(x)]
+    "wrap",
+    [
+        jax.checkpoint(call),
+        lambda layer, x: jax.checkpoint(lambda x: layer(x))(x),
+        lambda layer, x: nnx.remat(layer)(x),
+        lambda layer, x: nnx.vmap(call, in_axes=(None, 0))(layer, x),
+        lambda layer, x: nnx.cond(True, call, lambda layer, x: x, layer, x),
+    ],
 )
-def test_a_layer_that_a_raw_transformation_hides_is_an_error(wrap):
-    with pytest.raises(ValueError, match="'first' was not reached"):
-        capture(Own(wrap), X, layers=["first"])
-    assert capture(Own(wrap), X, layers=["last"])["last"].shape == (5, 2)
-
-
-def test_layers_under_a_linen_scan():
-    class Layer(linen.Module):
-        @linen.compact
-        def __call__(self, x, _):
-            return linen.Dense(3)(x), None
-
-    class Stack(linen.Module):
-        axes: tuple
-
-        @linen.compact
-        def __call__(self, x):
-            options = {"variable_axes": dict.fromkeys(self.axes, 0), "split_rngs": {"params": True}}
-            return linen.scan(Layer, length=4, **options)(name="stack")(x, None)[0]
-
-    variables = Stack(("params",)).init(jax.random.key(0), X)
-    with pytest.raises(ValueError, match="not reached"):
-        capture(Stack(("params",)), X, layers=["stack.Dense_0"], variables=variables)
-    found = capture(Stack(("params", "intermediates")), X, variables=variables)
-    assert_allclose(found["stack.Dense_0"][-1], found["output"])
+def test_a_layer_inside_a_transformation(wrap):
+    assert_allclose(capture(Own(wrap), X, layers=["first"])["first"], X @ FIRST, atol=1e-6)
 
 
 def test_a_layer_that_is_called_twice_gives_both_outputs():
     model = Own(lambda layer, x: layer(layer(x)))
     once, twice = capture(model, X, layers=["first"])["first"]
-    assert_allclose(twice, once @ model.first.kernel[...], atol=1e-6)
-    replace = {"first": (once, 2 * twice)}
-    assert_allclose(
-        patch(model, X, replace=replace), np.tanh(2 * twice) @ model.last.kernel[...], atol=1e-6
-    )
+    assert_allclose(twice, X @ FIRST @ FIRST, atol=1e-6)
+    for replace in ({"first": (once, 2 * twice)}, {"first[0]": 2 * once}):
+        assert_allclose(patch(model, X, replace=replace), np.tanh(2 * twice) @ LAST, atol=1e-6)
+    for count in (1, 3):
+        with pytest.raises(ValueError, match=f"first has 2 calls, but {count} replacements"):
+            patch(model, X, replace={"first": (once,) * count})
 
 
-def test_the_cell_of_an_rnn_is_out_of_reach_but_the_rnn_is_not():
-    model = nnx.Sequential(nnx.RNN(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0))))
-    assert capture(model, X[None])["layers.0"].shape == (1, 5, 4)
-    with pytest.raises(ValueError, match="not reached"):
-        capture(model, X[None], layers=["layers.0.cell"])
+@pytest.mark.parametrize("library", ["nnx", "linen"])
+def test_a_shared_module_answers_to_each_of_its_names(library):
+    if library == "nnx":
+        shared, given = nnx.Sequential(dense(FIRST)), {}
+        model, first, second = (
+            nnx.Sequential(shared, shared),
+            *(f"layers.{i}.layers.0" for i in "01"),
+        )
+    else:
+        shared = linen.Sequential([linen.Dense(3, use_bias=False)])
+        given = {"variables": {"params": {"layers_0": {"layers_0": {"kernel": FIRST}}}}}
+        model, first, second = (
+            linen.Sequential([shared] * 2),
+            *(f"layers_{i}.layers_0" for i in "01"),
+        )
+    for calls in capture(model, X, layers=[first, second], **given).values():
+        assert_allclose(calls, [X @ FIRST, X @ FIRST @ FIRST], atol=1e-6)
+    assert_allclose(patch(model, X, replace={f"{second}[0]": X}, **given), X @ FIRST, atol=1e-6)
+    with pytest.raises(ValueError, match=f"the same submodule as '{first}'"):
+        patch(model, X, replace={second: X}, **given)
 
 
-def test_a_linen_model_that_updates_its_statistics():
-    model = linen.Sequential([linen.BatchNorm(use_running_average=False)])
-    found = capture(model, X, variables=model.init(jax.random.key(0), X))
-    assert_allclose(found["layers_0"].mean(0), 0, atol=1e-6)
+class Head(nnx.Module):
+    def __init__(self):
+        self.output = dense(FIRST)
+
+    def __call__(self, x):
+        return jnp.tanh(self.output(x))
+
+
+class LinenHead(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return jnp.tanh(linen.Dense(3, use_bias=False, name="output")(x))
+
+
+HEAD = {"params": {"output": {"kernel": FIRST}}}
+
+
+@pytest.mark.parametrize("library", ["nnx", "linen"])
+def test_a_submodule_named_output_does_not_hide_the_models(library):
+    model, given = (Head(), {}) if library == "nnx" else (LinenHead(), {"variables": HEAD})
+    for layers in (None, ["output", ".output"]):
+        found = capture(model, X, layers=layers, **given)
+        assert list(found) == ["output", ".output"]
+        assert_allclose(list(found.values()), [np.tanh(X @ FIRST), X @ FIRST], atol=1e-6)
+    assert_allclose(patch(model, X, replace={".output": X}, **given), np.tanh(X), atol=1e-6)
+    with pytest.raises(ValueError, match=r"a submodule of that name is '\.output'"):
+        patch(model, X, replace={"output": X}, **given)
+
+
+def test_a_replacement_may_apply_a_linen_model_with_the_same_names():
+    replace = {".output": lambda h: LinenHead().apply(HEAD, h)}
+    found = capture(LinenHead(), X, variables=HEAD, replace=replace)
+    assert_allclose(found[".output"], np.tanh(X @ FIRST @ FIRST), atol=1e-6)
+
+
+def test_sown_values_are_reduced_as_the_model_asks_and_may_not_hide_a_submodule():
+    class Sower(Head):
+        def __call__(self, x):
+            for value in (x, x):
+                self.sow(nnx.Intermediate, "each", value)
+                self.sow(nnx.Intermediate, "total", value, np.add, init_fn=float)
+            self.sow(nnx.Intermediate, "output", x)
+            return self.perturb("gradient", self.output(x))
+
+    found = capture(Sower(), X, layers=["each", "total"])
+    assert_allclose([*found["each"], found["total"]], [X, X, 2 * X])
+    with pytest.raises(ValueError, match="a submodule and a sown value"):
+        capture(Sower(), X, layers=[".output"])

@@ -34,6 +34,7 @@ def probe_model(
     sequences: int = 1024,
     length: int | None = None,
     variables: Any = None,
+    eval_mode: bool = True,
     key: Array | None = None,
     **options: Any,
 ) -> Probes:
@@ -48,8 +49,8 @@ def probe_model(
         untrained: The model before training or, for Linen, its variables then.
         decoy: Another process on the same symbols. None is a random one of the same dimension.
         checkpoints, seed: For a run: steps to probe, which add a first axis, and which seed.
-        sequences, length, variables: As for `model_views`. The model reads one token fewer than
-            `length`, as in training.
+        sequences, length, variables, eval_mode: As for `model_views`. The model reads one token
+            fewer than `length`, as in training.
         key: Chooses the sequences, the decoy, the folds and the shuffle. None is a fixed key.
         options: `ngram` and `ridge`, as for `stats.probe`.
 
@@ -85,7 +86,7 @@ def probe_model(
     tokens = sample_batch(process, sample_key, require_count("sequences", sequences), length - 1)
 
     def read(model: Any, variables: Any) -> dict[str, Array]:
-        return activations_by_position(model, tokens, layers, variables)
+        return activations_by_position(model, tokens, layers, variables, eval_mode=eval_mode)
 
     if run is not None and checkpoints is not None:
         trained = (read(run.at(step, seed=seed), None) for step in checkpoints)

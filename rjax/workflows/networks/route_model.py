@@ -1,26 +1,32 @@
 """`route_model`: routing past → layer → future for a network on sequences from a process."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from rjax.inputs.arguments import checked_key, require_count
 from rjax.kernels.dot import Linear
 from rjax.mechanics.windows import window_kernel
 from rjax.models import Run
+from rjax.numerics.backend import is_traced
 from rjax.processes import Process
 from rjax.routing.options import KernelOption
 from rjax.stats.evaluate import validate
 from rjax.stats.evidence import Validation
 from rjax.workflows.networks.sequences import (
     activations_by_position,
+    checked_mask,
     require_process,
     sample_batch,
     sequence_length,
 )
+
+Mask = ArrayLike | Callable[[Array], ArrayLike]
 
 
 class Views(NamedTuple):
@@ -47,21 +53,26 @@ def model_views(
     future: int = 2,
     sequences: int = 1024,
     length: int | None = None,
+    mask: Mask | None = None,
     variables: Any = None,
+    eval_mode: bool = True,
     key: Array | None = None,
 ) -> Views:
     """Draw sequences, run the model on them, and line up one layer with the tokens around it.
 
     Args:
         model: A causal model, with or without a BOS position: NNX, or Linen with `variables`.
-            A `models.Run` stands for its last model.
+            A `models.Run` stands for its last model. It runs in evaluation mode.
         process: The source of the sequences.
         layer: A name for `models.capture`.
         past, future: The lengths of the two windows.
         sequences: How many to draw.
         length: The tokens in each sequence, futures included. None is what a run was trained on,
             or a `Transformer`'s context plus one, or else 24.
+        mask: True at real tokens: a (sequences, length) array, or a function from the tokens to
+            one. A row is left out if its past or its future holds any other token.
         variables: For a Linen module, the result of `model.init`.
+        eval_mode: As for `models.capture`: False runs the model in the mode that it is in.
         key: Draws the sequences. None is a fixed key.
 
     Returns:
@@ -85,15 +96,37 @@ def model_views(
     tokens = sample_batch(process, checked_key(key), require_count("sequences", sequences), length)
 
     read = np.arange(past, length - future + 1)
-    hidden = activations_by_position(model, tokens[:, : read[-1]], [layer], variables)[layer]
-    return Views(
-        past=tokens[:, read[:, None] + np.arange(-past, 0)].reshape(-1, past),
-        hidden=hidden[:, -len(read) :].reshape(-1, hidden.shape[-1]),
-        future=tokens[:, read[:, None] + np.arange(future)].reshape(-1, future),
-        groups=np.repeat(np.arange(sequences), len(read)),
-        positions=np.tile(read, sequences),
-        tokens=tokens,
+    groups, rows = np.nonzero(
+        _whole_windows(mask, tokens, read[:, None] + np.arange(-past, future))
     )
+    seen = tokens[:, : read[-1]]
+    hidden = activations_by_position(model, seen, [layer], variables, eval_mode=eval_mode)[layer]
+    lined_up = _line_up(tokens, hidden, groups, read[rows], past, future)
+    return Views(*lined_up, groups=groups, positions=read[rows], tokens=tokens)
+
+
+def _whole_windows(mask: Mask | None, tokens: Array, windows: np.ndarray) -> np.ndarray:
+    """Return (sequences, windows): whether every token at a window's places is real."""
+    if mask is None:
+        return np.ones((len(tokens), len(windows)), bool)
+    real = checked_mask(mask(tokens) if callable(mask) else mask, tokens.shape)
+    if is_traced(real):
+        raise ValueError("mask sets the number of rows, so under jit it must be a NumPy array")
+    if not (whole := np.asarray(real)[:, windows].all(-1)).any():
+        raise ValueError(
+            f"mask leaves no {windows.shape[1]} real tokens in a row for past + future"
+        )
+    return whole
+
+
+@jax.jit(static_argnames=("past", "future"))
+def _line_up(
+    tokens: Array, hidden: Array, groups: Array, positions: Array, past: int, future: int
+) -> tuple[Array, Array, Array]:
+    windows = tokens[groups[:, None], positions[:, None] + np.arange(-past, future)]
+    # Counted from the end, which has read all but the last future, with or without a BOS position.
+    from_end = tokens.shape[1] - future - positions
+    return windows[:, :past], hidden[groups, hidden.shape[1] - 1 - from_end], windows[:, past:]
 
 
 def route_model(
@@ -105,7 +138,9 @@ def route_model(
     future: int = 2,
     sequences: int = 1024,
     length: int | None = None,
+    mask: Mask | None = None,
     variables: Any = None,
+    eval_mode: bool = True,
     kernel: KernelOption | None = None,
     key: Array | None = None,
     **options: Any,
@@ -115,7 +150,8 @@ def route_model(
     It calls `validate` on the rows of `model_views`, with the sequences as groups.
 
     Args:
-        model, process, layer, past, future, sequences, length, variables: As for `model_views`.
+        model, process, layer, past, future, sequences, length: As for `model_views`.
+        mask, variables, eval_mode: As for `model_views`.
         kernel: As for `route`. None is linear on the layer, and `Delta` on each window, or
             `Hamming` if it has over 1,024 possible words.
         key: Chooses the sequences, and all that `validate` draws. None is a fixed key.
@@ -141,7 +177,9 @@ def route_model(
         future=future,
         sequences=sequences,
         length=length,
+        mask=mask,
         variables=variables,
+        eval_mode=eval_mode,
         key=sample_key,
     )
     return route_views(views, process.symbols, kernel=kernel, key=key, **options)
