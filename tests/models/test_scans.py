@@ -11,6 +11,7 @@ from flax import linen, nnx
 from numpy.testing import assert_allclose
 
 from rjax.models import GRU, Tap, capture, patch
+from tests.models.weights import built
 
 rng = np.random.default_rng(0)
 X, FACTORS, NEW = (rng.normal(size=shape).astype("f4") for shape in ((3, 2), (3, 2), (3, 3, 2)))
@@ -172,16 +173,16 @@ def test_a_linen_scan_gives_its_pairs_its_sown_values_and_its_constants(layer):
 
 
 def test_the_cell_that_an_rnn_carries():
-    model = nnx.Sequential(nnx.RNN(nnx.SimpleCell(2, 2, rngs=nnx.Rngs(0))))
+    model = nnx.Sequential(nnx.RNN(built(nnx.SimpleCell, 2, 2)))
     cell = model.layers[0].cell
     states = jax.jit(lambda: patch(model, X[None], replace={"layers.0.cell[1][0]": 0}))()[0]
-    driven = X @ np.asarray(cell.dense_i.kernel[...])
+    driven = X @ np.asarray(cell.dense_i.kernel[...]) + np.asarray(cell.dense_i.bias[...])
     second = np.tanh(driven[1] + np.tanh(driven[0]) @ np.asarray(cell.dense_h.kernel[...]))
     close(states, np.stack([np.tanh(driven[0]), second, np.tanh(driven[2])]))
 
 
 def test_a_patched_state_of_the_gru_is_carried_on():
-    model = jax.jit(lambda: GRU(3, width=2, rngs=nnx.Rngs(0)))()
+    model = built(GRU, 3, width=2)
 
     @jax.jit
     def run(model, source, target):

@@ -6,13 +6,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rjax
 from rjax.inputs.batches import Reader
+from tests.models.weights import built
 
 INPUTS = np.random.default_rng(0).normal(size=(3, 4, 5, 2)).astype(np.float32)
 ROWS = INPUTS.reshape(60, 2)
 
 
 def test_rows_weights_and_groups_of_an_nnx_model_from_any_row_on():
-    first, second = nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Linear(3, 3, rngs=nnx.Rngs(1))
+    first, second = (built(nnx.Linear, width, 3, use_bias=False) for width in (2, 3))
     batches = rjax.model_batches(
         nnx.Sequential(first, second),
         INPUTS,
@@ -45,7 +46,7 @@ def test_a_linen_model_takes_several_arguments_and_its_rows_must_match():
 
 
 def test_several_layers_and_observables_come_from_one_run_of_the_model():
-    model = nnx.Sequential(*(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in range(3)))
+    model = nnx.Sequential(*(built(nnx.Linear, *sizes) for sizes in ((2, 4), (4, 3), (3, 2))))
     outputs = {"all": "output", "input": lambda x: x[..., 0]}
     batches = rjax.model_batches(
         model, INPUTS, x=lambda x: x, h=["layers.1", "layers.0"], y=outputs

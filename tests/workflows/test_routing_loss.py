@@ -7,14 +7,16 @@ from numpy.testing import assert_allclose
 
 import rjax
 from rjax import models, processes
+from rjax.workflows.networks.sequences import sample_batch
+from tests.models.weights import built
 
 PROCESS = processes.mess3()
 
 
 def test_the_gradient_of_a_routing_matches_finite_differences(x64):
-    model = models.Transformer(3, 5, depth=1, width=8, activation=jax.nn.gelu, rngs=nnx.Rngs(0))
+    model = built(models.Transformer, 3, 5, depth=1, width=8, activation=jax.nn.gelu, dtype=float)
     graph, params = nnx.split(model)
-    params = jax.tree.map(lambda leaf: leaf.astype(float), params)
+    params = jax.tree.map(np.asarray, params)
     rng = np.random.default_rng(0)
     direction = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), params)
 
@@ -44,16 +46,19 @@ def test_training_on_a_routing_term_moves_it():
         kernel = rjax.Delta(3), rjax.Linear(), rjax.Delta(3)
         return rjax.route(tokens[:, 0], hidden, tokens[:, -1], k=2, kernel=kernel).sigma.mean()
 
-    def train(penalty):
-        def build(rngs):
-            return models.GRU(3, width=8, rngs=rngs)
+    def build(rngs):
+        """The same weights for both seeds; seed 0 is the control, so that one program trains both."""
+        model = built(models.GRU, 3, width=8)
+        model.push = nnx.Variable(jax.random.key_data(rngs.default.key[...])[1])
+        return model
 
-        return rjax.train_on_process(build, PROCESS, length=8, steps=300, penalty=penalty)
+    def penalty(model, tokens):
+        return -first_token_strength(model, tokens) * model.push[...]
 
-    plain, pushed = train(None), train(lambda model, tokens: -first_token_strength(model, tokens))
-    fresh = jax.vmap(lambda key: PROCESS.sample(key, 8))(jax.random.split(jax.random.key(1), 2000))
-    before, after = (jax.jit(first_token_strength)(run.model, fresh) for run in (plain, pushed))
-    assert before < 0.7
-    assert after > 0.9
-    history = pushed.history
+    run = rjax.train_on_process(build, PROCESS, length=8, steps=300, penalty=penalty, seeds=[0, 1])
+    fresh = np.asarray(sample_batch(PROCESS, jax.random.key(1), 2000, 8))
+    strength = jax.jit(first_token_strength)
+    assert strength(run.at(seed=0), fresh) < 0.7
+    assert strength(run.at(seed=1), fresh) > 0.9
+    history = run.history
     assert_allclose(history["loss"], history["cross_entropy"] + history["penalty"], atol=1e-5)
