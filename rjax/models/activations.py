@@ -175,6 +175,7 @@ def _run(
         layers = list(dict.fromkeys([_OUTPUT, *names]))
         addresses = {key: _address(key)._replace(path=()) for key in layers}
     found = {key: _pick(key, addresses[key], output, recorder) for key in layers}
+    recorder.release()
     for place, state in changed.items():
         nnx.update(runner.stateful[place], state)
     return found

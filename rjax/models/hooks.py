@@ -12,7 +12,7 @@ from typing import Any
 
 from flax import linen, nnx, traverse_util
 
-from rjax.models.evaluation import FLAGS, evaluation_arguments, evaluation_attributes
+from rjax.models.evaluation import evaluation_arguments, evaluation_attributes
 from rjax.models.recording import Recorder
 
 _SOWN = "intermediates"
@@ -61,8 +61,10 @@ def _hooked_copy(model: Any, root: _Hook) -> Any:
     copy, recorder = nnx.clone(model), root.recorder
     assert recorder is not None
     if root.eval_mode:
-        flags = {name: FLAGS[name] for name in ("deterministic", "use_running_average")}
-        copy = nnx.view(copy, raise_if_not_found=False, **flags)  # calls each `set_view`
+        if any(hasattr(type(module), "set_view") for _, module in nnx.iter_modules(copy)):
+            copy = nnx.view(
+                copy, raise_if_not_found=False, deterministic=True, use_running_average=True
+            )
         type(copy).eval(copy)  # through the class, which an attribute named `eval` cannot hide
 
     modules = [(_join(root.name, *path), module) for path, module in nnx.iter_modules(copy)]
@@ -191,7 +193,8 @@ def _linen_attributes(module: Any, hook: _Hook) -> dict[str, Any]:
             hook.recorder.sow(_join(hook.name, name), value, *how, **more)
         return True
 
-    attributes = {"sow": sow} | (evaluation_attributes(module) if hook.eval_mode else {})
+    attributes: dict[str, Any] = {"sow": sow}
+    attributes |= evaluation_attributes(module) if hook.eval_mode else {}
     if isinstance(module, nnx.bridge.ToLinen) and "sow" not in vars(module):
         build = module.nnx_class
         attributes["nnx_class"] = functools.wraps(build, updated=())(

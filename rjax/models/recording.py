@@ -80,6 +80,10 @@ class Recorder:
         self.hidden |= {name: _CLASH for name in self.reducers if self.visits[name]}
         return result
 
+    def release(self) -> None:
+        """Drop the activations, since the cache of a jitted submodule may keep this recorder."""
+        self.calls = []
+
     def concerns(self, name: str) -> bool:
         """Return whether a submodule's output, or a value that it may sow, is asked for."""
         if self.wanted is None or name in self.replacements:
@@ -169,9 +173,10 @@ def record(
     replacements: Mapping[str, Sequence[Replacement]],
 ) -> tuple[Any, Recorder]:
     """Run a hooked model directly if that reaches all that is asked for, and else by its jaxpr."""
+    recorder = Recorder(wanted, replacements, "direct")
     with contextlib.suppress(_NeedsStaging):
-        recorder = Recorder(wanted, replacements, "direct")
         return recorder.run(model), recorder
+    recorder.release()
     with contextlib.suppress(*_NEEDS_VALUES):
         recorder = Recorder(wanted, replacements, "staged")
         return recorder.run(model), recorder
@@ -187,4 +192,5 @@ def list_names(model: Callable[[Recorder], Any]) -> Recorder:
     except _NEEDS_VALUES:
         recorder = Recorder(None, {}, "blind")
         recorder.run(model)
+    recorder.release()
     return recorder

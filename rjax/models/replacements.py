@@ -10,10 +10,10 @@ from jax import Array, lax
 
 
 class Place(NamedTuple):
-    """Which of `count` "calls", "steps" of a scan or "members" of a vmap is running."""
+    """Which of `size` "calls", "steps" of a scan or "members" of a vmap is running."""
 
-    index: int | Array
-    count: int
+    number: int | Array
+    size: int
     kind: str
 
 
@@ -53,7 +53,7 @@ class Replacement:
         def change(value: Any) -> Any:
             return self._follow(path[1:], value, places[1:])
 
-        here = places[0].index == checked_index(self.name, path[0], *places[0][1:])
+        here = places[0].number == checked_index(self.name, path[0], *places[0][1:])
         if isinstance(here, bool):
             return change(value) if here else value
         return lax.cond(here, change, lambda value: value, value)
@@ -75,7 +75,7 @@ class Replacement:
             return self._replace(new[index], value, inner)
         if all(hasattr(entry, "shape") for entry in new) and hasattr(value, "shape"):
             # One gather, since a branch for each step of a long scan is slow to compile.
-            shape = (*(place.count for place in inner), *value.shape)
+            shape = (*(place.size for place in inner), *value.shape)
             stack = jnp.stack([self._broadcast(entry, value, shape) for entry in new])
             return self._fill(stack, value, places)
         branches = [lambda value, entry=entry: self._replace(entry, value, inner) for entry in new]
@@ -88,8 +88,8 @@ class Replacement:
             if new is None:
                 return old
             own = axes[max(0, len(axes) - max(0, _rank(new) - _rank(old))) :]
-            shape = (*(place.count for place in own), *jnp.shape(old))
-            return self._broadcast(new, old, shape)[tuple(place.index for place in own)]
+            shape = (*(place.size for place in own), *jnp.shape(old))
+            return self._broadcast(new, old, shape)[tuple(place.number for place in own)]
 
         return jax.tree.structure(value).unflatten(fit(*pair) for pair in self._pairs(value, new))
 

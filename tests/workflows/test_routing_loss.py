@@ -47,7 +47,7 @@ def test_training_on_a_routing_term_moves_it():
         return rjax.route(tokens[:, 0], hidden, tokens[:, -1], k=2, kernel=kernel).sigma.mean()
 
     def build(rngs):
-        """The same weights for both seeds; seed 0 is the control, so that one program trains both."""
+        """The same weights for both seeds. Seed 0 is the control, so one program trains both."""
         model = built(models.GRU, 3, width=8)
         model.push = nnx.Variable(jax.random.key_data(rngs.default.key[...])[1])
         return model

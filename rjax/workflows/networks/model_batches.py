@@ -75,17 +75,19 @@ def model_batches(
         if not isinstance(source, str) and not callable(source):
             raise ValueError(f"{name} must be a layer's name or a function, not {source!r}")
     # Parameters are arguments, so that they are not compiled into the program.
-    graph, state = nnx.split(model) if isinstance(model, nnx.Module) else (None, None)
-    random = {"rngs": options.pop("rngs")} if "rngs" in options else {}
+    is_nnx = isinstance(model, nnx.Module)
+    graph, keys, state = nnx.split(model, nnx.RngKey, ...) if is_nnx else (None, None, None)
+    random = keys, {"rngs": options.pop("rngs")} if "rngs" in options else {}
 
     @jax.jit(static_argnums=(1, 2))
     def run(held: tuple, names: tuple, flags: tuple, number: Array, traced: list) -> Arrays:
         arguments = [dict(flags).get(place, given) for place, given in enumerate(traced)]
         state, variables, random = held
-        module = model if graph is None else nnx.merge(graph, _with_fresh_keys(state, number))
+        keys, rngs = _with_fresh_keys(random, number)
+        module = model if graph is None else nnx.merge(graph, keys, state)
         chosen = {name: sources[name] for name in names}
         layers = [source for source in chosen.values() if isinstance(source, str)]
-        given = options | _with_fresh_keys(random, number, raw=True)
+        given = options | rngs
         found = models.capture(
             module, *arguments, layers=layers, variables=variables, eval_mode=eval_mode, **given
         )
@@ -136,16 +138,13 @@ class ModelBatches:
             start, sequences = max(0, start - count), sequences + shape[0]
 
 
-def _with_fresh_keys(tree: Any, number: Array, *, raw: bool = False) -> Any:
-    """Give each batch after the first keys of its own, or all would draw the same noise.
-
-    With `raw`, pairs of unsigned integers are keys too, as `jax.random.PRNGKey` makes them.
-    """
+def _with_fresh_keys(tree: Any, number: Array) -> Any:
+    """Give each batch after the first keys of its own, or all would draw the same noise."""
 
     def fresh(leaf: Any) -> Any:
         dtype = getattr(leaf, "dtype", None)
         typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-        if not typed and not (raw and dtype == np.uint32 and leaf.shape == (2,)):
+        if not typed and not (dtype == np.uint32 and leaf.shape == (2,)):  # `PRNGKey` gives pairs
             return leaf
         fold = functools.partial(jax.random.fold_in, data=number)
         for _ in range(leaf.ndim if typed else 0):
@@ -166,8 +165,8 @@ def _rows(views: Arrays, shape: tuple[int, ...], first_group: int) -> Arrays:
     if not is_traced(real):
         return select(in_numpy(rows) | groups, np.flatnonzero(real))
     # Under jit the number of rows is fixed, so padding becomes weightless copies of a real row.
-    rows = select(rows, jnp.where(real, np.arange(count), real.argmax()))
-    rows = {name: jnp.where(real.any(), view, 0) for name, view in rows.items()}
+    places = jnp.where(real, np.arange(count), real.argmax())
+    rows = {name: jnp.where(real.any(), view[places], 0) for name, view in rows.items()}
     return rows | groups | {"weights": weights_of(rows) * real}
 
 

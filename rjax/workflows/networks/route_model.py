@@ -116,7 +116,7 @@ def _whole_windows(mask: Mask | None, tokens: Array, windows: np.ndarray) -> np.
         raise ValueError(
             f"mask leaves no {windows.shape[1]} real tokens in a row for past + future"
         )
-    return whole
+    return np.asarray(whole)
 
 
 @jax.jit(static_argnames=("past", "future"))
