@@ -1,12 +1,13 @@
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from rjax.cli import main
+from rjax.cli import compile_cache, main
 
 
 @pytest.fixture
@@ -53,3 +54,23 @@ def test_a_folder_given_to_jax_comes_first(run, tmp_path, monkeypatch):
     assert (run(), run()) == (0, 1)
     assert os.listdir(tmp_path)
     assert not os.listdir(os.environ["XDG_CACHE_HOME"])
+
+
+@pytest.mark.parametrize("kept", [0, 100])
+def test_a_damaged_entry_is_written_again_in_silence(run, capsys, kept):
+    run()
+    (entry,) = Path(os.environ["XDG_CACHE_HOME"], "rjax").iterdir()
+    entry.write_bytes(entry.read_bytes()[:kept])
+    assert (run(), run()) == (0, 1)
+    assert not capsys.readouterr().err
+
+
+def test_the_entries_used_longest_ago_go_when_the_cache_is_full(run, monkeypatch):
+    run()
+    (entry,) = (folder := Path(os.environ["XDG_CACHE_HOME"], "rjax")).iterdir()
+    for name, used in {"a-cache": 2, "b-cache": 3, "c-cache": 1}.items():
+        (folder / name).write_bytes(bytes(1000))
+        os.utime(folder / name, (used, 0))
+    monkeypatch.setattr(compile_cache, "MOST_BYTES", entry.stat().st_size + 1500)
+    assert run() == 1
+    assert set(os.listdir(folder)) == {entry.name, "b-cache"}
