@@ -2,7 +2,6 @@
 
 import io
 import sys
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -11,11 +10,12 @@ from typer import Argument, Option
 from rjax.cli import terminal
 from rjax.cli.compile_cache import keep_compiled_programs
 from rjax.inputs.arguments import require_scalar
+from rjax.io.paths import as_path
 from rjax.kernels.base import MOST_LANDMARKS
 from rjax.routing.options import Exact, Fourier, Method, Nystrom
 from rjax.solvers.interface import Relative
 from rjax.workflows.files.compare_files import compare_files
-from rjax.workflows.files.output import require_writable, write_report
+from rjax.workflows.files.output import reserved, write_report
 from rjax.workflows.files.route_file import route_file
 from rjax.workflows.files.settings import KERNELS, Settings, named_options
 
@@ -29,8 +29,10 @@ app = typer.Typer(
 )
 
 MethodName = Literal["auto", "exact", "nystrom", "fourier"]
-File = Annotated[Path, Argument(help="A .npz, a .safetensors, or a folder of .npy files.")]
-Out = Annotated[Path, Option(metavar="DIR", help="The folder for the page and its JSON.")]
+File = Annotated[
+    str, Argument(help="A .npz, .safetensors, .pt or .h5, or a folder of .npy files or of shards.")
+]
+Out = Annotated[str, Option(metavar="DIR", help="The folder for the page and its JSON.")]
 Input = Annotated[str, Option("--x", metavar="NAME", help="The input.")]
 Output = Annotated[str, Option("--y", metavar="NAME", help="The output.")]
 Ranks = Annotated[str, Option("--k", metavar="K", help="Modes to keep, or ENCODER,DECODER.")]
@@ -123,8 +125,11 @@ def route(
             ),
         )
         limit = memory and memory * 1e9
-        report = route_file(file, settings, out, progress=progress, memory=limit, stream=stream)
-    terminal.show(report, out)
+        with reserved(out) as folder:
+            report = route_file(
+                as_path(file), settings, folder, progress=progress, memory=limit, stream=stream
+            )
+    terminal.show(report, folder)
 
 
 @app.command()
@@ -165,8 +170,10 @@ def compare(
             ),
         )
         limit = memory and memory * 1e9
-        report = compare_files((first, second), settings, out, progress=progress, memory=limit)
-    terminal.show_comparison(report, out)
+        with reserved(out) as folder:
+            files = as_path(first), as_path(second)
+            report = compare_files(files, settings, folder, progress=progress, memory=limit)
+    terminal.show_comparison(report, folder)
 
 
 @app.command()
@@ -174,17 +181,16 @@ def demo(
     name: Annotated[
         Literal["grokking", "mess3"], Argument(help="Modular addition, or the belief fractal.")
     ] = "grokking",
-    out: Out = Path("rjax-demo"),
+    out: Out = "rjax-demo",
     seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses the network and data.")] = 0,
 ) -> None:
     """Train a small network, route it, and write a report. It takes about a minute."""
-    with terminal.working() as progress:
-        require_writable(out)
+    with terminal.working() as progress, reserved(out) as folder:
         from rjax.workflows import demos  # it loads Flax, which `route` does without
 
         report = demos.DEMOS[name](seed, progress)
-        write_report(report, out, progress)
-    terminal.show(report, out)
+        write_report(report, folder, progress)
+    terminal.show(report, folder)
 
 
 def main() -> None:

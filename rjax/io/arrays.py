@@ -1,25 +1,30 @@
-"""Named arrays in a .npz file, a .safetensors file or a folder of .npy files."""
+"""Named arrays in a file or a folder, whatever its format, read whole or a block at a time."""
 
-import abc
-import contextlib
-import json
 import math
 import os
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy  # noqa: F401  (teaches NumPy the name bfloat16, which safetensors asks it for)
 import numpy as np
-from numpy.lib import format as npy
-from safetensors import SafetensorError, safe_open
 
-_PICKLE_SUFFIXES = {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".joblib"}
-_DAMAGE = (zipfile.BadZipFile, zlib.error, SafetensorError, EOFError, ValueError, RuntimeError)
+from rjax.io.folders import folder_contents
+from rjax.io.hdf5_files import hdf5_contents
+from rjax.io.layouts import UNNAMED, Contents, Stored, reading
+from rjax.io.numpy_files import npy_contents, npz_contents
+from rjax.io.paths import as_path, version_of
+from rjax.io.safetensors_files import safetensors_contents
+from rjax.io.torch_files import torch_contents
 
-RawArray = tuple[IO[bytes], np.dtype]
+_FORMATS = {
+    ".npy": npy_contents,
+    ".npz": npz_contents,
+    ".safetensors": safetensors_contents,
+    **dict.fromkeys((".pt", ".pth"), torch_contents),
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), hdf5_contents),
+}
+_PICKLE_SUFFIXES = {".bin", ".ckpt", ".pkl", ".pickle", ".joblib"}
+_MOST_NAMES_SHOWN = 100
 
 
 class Header(NamedTuple):
@@ -31,152 +36,58 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.itemsize
 
 
-class ArraySource(abc.ABC):
+class ArraySource:
     """Headers are read apart from data, so that a job can be refused before anything is loaded."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with self._reading(str(path)):
-            self.names = sorted(self._list())
-        if not self.names:
+    def __init__(self, path: Path, contents: Contents) -> None:
+        if not contents:
             raise ValueError(f"{path} holds no arrays")
+        self.path, self.names = path, sorted(contents)
+        self._contents, self._found = contents, dict[str, Stored]()
 
     def header(self, name: str) -> Header:
-        if name not in self.names:
-            raise ValueError(f"{self.path} has no array {name!r}; it has {', '.join(self.names)}")
-        return self._header(name)
+        return Header(self._stored(name).shape, self._stored(name).dtype.itemsize)
 
     def read(self, name: str) -> np.ndarray:
-        self.header(name)
-        with self._reading(f"{name} in {self.path}"):
-            return self._read(name)
+        return self._stored(name).read()
 
     def blocks(self, name: str, rows: int, size: int) -> Iterator[np.ndarray]:
-        """The array as `rows` rows, `size` at a time.
-
-        They are read and not mapped, since mapped pages count as resident until the map is closed.
-        """
-        width = math.prod(self.header(name).shape) // rows
-        with self._at_data(name) as (stream, dtype):
-            for start in range(0, rows, size):
-                count = min(size, rows - start)
-                with self._reading(f"{name} in {self.path}"):
-                    data = stream.read(count * width * dtype.itemsize)
-                    block = np.frombuffer(data, dtype, count * width).reshape(count, width)
-                yield block
+        """The array as `rows` rows, `size` at a time."""
+        stored = self._stored(name)
+        width, rest = stored.size // rows, np.empty(0, stored.dtype)
+        pieces = stored.pieces(size * width)
+        for start in range(0, rows, size):
+            count = min(size, rows - start)
+            parts, lacking = [], count * width
+            while lacking > len(rest):
+                parts += [rest] if len(rest) else []
+                lacking, rest = lacking - len(rest), next(pieces)
+            parts, rest = [*parts, rest[:lacking]], rest[lacking:]
+            block = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=stored.dtype)
+            yield block.reshape(count, width)
 
     def versions(self, names: Iterable[str | None]) -> list[tuple[str, int, int]]:
         """The path, size and time of change of the files that hold these arrays."""
-        files = [self._file(name).resolve() for name in names if name and name in self.names]
-        return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        held = (self._stored(name) for name in names if name and name in self.names)
+        return [version_of(file) for stored in held for file in dict.fromkeys(stored.files)]
 
-    def _file(self, name: str) -> Path:
-        return self.path
+    def _stored(self, name: str) -> Stored:
+        if name not in self._contents:
+            raise ValueError(f"{self.path} has no array {name!r}; {self._instead_of(name)}")
+        if name not in self._found:
+            self._found[name] = self._contents[name]()
+        return self._found[name]
 
-    @contextlib.contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except _DAMAGE as error:
-            raise ValueError(
-                f"cannot read {what}: it is truncated, damaged or of another format ({error})"
-            ) from error
-
-    @abc.abstractmethod
-    def _list(self) -> list[str]: ...
-
-    @abc.abstractmethod
-    def _header(self, name: str) -> Header: ...
-
-    @abc.abstractmethod
-    def _read(self, name: str) -> np.ndarray: ...
-
-    @abc.abstractmethod
-    def _at_data(self, name: str) -> contextlib.AbstractContextManager[RawArray]: ...
-
-
-class _NpyStreams(ArraySource):
-    @abc.abstractmethod
-    def _open(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]: ...
-
-    def _header(self, name: str) -> Header:
-        with self._reading(f"{name} in {self.path}"), self._open(name) as stream:
-            shape, _, dtype = _read_npy_header(stream)
-        if dtype.hasobject:
-            raise ValueError(
-                f"{name} holds pickled Python objects, which rjax never loads; "
-                "save it as numbers, or as text with .astype(str)"
+    def _instead_of(self, name: str) -> str:
+        if inner := [other for other in self.names if other.startswith(f"{name}/")]:
+            return (
+                f"that is a group or list of {len(inner):,}, so name one, such as {inner[0]}, or "
+                "join them before saving"
             )
-        if dtype.kind == "V":
-            raise ValueError(
-                f"{name} holds records or raw bytes, as NumPy saves bfloat16; "
-                "save it as float32, or use .safetensors"
-            )
-        return Header(shape, dtype.itemsize)
-
-    def _read(self, name: str) -> np.ndarray:
-        with self._open(name) as stream:
-            return npy.read_array(stream, allow_pickle=False)
-
-    @contextlib.contextmanager
-    def _at_data(self, name: str) -> Iterator[RawArray]:
-        with self._open(name) as stream:
-            shape, by_columns, dtype = _read_npy_header(stream)
-            if by_columns and sum(size > 1 for size in shape) > 1:
-                raise ValueError(
-                    f"{name} is saved column by column, so its rows cannot be streamed; "
-                    "save numpy.ascontiguousarray of it"
-                )
-            yield stream, dtype
-
-
-class _Npz(_NpyStreams):
-    def _list(self) -> list[str]:
-        with zipfile.ZipFile(self.path) as archive:
-            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-
-    @contextlib.contextmanager
-    def _open(self, name: str) -> Iterator[IO[bytes]]:
-        with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as stream:
-            yield stream
-
-
-class _Folder(_NpyStreams):
-    def _list(self) -> list[str]:
-        return [file.stem for file in self.path.glob("[!.]*.npy")]
-
-    def _open(self, name: str) -> IO[bytes]:
-        return self._file(name).open("rb")
-
-    def _file(self, name: str) -> Path:
-        return self.path / f"{name}.npy"
-
-
-class _Safetensors(ArraySource):
-    def _list(self) -> list[str]:
-        with safe_open(self.path, "numpy") as file:
-            return list(file.keys())
-
-    def _header(self, name: str) -> Header:
-        with safe_open(self.path, "numpy") as file:
-            tensor = file.get_slice(name)
-            kind, shape = tensor.get_dtype(), tuple(tensor.get_shape())
-        bits = "8" if kind == "BOOL" else kind.lstrip("BFIU")
-        if bits not in ("8", "16", "32", "64"):
-            raise ValueError(f"{name} has the dtype {kind}, which rjax cannot read; save it as F32")
-        return Header(shape, int(bits) // 8)
-
-    def _read(self, name: str) -> np.ndarray:
-        with safe_open(self.path, "numpy") as file:
-            return file.get_tensor(name)
-
-    @contextlib.contextmanager
-    def _at_data(self, name: str) -> Iterator[RawArray]:
-        with self.path.open("rb") as stream:
-            entry = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))[name]
-            stream.seek(entry["data_offsets"][0], os.SEEK_CUR)
-            kind, size = entry["dtype"], self._header(name).itemsize
-            yield stream, np.dtype("bfloat16" if kind == "BF16" else f"<{kind[0].lower()}{size}")
+        shown = self.names[:_MOST_NAMES_SHOWN] + ["…"] * (len(self.names) > _MOST_NAMES_SHOWN)
+        files = _files(self.path) if self.path.is_dir() else []
+        mixed = 0 < sum(map(_is_npy, files)) < len(files)
+        return f"it has {', '.join(shown)}" + "; beside .npy files, no others are read" * mixed
 
 
 class Loaded:
@@ -193,24 +104,46 @@ class Loaded:
         return (array[start : start + size] for start in range(0, rows, size))
 
 
-def _read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    short = npy.read_magic(stream) == (1, 0)
-    return (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(stream)
-
-
-def open_arrays(path: Path) -> ArraySource:
+def open_arrays(path: str | os.PathLike[str]) -> ArraySource:
+    path = as_path(path)
     if path.is_dir():
-        return _Folder(path)
+        contents = _folder(path) or _folder_of_folders(path)
+        return ArraySource(path, {name: a for name, a in contents.items() if name != UNNAMED})
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
-    suffix = path.suffix.lower()
-    if suffix in _PICKLE_SUFFIXES:
+    if path.suffix.lower() in _PICKLE_SUFFIXES:
         raise ValueError(
             f"{path} is a pickle, which can run code and which rjax never loads; "
-            "save the arrays with numpy.savez or safetensors"
+            "save the arrays with numpy.savez or safetensors, or with torch.save as a .pt file"
         )
-    if suffix not in (".npz", ".safetensors"):
-        raise ValueError(
-            f"{path} is not a .npz file, a .safetensors file or a folder of .npy files"
-        )
-    return _Npz(path) if suffix == ".npz" else _Safetensors(path)
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"{path} is not a .npz, .safetensors, .pt, .h5 or .npy file, nor a folder")
+    return ArraySource(path, {name or path.stem: array for name, array in _file(path).items()})
+
+
+def _file(path: Path) -> Contents:
+    with reading(str(path)):
+        return _FORMATS[path.suffix.lower()](path)
+
+
+def _folder(path: Path) -> Contents:
+    # Beside .npy files there may be anything, such as the weights of the model.
+    files = _files(path)
+    return folder_contents(path, {f: _file(f) for f in list(filter(_is_npy, files)) or files})
+
+
+def _folder_of_folders(path: Path) -> Contents:
+    members = {folder: _folder(folder) for folder in _visible(path) if folder.is_dir()}
+    return folder_contents(path, {folder: found for folder, found in members.items() if found})
+
+
+def _files(folder: Path) -> list[Path]:
+    return [file for file in _visible(folder) if file.suffix.lower() in _FORMATS]
+
+
+def _is_npy(file: Path) -> bool:
+    return file.suffix.lower() == ".npy"
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))

@@ -2,17 +2,18 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError, safe_open
 
 from rjax.io.atomic import write_files
 from rjax.io.checkpoint import Checkpoint
+from rjax.io.layouts import reading
 from rjax.io.migrations import up_to_date
+from rjax.io.paths import as_path, require_folder_of
+from rjax.io.safetensors_files import read_header
 from rjax.io.schema import FORMAT, Decoder, Encoder, own_kernels
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.custom import Kernel
@@ -31,7 +32,7 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
     kernel that needs them.
 
     Args:
-        path: The file, whose folder must exist.
+        path: The file, in a folder that exists or in a bucket, as `gs://bucket/key`.
         result: A concrete result of `route`, `cca`, `sweep`, `validate`, `evaluate` or a stream.
 
     Returns:
@@ -46,8 +47,8 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
     """
     if not isinstance(result, Result) or is_traced(result):
         raise ValueError(f"result must be a concrete result of rjax, not {type(result).__name__}")
-    if not Path(path).parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
+    path = as_path(path)
+    require_folder_of(path, str(path))
     functions = [kernel.fn for kernel in _distinct(_fitted_kernels(result))]
     encoder = Encoder(functions)
     metadata = {
@@ -57,14 +58,14 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
         "functions": json.dumps([getattr(fn, "__name__", type(fn).__name__) for fn in functions]),
         "tree": json.dumps(encoder.encode(result)),
     }
-    write_files({Path(path): safetensors.numpy.save(encoder.arrays, metadata)})
+    write_files({path: safetensors.numpy.save(encoder.arrays, metadata)})
 
 
 def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
     """Read what `save` wrote.
 
     Args:
-        path: The file.
+        path: The file, local or in a bucket.
         kernel: Only for a result that uses `Kernel`: your function, a list of them in the order
             of the views, or the `kernel` that you gave to `route`. The params come from the file.
 
@@ -79,11 +80,12 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
         ...     print(f"{rjax.load(f'{folder}/pair.safetensors').correlations[0]:.3f}")
         0.500
     """
+    path = as_path(path)
+    with reading(str(path), "not safetensors"):
+        metadata, contents = read_header(path)
     try:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _require_readable(path, metadata)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        _require_readable(path, metadata)
+        arrays = {name: stored().read() for name, stored in contents.items()}
         names, kernels = json.loads(metadata["functions"]), _handed_back(kernel)
         if names and len(kernels) != len(names):
             raise ValueError(
@@ -92,7 +94,7 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
             )
         tree = up_to_date(json.loads(metadata["tree"]), arrays, int(metadata["format"]))
         return Decoder(arrays, kernels).decode(tree)
-    except (SafetensorError, json.JSONDecodeError, KeyError) as error:
+    except (json.JSONDecodeError, KeyError) as error:
         raise ValueError(f"{path} is truncated, damaged or not safetensors ({error})") from error
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from rjax.io.paths import as_path, is_bucket, writing
+
 FORMAT = 1
 _PREFIX = "step"
 
@@ -30,16 +32,21 @@ class InMemory:
 class OnDisk:
     """Checkpoints in a folder: the state in `step_N/arrays`, log and settings in `step_N/record`.
 
-    Orbax renames a step into place when it is whole, so a kill leaves the earlier ones intact.
-    In a cluster every process calls `save`, and the first one writes.
+    Orbax renames a step into place when it is whole, or in a bucket marks it as whole, so a kill
+    leaves the earlier ones intact. In a cluster every process calls `save`, and the first writes.
     """
 
     def __init__(self, directory: str | os.PathLike) -> None:
-        self.directory = Path(directory).absolute()
+        path = as_path(directory)
+        self._in_bucket = is_bucket(path)
+        if self._in_bucket and not str(path).startswith("gs://"):
+            raise ValueError(f"directory must be local or start with gs://, not be {path}")
+        self.directory = path if self._in_bucket else path.absolute()
 
     def steps(self) -> list[int]:
         numbers = (p.name.removeprefix(f"{_PREFIX}_") for p in self.directory.glob(f"{_PREFIX}_*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        steps = sorted(int(number) for number in numbers if number.isdecimal())
+        return [step for step in steps if not self._is_unfinished(step)]
 
     def save(self, step: int, arrays: Arrays, record: dict[str, Any]) -> None:
         ocp = _orbax()
@@ -47,8 +54,11 @@ class OnDisk:
             arrays=ocp.args.StandardSave(arrays),
             record=ocp.args.JsonSave({"format": FORMAT} | record),
         )
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer:
-            writer.save(self._path(step), parts)
+        with (
+            writing(self._path(step)),
+            ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer,
+        ):
+            writer.save(self._path(step), parts, force=self._is_unfinished(step))
 
     def arrays(self, step: int) -> Arrays:
         return self._read(step, arrays=_orbax().args.PyTreeRestore())["arrays"]
@@ -78,6 +88,10 @@ class OnDisk:
                 f"cannot read {self._path(step)}; move it away to go on from the step before "
                 f"({error})"
             ) from error
+
+    def _is_unfinished(self, step: int) -> bool:
+        """In a bucket, a save that is killed leaves its files under the step's own name."""
+        return self._in_bucket and not _orbax().utils.is_checkpoint_finalized(self._path(step))
 
     def _path(self, step: int) -> Path:
         return self.directory / f"{_PREFIX}_{step}"

@@ -60,8 +60,8 @@ def train(
         optimum: The least possible loss, to show beside it.
         log_every: The steps fused into one call. The log has their mean loss.
         checkpoint_every: A multiple of `log_every`. The first and last steps are always kept.
-        directory: Where to keep checkpoints, instead of in memory. If it has some, training goes
-            on from the last, to the result that an unbroken run would have.
+        directory: Where to keep checkpoints, instead of in memory: a local folder or a `gs://` one.
+            If it has some, training goes on from the last, to the result of an unbroken run.
         settings: JSON values to store. A run is not resumed with others, so put here whatever
             defines the data, the loss and the optimiser.
         progress: Called with each `Log`; `print` will do.

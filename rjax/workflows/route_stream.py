@@ -13,6 +13,7 @@ from jax import Array
 from rjax.inputs.arguments import checked_ranks, require_concrete, require_scalar
 from rjax.inputs.batches import CHUNK_ROWS, Arrays, Reader, Seen, as_batch, length
 from rjax.io.checkpoint import Checkpoint, Digest
+from rjax.io.paths import as_path, require_folder_of
 from rjax.io.store import load, save
 from rjax.numerics.backend import is_traced
 from rjax.routing.definition import with_padding
@@ -52,8 +53,9 @@ def route_stream(
         sample: One batch to choose bandwidths and landmarks from, such as `stream.sample` draws.
             None is the first 8,192 rows, or four for each landmark if that is more. If the stream
             turns out unlike it, `converged` is False and a warning says so.
-        checkpoint: A file to save to, and to resume from if it exists. The rows that it has had
-            are read again and compared, unless `batches.from_row(n)` can skip them.
+        checkpoint: A file, local or in a bucket, to save to and to resume from if it exists. The
+            rows that it has had are read again and compared, unless `batches.from_row(n)` can skip
+            them.
         checkpoint_seconds: The time between two saves.
         k, kernel, ridge, method, key: As for `route`, but `method=None` is exact only for finite
             features. The default ridge goes by the length of the whole stream.
@@ -77,7 +79,7 @@ def route_stream(
         sample = None if sample is None else as_batch(sample, seen)
     except ValueError as error:
         raise ValueError(f"sample: {error}") from error
-    path = None if checkpoint is None else Path(checkpoint)
+    path = None if checkpoint is None else as_path(checkpoint)
     seen.padding = 0
     found = finalize(fold_stream(batches, sample, options, path, checkpoint_seconds, seen), k=ranks)
     if not is_traced(seen.padding) and not seen.padding:
@@ -99,8 +101,7 @@ def fold_stream(
     sampled, seen = None, seen or Seen()
     if path is not None:
         require_concrete("route_stream with a checkpoint", (sample, options))
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"cannot save the checkpoint {path}: its folder does not exist")
+        require_folder_of(path, f"the checkpoint {path}")
         sampled = None if sample is None else Digest.of(sample)
     if path is not None and path.exists():
         now = _load(path, options, sampled)

@@ -6,7 +6,9 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
+from rjax.io import layouts
 from rjax.io.arrays import open_arrays
+from tests.io.checks import TABLE, WORDS, assert_holds
 
 ARRAY = np.arange(24, dtype=np.float32).reshape(6, 4)
 
@@ -76,3 +78,59 @@ def test_blocks_are_the_rows_in_every_container(tmp_path):
     (tmp_path / "swapped.npy").write_bytes((tmp_path / "swapped.npy").read_bytes()[:-48])
     with pytest.raises(ValueError, match=r"cannot read swapped in .*truncated"):
         list(open_arrays(tmp_path).blocks("swapped", 10, 4))
+
+
+@pytest.mark.parametrize("skip", [0, 2**16])
+def test_arrays_saved_by_columns_are_read_by_rows(tmp_path, monkeypatch, skip):
+    monkeypatch.setattr(layouts, "SLAB_BYTES", 150)
+    monkeypatch.setattr(layouts, "_SKIP_BYTES", skip)
+    arrays = {"h": TABLE, "flat": TABLE[:, 0], "words": np.stack([WORDS, WORDS[::-1]], 1)}
+    np.savez_compressed(tmp_path / "a.npz", **{n: np.asfortranarray(a) for n, a in arrays.items()})
+    for name, array in arrays.items():
+        np.save(tmp_path / name, np.asfortranarray(array))
+        assert_holds(open_arrays(tmp_path), name, array)
+        assert_holds(open_arrays(tmp_path / "a.npz"), name, array)
+
+
+def append(path, *parts):
+    with path.open("wb") as file:
+        for part in parts:
+            file.write(part) if isinstance(part, bytes) else np.save(file, part)
+    return open_arrays(path.parent)
+
+
+def test_a_file_that_was_appended_to_is_read_whole(tmp_path):
+    parts = TABLE[:1], np.asfortranarray(TABLE[1:4]), TABLE[4:]
+    assert_holds(append(tmp_path / "h.npy", *parts), "h", TABLE)
+    assert_holds(append(tmp_path / "t.npy", ["a"], WORDS[1:]), "t", WORDS)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ((TABLE, TABLE.tobytes()), "240 bytes more than its header"),
+        ((TABLE, TABLE[:, :2]), r"appended array 2 of h .* has \(5, 2, 4\)"),
+        ((TABLE[0, 0], TABLE[0, 1]), "a row each or a batch each"),
+        ((TABLE, b"\x93NUMPY\x01"), "truncated"),
+    ],
+)
+def test_appended_parts_that_make_no_one_array_are_refused(tmp_path, parts, message):
+    with pytest.raises(ValueError, match=message):
+        append(tmp_path / "h.npy", *parts).header("h")
+
+
+def test_damage_far_into_a_member_is_found_by_its_checksum(tmp_path):
+    np.savez(tmp_path / "a.npz", h=np.arange(10_000))
+    whole = (tmp_path / "a.npz").read_bytes()
+    (tmp_path / "a.npz").write_bytes(whole.replace(np.int64(9000).tobytes(), bytes(8)))
+    with pytest.raises(ValueError, match="CRC"):
+        list(open_arrays(tmp_path / "a.npz").blocks("h", 10_000, 4096))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"[6,4]", b"[7,4]"), (b"[0,96]", b"[4,96]"), (b"shape", b"shame")]
+)
+def test_a_safetensors_header_must_fit_its_data(tmp_path, old, new):
+    (tmp_path / "a.safetensors").write_bytes(safetensors.numpy.save({"h": ARRAY}).replace(old, new))
+    with pytest.raises(ValueError, match=r"a\.safetensors: it is truncated, damaged"):
+        open_arrays(tmp_path / "a.safetensors").header("h")
