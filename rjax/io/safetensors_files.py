@@ -13,7 +13,7 @@ from rjax.io.layouts import Contents, Raw, Stored, UnusableError, reading
 from rjax.io.paths import size_of
 
 _MOST_HEADER_BYTES = 10**8  # the format's own limit
-_DTYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype(jnp.bfloat16)} | {
+_DTYPES = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8"), "BF16": np.dtype(jnp.bfloat16)} | {
     f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}")
     for kind, sizes in {"F": (2, 4, 8), "I": (1, 2, 4, 8), "U": (1, 2, 4, 8)}.items()
     for size in sizes
