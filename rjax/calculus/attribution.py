@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from rjax.inputs.arguments import require, require_scalar
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import compiled, eager, evaluate_now, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
@@ -131,7 +131,7 @@ def column_angles(
     floor = xp.asarray(least_overlap, first.dtype)
     bases = [top_triplets(matrix, floor, min(matrix.shape)).left for matrix in (first, second)]
     cross = matmul(bases[0].T, matmul(overlaps, bases[1]))
-    angles = xp.minimum(linalg.angle_of(linalg.singular_values(cross)), np.pi / 2)
+    angles = xp.minimum(linalg.angle_of(factorize.singular_values(cross)), np.pi / 2)
     ranks = xp.stack([basis.any(0).sum() for basis in bases])
     finite = xp.isfinite(first.sum() + second.sum() + overlaps.sum())
     return Angles(nan_unless(finite, angles), ranks, xp.maximum(ranks.sum() - room, 0))

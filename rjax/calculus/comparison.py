@@ -14,7 +14,7 @@ from rjax.calculus.distance import EndToEnd, Smoother, distance_between, end_to_
 from rjax.calculus.similarity import Similarity, represent, score_similarity
 from rjax.calculus.systems import as_system, pool_outputs, read_systems
 from rjax.inputs.arguments import checked_ranks
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import compiled, eager, nan_unless, stop_gradient, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, show
@@ -316,7 +316,7 @@ def _levels(
     aligned = carry(b.routing, *maps)
     # The encoder modes of the two together span this many dimensions.
     both = linalg.zero_unless_finite(xp.hstack([a.u, b.u]))
-    room = xp.sum(linalg.singular_values(stop_gradient(both)) > LEAST_OVERLAP)
+    room = xp.sum(factorize.singular_values(stop_gradient(both)) > LEAST_OVERLAP)
     distance, spread, size = distance_between(a.end_to_end, b.end_to_end, smoother)
     diagnostics = [pair for side in sides for pair in side]
     return Comparison(

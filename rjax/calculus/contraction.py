@@ -10,7 +10,7 @@ from jaxtyping import Float
 from rjax.inputs.arguments import require_scalar
 from rjax.inputs.rows import Rows
 from rjax.kernels.base import BaseKernel
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import compiled, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
@@ -107,7 +107,7 @@ def _on_one_scale(kernels: Sequence[BaseKernel]) -> list[BaseKernel]:
 @compiled(2)
 def _spectrum(left: Array, right: Array, count: int) -> Array:
     cross = matmul(left.T, right)
-    return nan_unless(xp.isfinite(cross).all(), pad_modes(linalg.singular_values(cross), count))
+    return nan_unless(xp.isfinite(cross).all(), pad_modes(factorize.singular_values(cross), count))
 
 
 @compiled()

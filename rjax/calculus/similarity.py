@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from rjax.calculus.cka import debiased_cka
 from rjax.kernels.base import BaseKernel
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import compiled, eager, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
@@ -98,7 +98,7 @@ def represent(view: WhitenedView, rows: Array) -> Representation:
 @compiled()
 def score_similarity(a: Representation, b: Representation) -> Similarity:
     def spectrum(left: Array, right: Array) -> Array:
-        return xp.minimum(linalg.singular_values(matmul(left.T, right)), 1)
+        return xp.minimum(factorize.singular_values(matmul(left.T, right)), 1)
 
     # In these units, fourth powers neither overflow nor vanish.
     units = [linalg.unit_of(xp.abs(view.features).max()) for view in (a, b)]

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from rjax.cli import terminal
 from rjax.cli.compile_cache import keep_compiled_programs
 from rjax.inputs.arguments import require_scalar
-from rjax.io.paths import as_path
+from rjax.inputs.paths import as_path
 from rjax.kernels.base import MOST_LANDMARKS
 from rjax.routing.options import Exact, Fourier, Method, Nystrom
 from rjax.solvers.interface import Relative
@@ -47,6 +47,10 @@ Landmarks = Annotated[
     int | None,
     Option(help=f"Features for nystrom or fourier; at most {MOST_LANDMARKS} by default."),
 ]
+Mask = Annotated[
+    str | None,
+    Option(metavar="NAME", help="1 for real rows, 0 for padding; attention_mask by default."),
+]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses everything that is random.")]
 Memory = Annotated[
     float | None, Option(min=0, metavar="GB", help="What to stay under; what is free by default.")
@@ -65,6 +69,7 @@ def route(
     k: Ranks = "8",
     kernel: Kernels = "rbf",
     standardize: Standardize = False,
+    mask: Mask = None,
     labels: Annotated[str | None, Option(metavar="NAME", help="Text to show for each row.")] = None,
     groups: Annotated[
         str | None, Option(metavar="NAME", help="Each row's sequence, if H has no axis for it.")
@@ -105,6 +110,7 @@ def route(
             x=x,
             h=tuple(dict.fromkeys(h)),
             y=y,
+            mask=mask,
             labels=labels,
             groups=groups,
             shifts=shifts,
@@ -145,6 +151,7 @@ def compare(
     k: Ranks = "8",
     kernel: Kernels = "rbf",
     standardize: Standardize = False,
+    mask: Mask = None,
     ridge: Ridge = None,
     relative_ridge: RelativeRidge = None,
     method: Approximation = "auto",
@@ -160,6 +167,7 @@ def compare(
             x=x,
             h=(h[0], h[-1]),
             y=y,
+            mask=mask,
             k=_ranks(k),
             options=named_options(
                 _kernel_names(kernel),

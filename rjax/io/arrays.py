@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rjax.inputs.paths import as_path, version_of
 from rjax.io.folders import folder_contents
 from rjax.io.hdf5_files import hdf5_contents
 from rjax.io.layouts import UNNAMED, Contents, Stored, reading
 from rjax.io.numpy_files import npy_contents, npz_contents
-from rjax.io.paths import as_path, version_of
 from rjax.io.safetensors_files import safetensors_contents
 from rjax.io.torch_files import torch_contents
 

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
-from rjax.io.paths import is_bucket, writing
+from rjax.inputs.paths import is_bucket, writing
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:

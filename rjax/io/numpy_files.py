@@ -14,8 +14,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from rjax.inputs.paths import size_of
 from rjax.io.layouts import UNNAMED, Contents, Joined, Opener, Raw, Stored, UnusableError, reading
-from rjax.io.paths import size_of
 
 
 def npy_contents(path: Path) -> Contents:

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from rjax.inputs.paths import size_of
 from rjax.io.layouts import Contents, Raw, Stored, UnusableError, reading
-from rjax.io.paths import size_of
 
 _MOST_HEADER_BYTES = 10**8  # the format's own limit
 _DTYPES = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8"), "BF16": np.dtype(jnp.bfloat16)} | {

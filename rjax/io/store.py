@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from rjax.inputs.paths import as_path, require_folder_of
 from rjax.io.atomic import write_files
 from rjax.io.checkpoint import Checkpoint
 from rjax.io.layouts import reading
 from rjax.io.migrations import up_to_date
-from rjax.io.paths import as_path, require_folder_of
 from rjax.io.safetensors_files import read_header
 from rjax.io.schema import FORMAT, Decoder, Encoder, own_kernels
 from rjax.kernels.base import BaseKernel

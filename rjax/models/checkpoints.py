@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rjax.io.paths import as_path, is_bucket, writing
+from rjax.inputs.paths import as_path, is_bucket, writing
 
 FORMAT = 1
 _PREFIX = "step"

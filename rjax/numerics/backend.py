@@ -115,7 +115,7 @@ def _suits_host(leaves: list[Any]) -> bool:
         return False
     if any(isinstance(leaf, jax.sharding.Mesh) for leaf in leaves):
         return False
-    if not all(isinstance(a.sharding, jax.sharding.SingleDeviceSharding) for a in arrays):
+    if not all(len(a.devices()) == 1 and jax.typeof(a).sharding.mesh.empty for a in arrays):
         return False
     if is_traced(jax.device_put(0)):  # inside `jit`, even work on constants is staged
         return False

@@ -17,7 +17,15 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from rjax.numerics.backend import CustomJVP, blas_threads_for, on_host, stop_gradient, xp
+from rjax.numerics.backend import (
+    CustomJVP,
+    blas_threads_for,
+    first_order_only,
+    nan_unless,
+    on_host,
+    stop_gradient,
+    xp,
+)
 from rjax.numerics.linalg import (
     add_diagonal,
     matmul,
@@ -57,6 +65,26 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
     if _lapack("gesdd", dtype, "S", tall, wide, np.array(matrix, order="F"), tall, *results):
         values.fill(np.nan)
     return xp.asarray(left), xp.asarray(values), xp.asarray(rows)
+
+
+@CustomJVP
+def singular_values(matrix: Array) -> Array:
+    """In falling order, for each matrix of a batch. NaN for one that is not finite."""
+    if not on_host() and matrix.ndim > 2:
+        return jax.vmap(singular_values)(matrix)
+    values = _unbatched(xp.linalg.svd, zero_unless_finite(matrix), compute_uv=False)
+    return nan_unless(xp.isfinite(matrix).all((-2, -1))[..., None], values)
+
+
+@singular_values.defjvp
+def _singular_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    @functools.partial(jnp.vectorize, signature="(m,n),(m,n)->(k),(k)")
+    def of_one(matrix: Array, change: Array) -> tuple[Array, Array]:
+        left, values, rows = svd(matrix)
+        nothing = 0 * first_order_only(matrix).sum()  # NaN stays, and a second derivative raises
+        return values + nothing, jnp.sum((left + nothing) * matmul(change, rows.T), 0)
+
+    return of_one(*primals, *tangents)
 
 
 def orthonormalize(columns: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from rjax.numerics.backend import blas_threads_for, nan_unless, on_host, stop_gradient, xp
+from rjax.numerics.backend import blas_threads_for, on_host, stop_gradient, xp
 
 _NARROWEST_TILE, _MOST_TILES = 256, 4
 _SHORT_SUM = 32
@@ -142,12 +142,6 @@ def unit_of(value: Array) -> Array:
 def zero_unless_finite(matrix: Array) -> Array:
     """Keep NaN away from iterative factorisations, which need not terminate on it."""
     return xp.where(xp.isfinite(matrix), matrix, 0)
-
-
-def singular_values(matrix: Array) -> Array:
-    """In falling order, for each matrix of a batch. NaN for one that is not finite."""
-    values = xp.linalg.svd(zero_unless_finite(matrix), compute_uv=False)
-    return nan_unless(xp.isfinite(matrix).all((-2, -1))[..., None], values)
 
 
 def angle_of(cosine: Array) -> Array:

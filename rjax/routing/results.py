@@ -16,7 +16,7 @@ from rjax.inputs.rows import Rows, checked_rows
 from rjax.inputs.sequences import Layout
 from rjax.kernels.feature_maps import Basis
 from rjax.kernels.wrappers import FittedKernel
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import compiled, eager, is_traced, nan_unless, xp
 from rjax.numerics.batches import map_batches
 from rjax.numerics.pytree import pytree, show, static
@@ -371,5 +371,7 @@ def _score_rows(readout: Readout, rows: Array, valid: Valid, split: RowSplit | N
 
 # As stages, these compile nothing when a result is only printed or read.
 _coverage = compiled()(lambda overlaps: xp.sum(overlaps**2, axis=-2))
-_principal_angles = compiled()(lambda overlaps: linalg.angle_of(linalg.singular_values(overlaps)))
+_principal_angles = compiled()(
+    lambda overlaps: linalg.angle_of(factorize.singular_values(overlaps))
+)
 _largest = compiled()(lambda errors: xp.stack(errors).max(0))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from rjax.numerics import linalg
+from rjax.numerics import factorize, linalg
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import CenteredScores
@@ -61,5 +61,5 @@ def _overlap(columns: Array, blocks: int) -> Array:
     width = columns.shape[1] // blocks
     cosines = matmul(columns.T, columns).reshape(blocks, width, blocks, width).swapaxes(1, 2)
     cosines = linalg.zero_unless_finite(jax.lax.stop_gradient(cosines))
-    largest = jnp.linalg.svd(cosines, compute_uv=False)[..., 0]
+    largest = factorize.singular_values(cosines)[..., 0]
     return jnp.where(jnp.eye(blocks, dtype=bool), 0, largest).max()

@@ -14,6 +14,7 @@ from rjax.inputs.arguments import (
     Valid,
     checked_key,
     checked_symbols,
+    namespace,
     require_concrete,
     require_count,
 )
@@ -21,7 +22,14 @@ from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, show, static
 from rjax.stats import regression
-from rjax.stats.prefixes import Folds, checked_sequences, last_rows, make_folds, shared_positions
+from rjax.stats.prefixes import (
+    Folds,
+    checked_sequences,
+    last_rows,
+    make_folds,
+    real_positions,
+    shared_positions,
+)
 from rjax.stats.regression import explained, residuals
 
 Layers = Mapping[str, ArrayLike]
@@ -117,6 +125,7 @@ def probe(
     untrained: Layers,
     decoy: ArrayLike,
     next_token: ArrayLike,
+    mask: ArrayLike | None = None,
     ngram: int = 3,
     ridge: ArrayLike | None = None,
     key: Array | None = None,
@@ -126,7 +135,7 @@ def probe(
     Arrays have shape (sequences, positions, width), and their last position has read all of
     `tokens`; (sequences, width) is that position alone. Only the positions that all have are used.
     Scores are by five-fold cross-validation over sequences. Equal prefixes share a fold, and count
-    once.
+    once. Sequences that are like their neighbours, as windows of a series are, go in stretches.
 
     Args:
         activations: {layer: array}, as from `capture`; or one such for each checkpoint.
@@ -135,6 +144,7 @@ def probe(
         untrained: The same layers of the untrained network.
         decoy: The predictive vectors of another process, on these tokens.
         next_token: The true distribution of the next symbol.
+        mask: Shaped like `tokens`: True for a real token, and False for padding.
         ngram: The n-gram control sees each of this many last tokens, and the longest word of them
             that has at most 256 values.
         ridge: Relative to the variance of each unit. None is chosen for each target, from 1e-4 up,
@@ -159,14 +169,18 @@ def probe(
     given = {"targets": targets, "decoy": decoy, "next_token": next_token}
     named = {f"untrained[{name!r}]": array for name, array in untrained.items()}
     positions = shared_positions(given | named, sequences)
-    rows = [last_rows(name, array, positions) for name, array in given.items()]
+    real, is_mask = real_positions(sequences, mask)
+    rows = [last_rows(name, array, positions, real) for name, array in given.items()]
     symbols = rows[2].shape[1]
     if require_count("ngram", ngram) * symbols > _MOST_NGRAM_FEATURES:
         raise ValueError(f"ngram × symbols must be at most {_MOST_NGRAM_FEATURES:,}")
+    sequences = sequences if real is None else namespace(sequences, real).where(real, sequences, 0)
     sequences, valid = checked_symbols(sequences, symbols)
     fold_key, shuffle_key = jax.random.split(checked_key(key))
-    folds, enough = make_folds(sequences, positions, fold_key)
-    valid &= enough & regression.checked_ridge(ridge)
+    example = last_rows(*next(iter(named.items())), positions, real)
+    folds, enough = make_folds(sequences, real, example, rows[0], fold_key)
+    sequences = sequences if real is None else jnp.where(real, sequences, -1)
+    valid &= is_mask & enough & regression.checked_ridge(ridge)
     setup, left = _prepare(*rows, sequences, folds, ridge, shuffle_key, ngram=ngram)
 
     def score(owner: str, layers: Layers) -> Array:
@@ -177,7 +191,9 @@ def probe(
             label = f"{owner}[{name!r}]"
             if shared_positions({label: layers[name]}, sequences) < positions:
                 raise ValueError(f"{label} has fewer positions than untrained[{name!r}]")
-            scores.append(_score_layer(last_rows(label, layers[name], positions), setup, left))
+            scores.append(
+                _score_layer(last_rows(label, layers[name], positions, real), setup, left)
+            )
         return jnp.stack(scores, -1)
 
     if isinstance(activations, Mapping):

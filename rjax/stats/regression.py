@@ -21,6 +21,7 @@ from rjax.stats.prefixes import (
     checked_sequences,
     last_rows,
     make_folds,
+    real_positions,
     shared_positions,
 )
 
@@ -50,6 +51,7 @@ def linear_probe(
     targets: ArrayLike,
     tokens: ArrayLike,
     *,
+    mask: ArrayLike | None = None,
     ridge: ArrayLike | None = None,
     key: Array | None = None,
 ) -> LinearProbe:
@@ -59,7 +61,7 @@ def linear_probe(
         activations, targets: (sequences, positions, width), or (sequences, width) for the last
             position alone.
         tokens: (sequences, length). Rows that follow equal prefixes share a fold, and count once.
-        ridge, key: As for `probe`.
+        mask, ridge, key: As for `probe`.
 
     Returns:
         A `LinearProbe`: the held-out `r2`, `r2_by_target` and `predictions`.
@@ -73,10 +75,11 @@ def linear_probe(
     """
     sequences = checked_sequences(tokens)
     positions = shared_positions({"activations": activations, "targets": targets}, sequences)
-    folds, valid = make_folds(sequences, positions, key)
-    features = last_rows("activations", activations, positions)
-    columns = last_rows("targets", targets, positions)
-    valid &= checked_ridge(ridge)
+    real, valid = real_positions(sequences, mask)
+    features = last_rows("activations", activations, positions, real)
+    columns = last_rows("targets", targets, positions, real)
+    folds, enough = make_folds(sequences, real, features, columns, key)
+    valid &= enough & checked_ridge(ridge)
     r2, by_target, predictions = _linear_probe(features, columns, folds, ridge, valid)
     return LinearProbe(r2, by_target, predictions.reshape(len(sequences), positions, -1))
 

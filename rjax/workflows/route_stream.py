@@ -12,8 +12,8 @@ from jax import Array
 
 from rjax.inputs.arguments import checked_ranks, require_concrete, require_scalar
 from rjax.inputs.batches import CHUNK_ROWS, Arrays, Reader, Seen, as_batch, length
+from rjax.inputs.paths import as_path, require_folder_of
 from rjax.io.checkpoint import Checkpoint, Digest
-from rjax.io.paths import as_path, require_folder_of
 from rjax.io.store import load, save
 from rjax.numerics.backend import is_traced
 from rjax.routing.definition import with_padding

@@ -41,8 +41,8 @@ def run(*arguments):
 
 def halves(settings):
     rows = FileRows(open_arrays(Path("a.npz")), settings)
-    held_out = np.hstack([flags for _, flags in rows.batches(["h"])])
-    return np.flatnonzero(~held_out), np.flatnonzero(held_out)
+    sides = [(b.places[b.fitted], b.places[b.tested]) for b in rows.batches(["h"])]
+    return tuple(map(np.hstack, zip(*sides, strict=True)))
 
 
 def test_a_file_that_does_not_fit_is_streamed_and_gives_what_its_halves_give():
@@ -92,7 +92,7 @@ def test_streaming_changes_neither_the_held_out_rows_nor_a_linear_result(layout)
 
 
 def test_a_long_file_is_split_as_validate_splits_its_rows():
-    view = np.arange(150_001, dtype=np.float32)
+    view = np.random.default_rng(0).normal(size=150_001)
     np.savez("a.npz", x=view, h=view, y=view)
     wanted = rjax.validate(view, view, view, k=1, kernel=rjax.Linear(), permutations=1)
     held_out = halves(Settings("x", ("h",), "y"))[1]
@@ -145,7 +145,7 @@ def test_groups_text_and_covariates_are_read_as_they_are_in_memory():
     table = np.column_stack(
         [np.eye(10)[np.arange(20_000) % 10], length.repeat(10), np.eye(3)[codes]]
     )
-    batches = [batch for batch, _ in rows.batches(["h"])]
+    batches = [block.rows for block in rows.batches(["h"])]
     assert_allclose(np.vstack([batch["x"] for batch in batches])[:, 0], codes)
     assert_allclose(np.vstack([batch["covariates"] for batch in batches]), table)
     fitted, held_out = (set(documents[half]) for half in halves(settings))
@@ -164,7 +164,7 @@ def test_reading_holds_a_few_blocks_however_long_the_file():
     )
     tracemalloc.start()
     rows = FileRows(open_arrays(Path("a.npz")), Settings("x", ("h",), "y"))
-    count = sum(held_out.sum() for _, held_out in rows.batches(["h"]))
+    count = sum(block.tested.sum() for block in rows.batches(["h"]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 300_000
@@ -178,7 +178,6 @@ LATE_NAN = np.where(np.arange(20_000)[:, None] == 17_001, np.nan, H).reshape(200
     ("changes", "arguments", "phrase"),
     [
         ({"h2": LATE_NAN}, ["--h", "h2"], "h2 has NaN or infinity in row 17001"),
-        ({"h": np.asfortranarray(ARRAYS["h"])}, [], "h is saved column by column"),
         ({"x": ARRAYS["t"]}, [], "x holds text"),
         ({}, ["--kernel", "rbf", "--method", "exact"], "Exact needs all rows at once"),
         ({}, ["--covariates", "t"], "t has more than 2,048 categories"),

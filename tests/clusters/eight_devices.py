@@ -12,8 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rjax
-from rjax.inputs.views import SHIFTABLE
-from rjax.inputs.views import checked_view
+from rjax.inputs.views import SHIFTABLE, checked_view
 from rjax.kernels.sample import Sample
 from rjax.numerics import sharding
 from tests import reference, systems

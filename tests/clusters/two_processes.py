@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from rjax.inputs.rows import checked_covariates
+from rjax.inputs.sequences import Layout
 from tests.clusters import jobs
 
 
@@ -17,7 +18,9 @@ def routing(mesh, wanted):
     x, h, y, weights, position = jobs.spread(jobs.data(), mesh, "rows")
     assert not h.is_fully_addressable
     jobs.assert_same_gradient(jobs.gradient(x, h, weights), wanted["gradient"])
-    for shard in checked_covariates(position, jobs.ROWS, h.dtype)[0].addressable_shards:
+    for shard in checked_covariates(position, Layout(None, None, (jobs.ROWS,), jobs.ROWS), h.dtype)[
+        0
+    ].addressable_shards:
         assert_array_equal(shard.data, np.eye(4)[jobs.data()[4]][shard.index])
 
     broken = jobs.data()[1]

@@ -15,6 +15,7 @@ import numpy as np
 import rjax
 
 ROWS = 24
+WORDS = np.array(["one", "two", "three"])
 STREAM = {"kernel": (rjax.Delta(3), rjax.Standardized(rjax.RBF()), rjax.Linear())}
 STREAM["method"] = rjax.Nystrom(6)
 PAIR = ("converged", "residual", "floor", "gaps", "blocks", "splits_tie")
@@ -51,6 +52,11 @@ def results():
     dual = rjax.route(x, h, y, k=2, kernel=mixed, ridge=(0.1, rjax.Relative(0.1), None), **extras)
     state = rjax.stream.update(rjax.stream.init(**batch(), **STREAM), **batch())
     fourier = {"kernel": (rjax.Delta(3), rjax.RBF(), rjax.Matern(1.5)), "method": rjax.Fourier(4)}
+    real = np.arange(6) < np.array([6, 4, 3, 6])[:, None]
+    words, padded = (
+        WORDS[x].reshape(4, 6),
+        [v.reshape(4, 6, -1) * real[..., None] for v in (h - 1e6, y)],
+    )
     grid = {"scales": [1.0, 2.0], "ridges": [None, 0.1]}
     return {
         "dual": dual,
@@ -64,6 +70,9 @@ def results():
         "state": state,
         "fourier_state": rjax.stream.update(rjax.stream.init(x, h, y, **fourier), x, h, y),
         "streamed": rjax.stream.finalize(state, k=2),
+        "pair_validation": rjax.validate(h, y, k=1, permutations=19),
+        "pair_evaluation": rjax.evaluate(rjax.cca(h, y, k=1), h, y, permutations=19),
+        "padded": rjax.route(words, *padded, k=1, kernel=(rjax.Delta(), *finite[1:])),
         "fitted_kernel": rjax.route(x, h, y, k=1, kernel=[dual.kernels[v] for v in "xhy"]),
     }
 
@@ -77,6 +86,14 @@ def readings(result):
         more = batch() if "Nystrom" in repr(result) else {"x": x, "h": h, "y": y}
         longer = rjax.stream.update(result, **more)
         return {"rows": result.rows, "twice": readings(rjax.stream.finalize(longer, k=2))}
+    if hasattr(result, "p_values"):
+        found = fields(result, ["correlations", "p_values", "testable", "fitted_rows", "repeats"])
+        return found | ({"cca": readings(result.cca)} if "fitted_rows" in found else {})
+    if getattr(getattr(result, "provenance", None), "padding", None) is not None:
+        return {
+            "advice": " ".join(result.advice())[:6],
+            "scores": fields(result.scores(x=WORDS), "u"),
+        }
     if isinstance(result, rjax.Evaluation):
         found = fields(result, [*EVIDENCE, "fitted_rows", "held_out_rows"])
         return found | ({"routing": readings(result.routing)} if "fitted_rows" in found else {})

@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 import rjax
 from rjax.cli.main import app
+from rjax.inputs.paths import as_path
 from rjax.io.arrays import open_arrays
-from rjax.io.paths import as_path
 from rjax.models import checkpoints
 from rjax.workflows.files.output import LOCK, reserved, scratch_folder
 from tests import systems
@@ -113,11 +113,12 @@ def test_results_and_checkpoints_of_streams_are_kept_in_a_bucket(bucket):
     assert sorted(bucket.store) == ["/b/new/stream", "/b/other/routing"]
 
 
-def test_the_command_reads_from_a_bucket_and_writes_to_one(bucket, monkeypatch):
+@pytest.mark.parametrize("how", [[], ["--stream"]])
+def test_the_command_reads_from_a_bucket_and_writes_to_one(bucket, monkeypatch, how):
     monkeypatch.setattr("rjax.report.page.to_html", lambda report: "the page")
     bucket.pipe("gs://b/a.npz", saved(np.savez, x=X, h=H, y=Y))
     bucket.pipe(f"gs://b/out/{LOCK}", b"as a killed run leaves it")
-    result = CliRunner().invoke(app, ["route", "gs://b/a.npz", *JOB, "--out", "gs://b/out"])
+    result = CliRunner().invoke(app, ["route", "gs://b/a.npz", *JOB, *how, "--out", "gs://b/out"])
     assert "Wrote gs://b/out/report.html" in result.output
     assert sorted(bucket.store) == ["/b/a.npz", "/b/out/report.html", "/b/out/routing.json"]
     found = json.loads(bucket.cat("gs://b/out/routing.json"))

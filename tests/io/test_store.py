@@ -133,7 +133,7 @@ def test_other_files_are_refused(path, routing):
         (whole[:-9], "truncated"),
         (pickle.dumps({"sigma": 1}), "not safetensors"),
         (safetensors.numpy.save({"a": X}), "not written by rjax.save"),
-        (safetensors.numpy.save(arrays, metadata | {"format": "3"}), "format 3.*upgrade"),
+        (safetensors.numpy.save(arrays, metadata | {"format": "4"}), "format 4.*upgrade"),
         (
             safetensors.numpy.save(arrays, metadata | {"tree": '{"class": "os", "fields": {}}'}),
             "damaged",

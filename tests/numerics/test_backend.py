@@ -10,7 +10,7 @@ import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rjax
-from rjax.kernels.sample import middle_values
+from rjax.kernels.median import middle_distance
 from rjax.numerics import backend, random
 from tests import systems
 from tests.compare import assert_same_routing, compilations
@@ -160,10 +160,12 @@ def test_draws_are_those_of_jax_random():
 @pytest.mark.usefixtures("engine")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_weighted_median_is_that_of_repeated_values(dtype, x64):
-    middle, rng = backend.compiled()(middle_values), np.random.default_rng(0)
+    middle, rng = backend.compiled()(middle_distance), np.random.default_rng(0)
     for digits in (0, 1, 9) * 10:
-        values = rng.exponential(3, size=(6, 6)).round(digits).astype(dtype)
-        counts = rng.integers(0, 3, (6, 6)) * (values > 0)
-        repeated = np.sort(np.repeat(values, counts.ravel()))
-        wanted = repeated[[(len(repeated) - 1) // 2, len(repeated) // 2]]
-        assert_array_equal(middle(values, counts.astype(dtype)), wanted)
+        values = rng.exponential(3, size=(16, 16)).round(digits).astype(dtype)
+        counts = rng.integers(0, 3, (16, 16)) * (values > 0)
+        hundredfold = np.sort(np.repeat(values, 100 * counts.ravel()))
+        wanted = hundredfold[49 * counts.sum() : 51 * counts.sum()].mean(dtype=float)
+        assert_allclose(
+            middle(values**2, counts.astype(dtype)), wanted, rtol=8 * np.finfo(dtype).eps
+        )

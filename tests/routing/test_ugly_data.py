@@ -201,3 +201,12 @@ def test_rounding_of_repeated_rows_makes_no_extra_mode(classes, rows):
     labels = np.arange(rows) % classes
     pair = rjax.cca(labels, (labels + 1) % classes, k=classes, kernel=rjax.Delta(classes))
     assert np.count_nonzero(pair.correlations) == classes - 1
+
+
+def test_nor_does_it_when_compiled():
+    @jax.jit
+    def strengths(labels):
+        return rjax.cca(labels, (labels + 1) % 3, k=3, kernel=rjax.Delta(3)).correlations
+
+    for labels in (np.arange(4000) % 3, np.arange(4000) // 1400):
+        assert np.count_nonzero(strengths(labels)) == 2

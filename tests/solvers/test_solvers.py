@@ -43,7 +43,7 @@ def test_chebyshev_solves_and_transposes_an_unsymmetric_system(x64):
 
 @compiled()
 def top_six(*grams):
-    shares, ridge = xp.full(320, 1 / 320, np.float32), penalty(1e-3, np.float32)
+    shares, ridge = xp.full(320, 1 / 320, np.float32), penalty(1e-3, 320, np.float32)
     outer, inner = (Gram.of(gram.astype(np.float32), shares).whiten(ridge) for gram in grams)
     return outer.modes(inner, 6)
 

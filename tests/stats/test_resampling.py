@@ -4,7 +4,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rjax
+from rjax.inputs.rows import checked_rows
+from rjax.inputs.views import NUMBERS
 from rjax.stats import cross_validate, intervals
+from rjax.stats.dependence import Dependence
 from rjax.stats.splits import fold_parts
 from tests import systems
 from tests.pictures import assert_drawn
@@ -74,7 +77,9 @@ def test_cross_validation_prefers_the_kernel_and_ridge_that_generalise():
 def test_folds_keep_groups_whole_and_test_each_row_once(shifts):
     units = np.repeat(np.arange(7), [5, 1, 3, 3, 8, 2, 3])
     tested = []
-    for parts in fold_parts(np.uint32([0, 1]), units, 3, shifts, jax.numpy.ones(25)):
+    rows = checked_rows({"h": units}, {"h": NUMBERS}, groups=None if shifts else units)
+    units = np.arange(25) // 5 if shifts else units
+    for parts in fold_parts(np.uint32([0, 1]), rows, 3, shifts, Dependence()):
         fitted, own = (np.asarray(part.rows)[np.asarray(part.weights) > 0] for part in parts)
         assert len(fitted) + len(own) == 25
         assert not set(units[fitted]) & set(units[own])

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
+from rjax.inputs.paths import as_path, is_bucket, writing
 from rjax.io.atomic import write_files
-from rjax.io.paths import as_path, is_bucket, writing
 from rjax.report.content import ComparisonReport, Report
 from rjax.report.document import to_json
 

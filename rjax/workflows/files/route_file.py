@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import hashlib
 import math
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +15,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rjax.routing.landmarks import most_landmarks
 from rjax.calculus.depth import across_layers
 from rjax.inputs.batches import Arrays, as_batch, as_given, select, view_name
 from rjax.inputs.reservoir import sample
@@ -26,7 +24,7 @@ from rjax.report.content import DepthView, GridView, Layer, Report
 from rjax.routing import advice
 from rjax.routing.diagnostics import unannounced
 from rjax.routing.grid import read_layers, route_layers
-from rjax.routing.landmarks import Pairs, refined_for, routing_pairs
+from rjax.routing.landmarks import Pairs, most_landmarks, refined_for, routing_pairs
 from rjax.routing.options import ENDLESS, Options
 from rjax.routing.results import Routing
 from rjax.routing.stream import finalize, sample_size
@@ -38,7 +36,7 @@ from rjax.stats.splits import FEWEST_GROUPS
 from rjax.stats.sweep import sweep
 from rjax.workflows.files.file_rows import NO_MASK, POSITION, USUAL_MASK, Block, FileRows
 from rjax.workflows.files.memory_budget import layers_per_pass
-from rjax.workflows.files.output import Progress, require_writable, write_report
+from rjax.workflows.files.output import Progress, require_writable, scratch_folder, write_report
 from rjax.workflows.files.settings import Settings
 from rjax.workflows.files.top_rows import TopRows
 from rjax.workflows.route_stream import fold_stream
@@ -94,7 +92,9 @@ def route_file(
             ]
             source = Loaded(path, {name: source.read(name) for name in (*headers, *extra)})
         else:
-            streaming = Streaming(layers, stack.enter_context(_checkpoint_folder(out)), memory)
+            streaming = Streaming(
+                layers, stack.enter_context(scratch_folder(out / CHECKPOINTS)), memory
+            )
         report = report_on(FileRows(source, settings), progress, streaming)
         write_report(report, out, progress)
     return report
@@ -265,22 +265,6 @@ def _describe(rows: FileRows, streamed: dict[str, Any] | None) -> dict[str, Any]
         "permutations": PERMUTATIONS,
         "streamed": streamed,
     }
-
-
-@contextlib.contextmanager
-def _checkpoint_folder(out: Path) -> Iterator[Path]:
-    """Gone after a success. After a failure, it stays only if it holds work to resume."""
-    folder = out / CHECKPOINTS
-    made = [place for place in (folder, *folder.parents) if not place.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        yield folder
-    except BaseException:
-        with contextlib.suppress(OSError):
-            for place in made:
-                place.rmdir()
-        raise
-    shutil.rmtree(folder)
 
 
 def _checkpoint_name(rows: FileRows, layers: Sequence[str], options: Options) -> str:
