@@ -12,7 +12,8 @@ from rjax.inputs.arguments import one_each, require_count
 from rjax.kernels.dot import Linear
 from rjax.kernels.labels import Delta
 from rjax.mechanics import windows
-from rjax.mechanics.spectrum import past_future, weighted_pair
+from rjax.mechanics.series import Series, as_states
+from rjax.mechanics.spectrum import read_source, spectra_at, weighted_pair
 from rjax.numerics import linalg
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import pytree, showing
@@ -66,6 +67,8 @@ def two_slice(
     past: int = 3,
     future: int = 3,
     k: int = 8,
+    mask: Any = None,
+    categorical: bool | None = None,
     kernel: KernelOption | None = None,
     ridge: Ridge | None = None,
     key: Array | None = None,
@@ -81,8 +84,8 @@ def two_slice(
         lag: The steps between the two states.
         states: For a series: labels or vectors, laid out like it, where entry t comes before step
             t; one more at the end is ignored. None is the series's kernel causal states.
-        past, future, k, kernel, ridge, key: As for `past_future`. `kernel` and `ridge` apply to the
-            windows, not to the states.
+        past, future, k, mask, categorical, kernel, ridge, key: As for `past_future`. The mask
+            applies to the states too; `categorical`, `kernel` and `ridge` do not.
 
     Returns:
         A `TwoSlice`: `sigma`, `R` and `tau`, and the `transition` between the states.
@@ -98,8 +101,10 @@ def two_slice(
         require_count("lag", lag, 0),
         require_count("future", future),
     )
-    if not windows.is_process(source):
-        return _of_series(source, states, *sizes, kernel, ridge, k=k, key=key)
+    source = read_source(source, mask, categorical, kernel)
+    if isinstance(source, Series):
+        given = None if states is None else as_states(states, mask, source)
+        return _of_series(source, given, *sizes, kernel, ridge, k=k, key=key)
     if states is not None or not hasattr(source, "sample_with_states"):
         raise ValueError("a process must be an HMM, without states=; or else pass a sample of it")
     return _of_hmm(source, *sizes, kernel, ridge, k=k, key=key)
@@ -134,8 +139,8 @@ def _of_hmm(
 
 
 def _of_series(
-    source: Any,
-    states: Any,
+    series: Series,
+    states: Series | None,
     past: int,
     lag: int,
     future: int,
@@ -143,12 +148,9 @@ def _of_series(
     ridge: Any,
     **options: Any,
 ) -> TwoSlice:
-    series = windows.as_series("source", source, as_symbols=kernel is None)
     starts, sequences = series.starts(past + lag + future)
     if states is None:
-        spectrum = past_future(
-            source, past=past, future=future, kernel=kernel, ridge=ridge, **options
-        )
+        spectrum = spectra_at(series, past, future, [0], kernel, ridge, **options)[0]
         pasts = (series.windows(starts + shift, past) for shift in (0, lag))
         in_places = dataclasses.replace(spectrum, alphabet=None)  # as the windows already are
         first, second = map(in_places.states, pasts)
@@ -172,10 +174,9 @@ def _of_series(
 
 
 def _given_states(
-    states: Any, series: windows.Series, steps: np.ndarray, sequences: np.ndarray, lag: int
+    given: Series, series: Series, steps: np.ndarray, sequences: np.ndarray, lag: int
 ) -> tuple[Any, Any, int | None]:
     """Return the states before `steps` and `lag` later, and the number of labels or None."""
-    given = windows.as_series("states", states, as_symbols=True)
     same_count = len(given.lengths) == len(series.lengths)
     if not same_count or not np.isin(extra := given.lengths - series.lengths, (0, 1)).all():
         raise ValueError("states must have an entry for each step of each sequence, or one more")

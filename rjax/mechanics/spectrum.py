@@ -11,6 +11,7 @@ from jax import Array
 from rjax.inputs.arguments import namespace, one_each, require_count
 from rjax.mechanics import windows
 from rjax.mechanics.results import Decay, PastFuture
+from rjax.mechanics.series import Series, as_series
 from rjax.numerics import linalg
 from rjax.numerics.backend import is_traced
 from rjax.numerics.words import all_words
@@ -31,6 +32,8 @@ def past_future(
     future: int = 3,
     gap: int = 0,
     k: int = 8,
+    mask: Any = None,
+    categorical: bool | None = None,
     kernel: KernelOption | None = None,
     ridge: RidgeOption = None,
     method: Method | None = None,
@@ -42,12 +45,16 @@ def past_future(
     probability. For a series, the modes are fitted on one half and tested on the other.
 
     Args:
-        source: A process. Or a series: a string, (steps,), (steps, d) of floats,
+        source: A process. Or a series: a string, (steps,), (steps, d) of amounts,
             (sequences, steps, d), or a list of arrays, one for each sequence.
         past, future: The lengths of the two windows.
         gap: The unseen steps between them.
         k: The number of modes.
-        kernel: One, or (past, future). None is `RBF` for floats and `Delta` on whole windows for
+        mask: (steps,) or (sequences, steps), or a list with one for each sequence. It is false at
+            padding, which is left out. With it, `source` may be (sequences, steps) too.
+        categorical: Whether the values are symbols, or amounts such as counts. None takes text for
+            symbols and floats for amounts, and tells integers by their histogram and their order.
+        kernel: One, or (past, future). None is `RBF` for amounts and `Delta` on whole windows for
             symbols, or `Hamming` where a series's window has over 1,024 possible words.
         ridge: None is the default of `cca` for a series. For a process it is 0, or `Relative(1e-3)`
             for a kernel without finite features.
@@ -63,7 +70,8 @@ def past_future(
         >>> print(f"{spectrum.sigma[0]:.3f}", spectrum.complexity())
         0.500 1
     """
-    return _spectra(source, past, future, [gap], kernel, ridge, k=k, method=method, key=key)[0]
+    source = read_source(source, mask, categorical, kernel)
+    return spectra_at(source, past, future, [gap], kernel, ridge, k=k, method=method, key=key)[0]
 
 
 def decay(
@@ -73,6 +81,8 @@ def decay(
     past: int = 3,
     future: int = 3,
     k: int = 8,
+    mask: Any = None,
+    categorical: bool | None = None,
     kernel: KernelOption | None = None,
     ridge: RidgeOption = None,
     method: Method | None = None,
@@ -81,7 +91,8 @@ def decay(
     """Measure how fast the correlations of the past and the future fall as the gap grows.
 
     Args:
-        source, past, future, k, kernel, ridge, method, key: As for `past_future`.
+        source, past, future, k, mask, categorical, kernel, ridge, method, key: As for
+            `past_future`.
         gaps: The numbers of unseen steps between the windows. All use the same pasts.
 
     Returns:
@@ -96,7 +107,8 @@ def decay(
     """
     if np.ndim(gaps) != 1 or not len(gaps):
         raise ValueError(f"gaps must list some integers, such as range(5), not {gaps!r}")
-    spectra = _spectra(source, past, future, gaps, kernel, ridge, k=k, method=method, key=key)
+    source = read_source(source, mask, categorical, kernel)
+    spectra = spectra_at(source, past, future, gaps, kernel, ridge, k=k, method=method, key=key)
 
     def stacked(name: str) -> Any:
         values = [getattr(spectrum, name) for spectrum in spectra]
@@ -139,7 +151,14 @@ def weighted_pair(
     )
 
 
-def _spectra(
+def read_source(source: Any, mask: Any, categorical: bool | None, kernel: Any) -> Any:
+    """Return a process as it is, and anything else as a `Series`."""
+    if windows.is_process(source, mask, categorical):
+        return source
+    return as_series(source, mask, categorical, has_kernel=kernel is not None)
+
+
+def spectra_at(
     source: Any,
     past: int,
     future: int,
@@ -150,7 +169,7 @@ def _spectra(
 ) -> list[PastFuture]:
     sizes = require_count("past", past), require_count("future", future)
     gaps = [require_count("gap", gap, 0) for gap in gaps]
-    fit = _of_process if windows.is_process(source) else _of_series
+    fit = _of_series if isinstance(source, Series) else _of_process
     return fit(source, *sizes, gaps, kernel, ridge, options)
 
 
@@ -174,9 +193,8 @@ def _of_process(
 
 
 def _of_series(
-    source: Any, past: int, future: int, gaps: list[int], kernel: Any, ridge: Any, options: dict
+    series: Series, past: int, future: int, gaps: list[int], kernel: Any, ridge: Any, options: dict
 ) -> list[PastFuture]:
-    series = windows.as_series("source", source, as_symbols=kernel is None)
     if kernel is None:
         kernel = [series.default_kernel(length) for length in (past, future)]
     span = past + max(gaps) + future

@@ -14,9 +14,10 @@ from rjax.inputs.arguments import Valid, checked_key, namespace, require_count
 from rjax.numerics.backend import is_traced, nan_unless
 from rjax.numerics.batches import map_batches
 from rjax.numerics.pytree import pytree, show
-from rjax.processes.checks import checked_tokens, longest_word, require_words
+from rjax.processes.checks import longest_word, require_words
 from rjax.processes.entropy import conditional_entropies, entropy
 from rjax.processes.operators import Operators, Values
+from rjax.processes.padding import checked_sequence
 
 _BATCH_SEQUENCES, _MOST_POSITIONS = 512, 2**20
 _QUICK_PREFIXES, _QUICK_WORDS, _QUICK_OPERATIONS = 2**16, 2**22, 2**32
@@ -44,7 +45,7 @@ class Trace(NamedTuple):
     Attributes:
         vectors: (n + 1, d), the predictive vector after each prefix: for an HMM, the belief.
         next_token: (n + 1, V), the distribution of the symbol that follows each prefix.
-        log_probs: (n,), the log-probability of each token given its prefix.
+        log_probs: (n,), the log-probability of each token given its prefix; 0 at padding.
     """
 
     vectors: Array
@@ -61,7 +62,8 @@ class Process(abc.ABC):
     """A distribution over sequences of the symbols 0 to `symbols` − 1.
 
     Methods take or give one sequence; batch them with `vmap`. After an impossible word, beliefs
-    and next-token distributions are all zeros. A bad token that is traced gives NaN.
+    and next-token distributions are all zeros. A bad token that is traced gives NaN. With a `mask`,
+    the row after a padded position repeats the row before it.
 
     Example:
         >>> import rjax
@@ -88,7 +90,8 @@ class Process(abc.ABC):
         return self.symbols * self.dimension + self.operators.entries[0].size
 
     @abc.abstractmethod
-    def _trace(self, tokens: Array) -> Trace: ...
+    def _trace(self, tokens: Array, mask: Array | None = None) -> Trace:
+        """Filter checked tokens. The log-probabilities at padding may be anything."""
 
     @abc.abstractmethod
     def _sample(self, key: Array, length: int) -> Array: ...
@@ -114,49 +117,63 @@ class Process(abc.ABC):
         self._require_length(length)
         return _checked(*_sample(self, checked_key(key), length))
 
-    def filter(self, tokens: ArrayLike) -> Trace:
+    def filter(self, tokens: ArrayLike, *, mask: ArrayLike | None = None) -> Trace:
         """Compute predictive vectors, next-token distributions and log-probabilities in one pass.
 
         Args:
             tokens: One sequence, (length,).
+            mask: (length,), false at padding, which is skipped whatever its id.
 
         Returns:
             A `Trace`: `vectors`, `next_token`, and the `log_probs` of the tokens.
         """
-        return self._read(tokens, None)
+        return self._read(tokens, mask, None)
 
-    def log_prob(self, tokens: ArrayLike) -> Float[Array, ""]:
+    def log_prob(self, tokens: ArrayLike, *, mask: ArrayLike | None = None) -> Float[Array, ""]:
         """Compute the log-probability of a sequence.
 
         Args:
             tokens: One sequence, (length,).
+            mask: (length,), false at padding, which is skipped whatever its id.
 
         Returns:
             log P(tokens) in nats, and −inf for an impossible word.
-        """
-        return self._read(tokens, "log_prob")
 
-    def next_token(self, tokens: ArrayLike) -> Float[Array, "length+1 symbols"]:
+        Example:
+            >>> import rjax
+            >>> process = rjax.processes.golden_mean()
+            >>> print(f"{process.log_prob([1, 0, -100], mask=[1, 1, 0]):.4f}")  # log ⅓
+            -1.0986
+        """
+        return self._read(tokens, mask, "log_prob")
+
+    def next_token(
+        self, tokens: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> Float[Array, "length+1 symbols"]:
         """Compute the distribution of the next symbol after each prefix.
 
         Args:
             tokens: One sequence, (length,).
+            mask: (length,), false at padding, which is skipped whatever its id.
 
         Returns:
             Probabilities, where row t follows the first t tokens.
         """
-        return self._read(tokens, "next_token")
+        return self._read(tokens, mask, "next_token")
 
-    def predictive_vectors(self, tokens: ArrayLike) -> Float[Array, "length+1 dimension"]:
+    def predictive_vectors(
+        self, tokens: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> Float[Array, "length+1 dimension"]:
         """Compute the predictive vector of each prefix: all that it says about the future.
 
         Args:
             tokens: One sequence, (length,).
+            mask: (length,), false at padding, which is skipped whatever its id.
 
         Returns:
             Vectors, where row t follows the first t tokens.
         """
-        return self._read(tokens, "vectors")
+        return self._read(tokens, mask, "vectors")
 
     def predictive_basis(self) -> np.ndarray:
         """Return orthonormal columns for the part of a predictive vector that is worth probing for.
@@ -232,10 +249,11 @@ class Process(abc.ABC):
         table = map_batches(jax.vmap(extend), prefixes, _BATCH_SEQUENCES)
         return table.reshape((self.symbols,) * length)
 
-    def _read(self, tokens: ArrayLike, part: str | None) -> Any:
-        checked, valid = checked_tokens(tokens, self.symbols)
-        self._require_length(len(checked))
-        return _checked(*_read(self, checked, valid, part))
+    def _read(self, tokens: ArrayLike, mask: ArrayLike | None, part: str | None) -> Any:
+        checked, real, valid = checked_sequence(tokens, mask, self.symbols)
+        if not is_traced(real):
+            self._require_length(len(checked) if real is None else int(real.sum()))
+        return _checked(*_read(self, checked, real, valid, part))
 
 
 def _checked(result: Any, failed: Array) -> Any:
@@ -252,9 +270,13 @@ def _sample(process: Process, key: Array, length: int) -> tuple[Array, Array]:
     return tokens, (tokens < 0).any()
 
 
-@jax.jit(static_argnums=3)
-def _read(process: Process, tokens: Array, valid: Valid, part: str | None) -> tuple[Any, Array]:
-    trace = process._trace(tokens)
+@jax.jit(static_argnums=4)
+def _read(
+    process: Process, tokens: Array, mask: Array | None, valid: Valid, part: str | None
+) -> tuple[Any, Array]:
+    trace = process._trace(tokens, mask)
+    if mask is not None:
+        trace = trace._replace(log_probs=jnp.where(mask, trace.log_probs, 0))
     result = trace if part is None else getattr(trace, part)
     failed = jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
     return nan_unless(valid, result), failed

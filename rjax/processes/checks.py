@@ -1,4 +1,4 @@
-"""Checks on matrices, tokens and sizes. A bad value that is traced turns into NaN instead."""
+"""Checks on matrices and sizes. A bad value that is traced turns into NaN instead."""
 
 import math
 from collections.abc import Mapping
@@ -6,13 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from rjax.inputs.arguments import Valid, as_array, checked_symbols, require_all, require_count
+from rjax.inputs.arguments import Valid, as_array, require_all, require_count
 from rjax.numerics.backend import is_traced
 from rjax.processes.operators import Values
+from rjax.processes.rounding import frozen
 
-SUM_TOLERANCE = 1e-5
 _MOST_WORDS = 2**24
 
 
@@ -26,22 +25,22 @@ def as_parameters(name: str, matrices: Any, **vectors: Any) -> tuple[list[Values
     for key in arrays.keys() - {name}:
         if arrays[key].shape != shape[2:]:
             raise ValueError(f"{key} must have shape {shape[2:]}, not {arrays[key].shape}")
+    return as_floats(arrays)
 
-    narrow = jnp.issubdtype(arrays[name].dtype, jnp.floating) and arrays[name].dtype.itemsize < 8
+
+def as_floats(arrays: Mapping[str, Values]) -> tuple[list[Values], Valid]:
+    """Return the named arrays as finite floats, as wide as the first."""
+    dtype = next(iter(arrays.values())).dtype
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8
     converted, valid = [], True
     for key, array in arrays.items():
         if is_traced(arrays):
             array = jnp.asarray(array, np.float32 if narrow else float)
         else:
-            array = np.array(array, np.float32 if narrow else np.float64)
-            array.flags.writeable = False
+            array = frozen(np.array(array, np.float32 if narrow else np.float64))
         valid &= require_all(abs(array) < np.inf, array, key + "{place} is {value}")
         converted.append(array)
     return converted, valid
-
-
-def require_close(values: Values, wanted: Values, message: str, scale: Values = 1) -> Valid:
-    return require_all(abs(values - wanted) <= SUM_TOLERANCE * scale, values, message)
 
 
 def as_scalars(limits: Mapping[str, tuple[float, float]], *values: Any) -> list[Values]:
@@ -57,15 +56,6 @@ def as_scalars(limits: Mapping[str, tuple[float, float]], *values: Any) -> list[
             jnp.where(inside, scalar, jnp.nan) if is_traced(scalar) else scalar.astype(np.float64)
         )
     return scalars
-
-
-def checked_tokens(tokens: Any, symbols: int) -> tuple[Array | np.ndarray, Valid]:
-    array, valid = checked_symbols(tokens, symbols)
-    if array.ndim != 1:
-        raise ValueError(
-            f"tokens must be one sequence, of shape (length,), not {array.shape}; vmap over a batch"
-        )
-    return array, valid
 
 
 def require_words(symbols: int, length: Any, limit: int = _MOST_WORDS) -> int:

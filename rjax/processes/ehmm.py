@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
@@ -12,11 +12,12 @@ from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.base import Process
-from rjax.processes.checks import as_parameters, checked_tokens, require_words
+from rjax.processes.checks import as_parameters, require_words
 from rjax.processes.global_distribution import global_distribution
 from rjax.processes.hmm import HMM
 from rjax.processes.local_distribution import local_distribution
 from rjax.processes.operators import Operators, Values
+from rjax.processes.padding import checked_sequence, scan_tokens
 
 _DISTRIBUTION_METHODS = ("sample", "log_prob", "next_token", "word_probabilities", "optimal_loss")
 
@@ -104,38 +105,47 @@ class EHMM:
         hint = ": choose local_distribution() or global_distribution(length) first"
         raise AttributeError(f"EHMM has no {name!r}{hint if name in _DISTRIBUTION_METHODS else ''}")
 
-    def logit(self, tokens: ArrayLike) -> Float[Array, ""]:
+    def logit(self, tokens: ArrayLike, *, mask: ArrayLike | None = None) -> Float[Array, ""]:
         """Compute the logit of a word.
 
         Args:
             tokens: One sequence, (length,).
+            mask: (length,), false at padding, which is skipped whatever its id.
 
         Returns:
             z(tokens).
         """
-        return matmul(self.predictive_vectors(tokens)[-1], self.final)
+        return matmul(self.predictive_vectors(tokens, mask=mask)[-1], self.final)
 
-    def next_logits(self, tokens: ArrayLike) -> Float[Array, "length+1 symbols"]:
+    def next_logits(
+        self, tokens: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> Float[Array, "length+1 symbols"]:
         """Compute the logit of each next symbol after each prefix.
 
         Args:
             tokens: One sequence, (length,).
+            mask: (length,), false at padding, which is skipped whatever its id.
 
         Returns:
             Logits, where row t is z(w x) for each symbol x, and w is the first t tokens.
         """
-        return matmul(self.predictive_vectors(tokens), self.operators.closed(self.final).T)
+        return matmul(
+            self.predictive_vectors(tokens, mask=mask), self.operators.closed(self.final).T
+        )
 
-    def predictive_vectors(self, tokens: ArrayLike) -> Float[Array, "length+1 dimension"]:
+    def predictive_vectors(
+        self, tokens: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> Float[Array, "length+1 dimension"]:
         """Compute the predictive vector of each prefix.
 
         Args:
             tokens: One sequence, (length,).
+            mask: (length,), false at padding, which is skipped whatever its id.
 
         Returns:
             Vectors, where row t is η Hʷ for the first t tokens.
         """
-        return _vectors(self, *checked_tokens(tokens, self.symbols))
+        return _vectors(self, *checked_sequence(tokens, mask, self.symbols))
 
     def word_logits(self, length: int) -> Array:
         """Compute the logit of every word of one length.
@@ -175,12 +185,12 @@ class EHMM:
 
 
 @jax.jit
-def _vectors(ehmm: EHMM, tokens: Array, valid: Valid) -> Array:
+def _vectors(ehmm: EHMM, tokens: Array, mask: Array | None, valid: Valid) -> Array:
     def step(vector: Array, symbol: Array) -> tuple[Array, Array]:
-        vector = ehmm.operators.apply(vector, symbol)
-        return vector, vector
+        return ehmm.operators.apply(vector, symbol), vector
 
-    return nan_unless(valid, jnp.vstack([ehmm.start, lax.scan(step, ehmm.start, tokens)[1]]))
+    last, vectors = scan_tokens(step, ehmm.start, tokens, mask)
+    return nan_unless(valid, jnp.vstack([vectors, last]))
 
 
 @jax.jit(static_argnums=1)

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from rjax.numerics import linalg
 from rjax.processes.operators import Operators
+from rjax.processes.padding import scan_tokens
 
 _SMALL = -32  # above 2 to this power, a probability is held as it is
 _UNREACHED = -(2**30)
@@ -25,34 +26,43 @@ class _Belief(NamedTuple):
     exponents: Array
 
 
-def filter_beliefs(operators: Operators, start: Array, tokens: Array) -> tuple[Array, Array]:
+def filter_beliefs(
+    operators: Operators, start: Array, tokens: Array, mask: Array | None
+) -> tuple[Array, Array]:
     """The belief after each prefix, and the log-probability of each token given its prefix."""
     if operators.sources is not None:
-        return _filter_scaled(operators, start, tokens)
+        return _filter_scaled(operators, start, tokens, mask)
     # If whatever can reach a state can reach it from every state, no probability gets small.
     entries = operators.entries
     mixes = ((entries.max(1) == 0) | (entries.min(1) > 2.0**_SMALL)).all()
-    return lax.cond(mixes, _filter_plain, _filter_scaled, operators, start, tokens)
+    return lax.cond(mixes, _filter_plain, _filter_scaled, operators, start, tokens, mask)
 
 
-def _filter_plain(operators: Operators, start: Array, tokens: Array) -> tuple[Array, Array]:
+def _filter_plain(
+    operators: Operators, start: Array, tokens: Array, mask: Array | None
+) -> tuple[Array, Array]:
     def step(belief: Array, symbol: Array) -> tuple[Array, tuple[Array, Array]]:
         joint = operators.apply(belief, symbol)
-        belief = joint / linalg.nonzero(total := joint.sum())
-        return belief, (belief, total)
+        total = joint.sum()
+        return joint / linalg.nonzero(total), (belief, total)
 
-    beliefs, totals = lax.scan(step, start, tokens)[1]
-    return jnp.vstack([start, beliefs]), linalg.safe_log(totals)
+    last, (beliefs, totals) = scan_tokens(step, start, tokens, mask)
+    return jnp.vstack([beliefs, last]), linalg.safe_log(totals)
 
 
-def _filter_scaled(operators: Operators, start: Array, tokens: Array) -> tuple[Array, Array]:
+def _filter_scaled(
+    operators: Operators, start: Array, tokens: Array, mask: Array | None
+) -> tuple[Array, Array]:
+    def plain(belief: _Belief) -> Array:
+        return belief.digits * _power_of_two(belief.exponents, start.dtype)
+
     def step(belief: _Belief, symbol: Array) -> tuple[_Belief, tuple[Array, Array]]:
-        belief, log_prob = _update(operators, belief, symbol)
-        return belief, (belief.digits * _power_of_two(belief.exponents, start.dtype), log_prob)
+        updated, log_prob = _update(operators, belief, symbol)
+        return updated, (plain(belief), log_prob)
 
     first = _Belief(start, jnp.zeros(start.shape, jnp.int32))
-    beliefs, log_probs = lax.scan(step, first, tokens)[1]
-    return jnp.vstack([start, beliefs]), log_probs
+    last, (beliefs, log_probs) = scan_tokens(step, first, tokens, mask)
+    return jnp.vstack([beliefs, plain(last)]), log_probs
 
 
 def _update(operators: Operators, belief: _Belief, symbol: Array) -> tuple[_Belief, Array]:

@@ -9,9 +9,10 @@ from rjax.numerics import linalg
 from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import assign, checked_pytree
-from rjax.processes.checks import SUM_TOLERANCE, as_parameters, longest_word, require_close
+from rjax.processes.checks import as_parameters, longest_word
 from rjax.processes.markov import Markov
 from rjax.processes.operators import Operators, Values
+from rjax.processes.rounding import SUM_TOLERANCE, rescaled
 from rjax.processes.stationary import only_stationary
 from rjax.processes.stepwise import Stepwise
 
@@ -24,7 +25,8 @@ class GHMM(Markov, Stepwise):
     """A generalised HMM: P(w) = η Tʷ φ, where only the probabilities need be positive.
 
     No finite test shows that they all are. Up to 4,096 short words are checked; later on, a symbol
-    whose probability is negative, or within rounding of 0, counts as impossible.
+    whose probability is negative, or within rounding of 0, counts as impossible. Sums that miss
+    because the entries were rounded to three digits are mended.
 
     Args:
         transitions: T, indexed [symbol, from, to], with Σₓ Tˣ φ = φ.
@@ -50,24 +52,21 @@ class GHMM(Markov, Stepwise):
             "transitions", transitions, final=final, start=start
         )
         valid &= require_all(abs(last).max() > 0, last.max(), "final is all zeros")
-        valid &= require_close(
-            host_matmul(matrices.sum(0), last),
-            last,
-            "transitions, summed over symbols, must map final to itself, "
-            "but entry {place} becomes {value}",
-            host_matmul(abs(matrices).sum(0), abs(last)).max(),
-        )
+        message = "transitions, summed over symbols, must map final to itself, but entry {place} "
+        matrices, sums_fit = rescaled(matrices, last, last, (0, 2), message + "becomes {value}")
         assign(self, operators=Operators(matrices), final=last)
         first, found = (given[0], True) if given else only_stationary(matrices.sum(0), last)
-        valid &= found & self._check_start(first)
+        first, start_fits = self._checked_start(first)
+        valid &= sums_fit & found & start_fits
         assign(self, **vars(nan_unless(valid, self._with(start=first))))
 
-    def _check_start(self, start: Values) -> Valid:
-        valid = super()._check_start(start)
+    def _checked_start(self, start: Values) -> tuple[Values, Valid]:
+        message = "start must give the empty word probability 1, not {value}"
+        start, valid = rescaled(start, self.final, 1, (0,), message)
         length = max(1, longest_word(self.symbols, _CHECKED_WORDS))
         table = self.operators.values(start, self.final, length)
         message = "these matrices give the word {place} the negative probability {value}"
-        return valid & require_all(table >= -SUM_TOLERANCE * table.max(), table, message)
+        return start, valid & require_all(table >= -SUM_TOLERANCE * table.max(), table, message)
 
     def _begin(self) -> Array:
         return self.start

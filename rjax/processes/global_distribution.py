@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import require_count
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.batches import map_batches
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
@@ -16,6 +17,7 @@ from rjax.processes.base import Process, Trace
 from rjax.processes.checks import require_words
 from rjax.processes.draws import draw, thresholds
 from rjax.processes.operators import Operators, Values, invariant_span
+from rjax.processes.padding import packed
 
 _MOST_WORDS = 2**28
 _BLOCK = 2**20
@@ -52,8 +54,14 @@ class GlobalDistribution(Process):
                 f"this global distribution is over words of length {self.length}, not {length}"
             )
 
-    def _trace(self, tokens: Array) -> Trace:
-        return self._walk(len(tokens), lambda position, _: tokens[position])[1]
+    def _trace(self, tokens: Array, mask: Array | None = None) -> Trace:
+        if mask is None or not len(tokens):
+            return self._walk(len(tokens), lambda position, _: tokens[position])[1]
+        # Each position has a table of its own, so the real tokens must come first.
+        trace = self._trace(packed(tokens, mask)[: self.length])
+        read = jnp.pad(jnp.cumsum(mask), (1, 0))
+        spread = Trace(trace.vectors[read], trace.next_token[read], trace.log_probs[read[:-1]])
+        return nan_unless(read[-1] <= self.length, spread)
 
     def _sample(self, key: Array, length: int) -> Array:
         uniforms = jax.random.uniform(key, (length,))

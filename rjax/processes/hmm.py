@@ -7,26 +7,32 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Int
 
-from rjax.inputs.arguments import Valid, checked_key, require_all, require_count
-from rjax.numerics.backend import is_traced, nan_unless
+from rjax.inputs.arguments import Valid, as_array, checked_key, require_count
+from rjax.numerics import linalg
+from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes import information
 from rjax.processes.base import Process, Trace
-from rjax.processes.checks import as_parameters, require_close
+from rjax.processes.checks import as_floats, as_parameters
 from rjax.processes.draws import draw, thresholds
 from rjax.processes.filtering import filter_beliefs
+from rjax.processes.information import Measured
 from rjax.processes.markov import Markov
 from rjax.processes.mixed_states import DEEPEST
 from rjax.processes.operators import Operators, Values
+from rjax.processes.rounding import normalized
 from rjax.processes.stationary import only_stationary
 
 _MOST_JOINT_OUTCOMES = 48  # up to here, one draw for both symbol and state is quicker than two
+_FROM_EACH_STATE = "must sum to 1 from each state, but from state {place} they sum to {value}"
 
 
 @checked_pytree
 class HMM(Markov):
     """A hidden Markov model that emits a symbol on each transition.
+
+    Probabilities that were rounded, to three digits or more, are scaled to sum to 1.
 
     Args:
         transitions: [symbol, from, to] is P(symbol, to | from).
@@ -46,19 +52,60 @@ class HMM(Markov):
 
     def __init__(self, transitions: ArrayLike, start: ArrayLike | None = None) -> None:
         (matrices, *given), valid = as_parameters("transitions", transitions, start=start)
-        valid &= require_all(matrices >= 0, matrices, "transitions{place} is negative: {value}")
-        valid &= require_close(
-            matrices.sum((0, 2)),
-            1,
-            "transitions, indexed [symbol, from, to], must sum to 1 from each state, "
-            "but from state {place} they sum to {value}",
-        )
+        message = f"transitions, indexed [symbol, from, to], {_FROM_EACH_STATE}"
+        matrices, sums_fit = normalized("transitions", matrices, (0, 2), message, square=True)
         assign(self, operators=Operators(matrices))
         if given:
-            first, start_valid = given[0], self._check_start(given[0])
+            first, start_fits = self._checked_start(given[0])
         else:
-            first, start_valid = only_stationary(matrices.sum(0), self.final)
-        assign(self, **vars(nan_unless(valid & start_valid, self._with(start=first))))
+            first, start_fits = only_stationary(matrices.sum(0), self.final)
+        assign(self, **vars(nan_unless(valid & sums_fit & start_fits, self._with(start=first))))
+
+    @classmethod
+    def from_emissions(
+        cls, transitions: ArrayLike, emissions: ArrayLike, start: ArrayLike | None = None
+    ) -> "HMM":
+        """Build an HMM whose states emit the symbols, from matrices laid out as in hmmlearn.
+
+        Args:
+            transitions: [from, to] is P(to | from), as in `transmat_`.
+            emissions: [state, symbol] is P(symbol | state), as in `emissionprob_`.
+            start: The distribution of the state that emits the first token, as in `startprob_`.
+                None is the stationary one.
+
+        Returns:
+            An `HMM` in which a state emits and then moves. So row t of `beliefs` is about the
+            state that emits token t, given the tokens before it.
+
+        Example:
+            >>> import rjax
+            >>> moves, emissions = [[0.7, 0.3], [0.4, 0.6]], [[0.9, 0.1], [0.2, 0.8]]
+            >>> hmm = rjax.processes.HMM.from_emissions(moves, emissions, [1, 0])
+            >>> print(f"{hmm.word_probabilities(2)[0, 1]:.3f}")  # 0.9 (0.7 × 0.1 + 0.3 × 0.8)
+            0.279
+        """
+        moves, emits = as_array("transitions", transitions), as_array("emissions", emissions)
+        if moves.ndim != 2 or moves.shape[0] != moves.shape[1] or not moves.size:
+            raise ValueError(f"transitions must have shape (states, states), not {moves.shape}")
+        if emits.ndim != 2 or len(emits) != len(moves) or not emits.size:
+            raise ValueError(
+                f"emissions must have shape (states, symbols) with {len(moves)} states, "
+                f"not {emits.shape}"
+            )
+        # The narrower of the two sets how exactly the product is known.
+        named = {"transitions": moves, "emissions": emits}
+        order = sorted(named, key=lambda name: named[name].dtype != np.float32)
+        floats, valid = as_floats({name: named[name] for name in order})
+        for name, matrix in zip(order, floats, strict=True):
+            square = name == "transitions"
+            message = f"{name}, indexed {'[from, to]' if square else '[state, symbol]'}, "
+            named[name], fits = normalized(
+                name, matrix, (1,), message + _FROM_EACH_STATE, square=square
+            )
+            valid &= fits
+        return nan_unless(
+            valid, cls(named["emissions"].T[:, :, None] * named["transitions"], start)
+        )
 
     @property
     def final(self) -> Values:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -81,31 +128,64 @@ class HMM(Markov):
     def _sample(self, key: Array, length: int) -> Array:
         return _sample_path(self, key, length)[0]
 
-    def _trace(self, tokens: Array) -> Trace:
-        beliefs, log_probs = filter_beliefs(self.operators, self.start, tokens)
+    def _trace(self, tokens: Array, mask: Array | None = None) -> Trace:
+        beliefs, log_probs = filter_beliefs(self.operators, self.start, tokens, mask)
         return Trace(beliefs, matmul(beliefs, self.operators.closed(self.final).T), log_probs)
 
     def _word_table(self, length: int) -> Array:
         return self.operators.values(self.start, jnp.asarray(self.final), length)
 
-    def _informed_losses(self, stationary: Values) -> Values:
-        states = np.eye(self.dimension, dtype=stationary.dtype)
-        if is_traced(self):
-            each = lax.map(
-                lambda row: Process._exact_losses(self._with(start=row), DEEPEST), states
-            )
-            return matmul(stationary, each)
-        roots = states[stationary > 0].astype(np.float64)
-        return information.settled_losses(self._machine(), roots, stationary[stationary > 0])
+    def _traced_rate_and_excess(self) -> tuple[Measured, Measured]:
+        return _rate_and_excess(self)
 
-    def _check_start(self, start: Values) -> Valid:
-        valid = require_all(start >= 0, start, "start{place} is negative: {value}")
-        return valid & require_close(start.sum(), 1, "start must sum to 1, not {value}")
+    def _checked_start(self, start: Values) -> tuple[Values, Valid]:
+        return normalized("start", start, (0,), "start must sum to 1, not {value}")
 
 
 def sparse_hmm(operators: Operators, start: Values) -> HMM:
     """Build an HMM, without checks, from parts that are known to be valid."""
     return assign(object.__new__(HMM), operators=operators, start=start)
+
+
+@jax.jit
+def _rate_and_excess(hmm: HMM) -> tuple[Measured, Measured]:
+    """Compare observers who are told the first state's component and phase, or the state itself."""
+    stationary, matrices = hmm.stationary, hmm.transitions
+    size, dtype = hmm.dimension, stationary.dtype
+    # Two recurrent states share a component and a phase just if their paths can meet.
+    reach = lax.fori_loop(
+        0,
+        2 * size.bit_length(),
+        lambda _, reach: jnp.sign(matmul(reach, reach)),
+        (matrices.sum(0) > 0).astype(dtype),
+    )
+    phases = (matmul(reach, reach.T) > 0) * stationary
+    phases /= linalg.nonzero(phases.sum(1, keepdims=True))
+
+    def observe(start: Array) -> Array:
+        return Process._exact_losses(hmm._with(start=start), DEEPEST)
+
+    losses = lax.map(observe, jnp.vstack([phases, jnp.eye(size, dtype=dtype)]))
+    upper, lower = matmul(stationary, losses.reshape(2, size, -1))
+    shares = matmul(_predict_alike(matrices, phases).astype(dtype), stationary)
+    told = -matmul(stationary, jnp.log(linalg.nonzero(shares)))
+    unifilar = ((matrices > 0).sum(2) * (stationary > 0) <= 1).all()
+    return information.rate_and_excess(upper, lower, stationary, told=told, exact=unifilar)
+
+
+def _predict_alike(matrices: Array, beliefs: Array) -> Array:
+    """Tell which pairs of beliefs agree on a random weighted sum of the words of each length."""
+    matrices, beliefs = lax.stop_gradient((matrices, beliefs))
+    symbols, size, _ = matrices.shape
+    weights = np.random.default_rng(0).normal(size=(size, symbols)).astype(matrices.dtype)
+
+    def extend(words: Array, weight: Array) -> tuple[Array, Array]:
+        words = matmul(weight, matmul(matrices, words))
+        words /= linalg.nonzero(abs(words).max())
+        return words, matmul(beliefs, words)
+
+    keys = lax.scan(extend, jnp.ones(size, matrices.dtype), weights)[1]
+    return abs(keys[:, None] - keys[..., None]).max(0) <= linalg.epsilon(keys.dtype) ** (2 / 3)
 
 
 @jax.jit(static_argnums=2)

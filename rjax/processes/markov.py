@@ -1,5 +1,6 @@
 """The base class of HMMs and generalised HMMs, for which P(w) = η Tʷ φ."""
 
+import abc
 from typing import Self
 
 import jax
@@ -14,7 +15,9 @@ from rjax.numerics.linalg import host_matmul
 from rjax.numerics.pytree import assign
 from rjax.processes import information
 from rjax.processes.base import Estimate, Process
-from rjax.processes.checks import as_parameters, require_close, require_words
+from rjax.processes.checks import as_parameters, require_words
+from rjax.processes.components import Component, components
+from rjax.processes.information import Measured
 from rjax.processes.mixed_states import (
     DEEPEST,
     MOST_BELIEFS,
@@ -56,18 +59,28 @@ class Markov(Process):
             A process of the same class, with the same transitions.
         """
         (_, start), valid = as_parameters("transitions", self.transitions, start=start)
-        return nan_unless(valid & self._check_start(start), self._with(start=start))
+        start, fits = self._checked_start(start)
+        return nan_unless(valid & fits, self._with(start=start))
 
-    def beliefs(self, tokens: ArrayLike) -> Float[Array, "length+1 states"]:
+    def beliefs(
+        self, tokens: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> Float[Array, "length+1 states"]:
         """Compute the belief after each prefix: for an HMM, P(state | prefix).
 
         Args:
             tokens: One sequence, (length,).
+            mask: (length,), false at padding, which is skipped whatever its id.
 
         Returns:
             Beliefs, where row t is η Tʷ / η Tʷ φ for the first t tokens.
+
+        Example:
+            >>> import numpy as np, rjax
+            >>> beliefs = rjax.processes.golden_mean().beliefs([1, -100, 0], mask=[1, 0, 1])
+            >>> print(np.asarray(beliefs)[1:].tolist())
+            [[0.0, 1.0], [0.0, 1.0], [1.0, 0.0]]
         """
-        return self.predictive_vectors(tokens)
+        return self.predictive_vectors(tokens, mask=mask)
 
     def window_factors(self, past: int, future: int) -> tuple[Values, Values, Values]:
         """Factor the joint distribution of a past window and a future window.
@@ -110,38 +123,61 @@ class Markov(Process):
         return states
 
     def entropy_rate(self) -> Estimate:
-        """The entropy of a symbol given an endless past, in bits.
+        """Compute the entropy of a symbol given an endless past.
 
-        For an HMM the error is a bound. Traced parameters get a wider one, from shorter words;
-        if it exceeds 0.001, the gradient is NaN. So too for `excess_entropy`.
+        Returns:
+            An `Estimate` in bits. For an HMM the error is a bound. Traced parameters get a wider
+            one, from shorter words; if it exceeds 0.001, the gradient is NaN.
+
+        Example:
+            >>> import rjax
+            >>> print(f"{rjax.processes.even().entropy_rate().value:.4f}")
+            0.6667
         """
-        return self._rate_and_excess()[0]
+        if is_traced(self):
+            return information.in_bits(*self._traced_rate_and_excess()[0])
+        return information.entropy_rate(self._components("entropy_rate"))
 
     def excess_entropy(self) -> Estimate:
-        """The mutual information of the endless past and future, in bits; errors are estimates."""
-        return self._rate_and_excess()[1]
+        """Compute the mutual information of the endless past and the endless future.
+
+        Returns:
+            An `Estimate` in bits, whose error is no bound. Traced, it is as for `entropy_rate`.
+
+        Example:
+            >>> import rjax
+            >>> print(f"{rjax.processes.z1r().excess_entropy().value:.3f}")  # one of three phases
+            1.585
+        """
+        if is_traced(self):
+            return information.in_bits(*self._traced_rate_and_excess()[1])
+        return information.excess_entropy(self._components("excess_entropy"))
 
     def statistical_complexity(self) -> Estimate:
-        """The entropy of the causal states in bits, or inf if it does not settle, as for Mess3.
+        """Compute the entropy of the causal states. The parameters cannot be traced.
 
-        It lists the beliefs, so the parameters cannot be traced. The error is inf if the process
-        forgets too slowly for that list to settle.
+        Returns:
+            An `Estimate` in bits; inf if the states form a fractal, as for Mess3. The error is inf
+            if they are endless, and the process forgets too slowly for their entropy to settle.
+
+        Example:
+            >>> import numpy as np, rjax
+            >>> coins = [[0.5, 0.5], [0.2, 0.8]]  # one is picked, once
+            >>> process = rjax.processes.HMM.from_emissions(np.eye(2), coins, [0.5, 0.5])
+            >>> print(process.statistical_complexity())
+            Estimate(1 ± 0)
         """
-        machine = self._machine("statistical_complexity")
-        return information.complexity(machine, _wide(self.stationary))
+        return information.complexity(self._components("statistical_complexity"))
 
-    def _rate_and_excess(self) -> tuple[Estimate, Estimate]:
-        stationary = self.stationary
-        if is_traced(self):
-            upper = Process._exact_losses(self._with(start=stationary), DEEPEST)
-        else:
-            roots = _wide(stationary)[None]
-            upper = information.settled_losses(self._machine(), roots, np.ones(1))
-        return information.rate_and_excess(upper, self._informed_losses(stationary), stationary)
+    def _components(self, caller: str) -> list[Component]:
+        machine = self._machine(caller)
+        # A GHMM keeps its dtype, which tells `long_run` how much of it is rounding.
+        wide = jax.tree.map(_wide, self) if machine.has_states else self
+        return components(machine, _wide(wide.stationary))
 
-    def _informed_losses(self, stationary: Values) -> Values | None:
-        """The losses of an observer who is told the first hidden state, if there is one."""
-        return None
+    def _traced_rate_and_excess(self) -> tuple[Measured, Measured]:
+        upper = Process._exact_losses(self._with(start=self.stationary), DEEPEST)
+        return information.rate_and_excess(upper, None, None)
 
     def _exact_losses(self, length: int) -> Values:
         if is_traced(self):
@@ -153,10 +189,9 @@ class Markov(Process):
         matrices, tolerance = self.operators.on_host(caller)
         return Machine(matrices, _wide(self.final), tolerance)
 
-    def _check_start(self, start: Values) -> Valid:
-        scale = abs(start * self.final).sum()
-        message = "start must give the empty word probability 1, not {value}"
-        return require_close((start * self.final).sum(), 1, message, scale)
+    @abc.abstractmethod
+    def _checked_start(self, start: Values) -> tuple[Values, Valid]:
+        """Return `start` with any rounding mended, and whether it is valid."""
 
     def _with(self, **fields: Values) -> Self:
         """Return a copy with these fields replaced, without checks."""

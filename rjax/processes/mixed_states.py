@@ -19,6 +19,27 @@ class Machine(NamedTuple):
     final: np.ndarray
     tolerance: float
 
+    @property
+    def has_states(self) -> bool:
+        """Whether this is an HMM, whose coordinates are hidden states."""
+        return bool((self.final == 1).all() and self.matrices.min() >= 0)
+
+    def directions(self) -> np.ndarray:
+        """Return directions along which beliefs differ only if they predict differently.
+
+        Each is a randomly weighted sum of words of all lengths. An orthonormal basis of those
+        would magnify rounding with each length, until it told equivalent states apart.
+        """
+        rng, size = np.random.default_rng(0), len(self.final)
+        words = np.tile(self.final[:, None], _PROJECTIONS)
+        directions = np.zeros_like(words)
+        for _ in range(size):
+            weights = 1 + rng.normal(size=(len(self.matrices), 1, _PROJECTIONS)) / 2
+            words = (weights * (self.matrices @ words)).sum(0)
+            words /= abs(words).max(0)
+            directions += rng.normal(size=_PROJECTIONS) * words
+        return directions / size**0.5
+
     def next_token(self, beliefs: np.ndarray) -> np.ndarray:
         emission = self.matrices @ self.final
         raw = beliefs @ emission.T

@@ -32,8 +32,7 @@ def random_hmm(key: Array, dimension: int, symbols: int, *, concentration: Array
     """
     shape = (require_count("symbols", symbols), require_count("dimension", dimension), dimension)
     require_scalar("concentration", concentration)
-    logits = jax.random.loggamma(checked_key(key), concentration, shape)
-    return HMM(jax.nn.softmax(logits, (0, 2)))
+    return HMM(_dirichlet_moves(checked_key(key), concentration, shape))
 
 
 def random_ehmm(
@@ -62,11 +61,23 @@ def random_ehmm(
     """
     count, size = require_count("symbols", symbols), require_count("dimension", dimension, 2) - 1
     memory, scale = as_scalars({"memory": (0, 0.999), "scale": (0, np.inf)}, memory, scale)
-    turn_key, shift_key, final_key = jax.random.split(checked_key(key), 3)
+    matrices, final = _contractions(checked_key(key), memory, scale, count, size)
+    return EHMM(matrices, np.eye(size + 1)[0], final=final)
+
+
+@jax.jit(static_argnums=2)
+def _dirichlet_moves(key: Array, concentration: ArrayLike, shape: tuple[int, int, int]) -> Array:
+    return jax.nn.softmax(jax.random.loggamma(key, concentration, shape), (0, 2))
+
+
+@jax.jit(static_argnums=(3, 4))
+def _contractions(
+    key: Array, memory: Array, scale: Array, count: int, size: int
+) -> tuple[Array, Array]:
+    turn_key, shift_key, final_key = jax.random.split(key, 3)
     left, _, right = jnp.linalg.svd(jax.random.normal(turn_key, (count, size, size)))
     turns = memory * jnp.matmul(left, right, precision="highest")
     shifts = jnp.sqrt(1 - memory**2) * jax.random.normal(shift_key, (count, 1, size))
     matrices = jnp.pad(jnp.hstack([shifts, turns]), ((0, 0), (0, 0), (1, 0))).at[:, 0, 0].set(1)
     final = jax.random.normal(final_key, (size,))
-    final = jnp.pad(scale * final / jnp.linalg.norm(final), (1, 0))
-    return EHMM(matrices, np.eye(size + 1)[0], final=final)
+    return matrices, jnp.pad(scale * final / jnp.linalg.norm(final), (1, 0))

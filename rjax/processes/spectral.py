@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import (
-    checked_symbols,
     namespace,
+    require,
     require_all,
     require_count,
     require_scalar,
@@ -22,6 +22,7 @@ from rjax.processes.checks import require_words
 from rjax.processes.ehmm import EHMM
 from rjax.processes.ghmm import GHMM, normalized_ghmm
 from rjax.processes.operators import Values
+from rjax.processes.padding import checked_tokens, packed
 
 _MOST_WORDS = 2**23
 _TIE = 1e-6
@@ -78,6 +79,7 @@ class Hankel:
         length: int,
         *,
         symbols: int,
+        mask: ArrayLike | None = None,
         stationary: bool = True,
         smoothing: float = 0.0,
     ) -> "Hankel":
@@ -87,27 +89,40 @@ class Hankel:
             tokens: One sequence, or a batch of shape (sequences, positions).
             length: L, the longest prefix and suffix.
             symbols: The size of the vocabulary.
+            mask: Shaped like `tokens`, and false at padding, which is skipped whatever its id.
             stationary: Whether every window of 2L + 1 tokens counts, or only each sequence's first.
             smoothing: Added to the count of every word.
 
         Returns:
             A `Hankel` of the words' frequencies.
+
+        Example:
+            >>> from rjax.processes import Hankel
+            >>> tokens, mask = [[0, 1, 1, 9], [9, 0, 1, 0]], [[1, 1, 1, 0], [0, 1, 1, 1]]
+            >>> print(Hankel.from_tokens(tokens, 1, symbols=2, mask=mask).probabilities[0, 1])
+            [0.5 0.5]
         """
         size = _word_length(require_count("symbols", symbols), length)
-        array, valid = checked_symbols(tokens, symbols)
+        array, real, valid = checked_tokens(tokens, mask, symbols)
         if array.ndim not in (1, 2) or array.shape[-1] < size or not array.size:
             raise ValueError(
                 f"tokens must be one or several sequences of at least {size} tokens, "
                 f"not of shape {array.shape}"
             )
-        xp = namespace(array)
+        xp = namespace(array, real)
         valid &= require_scalar("smoothing", smoothing, zero_ok=True)
         windows = array.shape[-1] - size + 1 if stationary else 1
+        whole = None
+        if real is not None:
+            array = packed(array, real)
+            whole = (np.arange(windows) + size <= real.sum(-1, keepdims=True)).ravel()
+            valid &= require(whole.any(), f"mask leaves no sequence of at least {size} tokens")
+            whole = whole.astype(np.int32)
         words = xp.zeros_like(array[..., :windows])
         for offset in range(size):
             words = words * symbols + array[..., offset : offset + windows]
         extent = {"minlength" if xp is np else "length": symbols**size}
-        counts = xp.bincount(words.ravel(), **extent) + smoothing
+        counts = xp.bincount(words.ravel(), whole, **extent) + smoothing
         table = xp.where(valid, counts / counts.sum(), np.nan)
         return cls(table.reshape((symbols,) * size))
 

@@ -1,13 +1,16 @@
 """Stationary distributions and long-run averages of transition matrices."""
 
+import jax
 import numpy as np
 from jax import lax
 
 from rjax.inputs.arguments import Valid, namespace, require_all
+from rjax.numerics.backend import is_traced
 from rjax.numerics.linalg import epsilon, host_matmul
 from rjax.processes.operators import Values
 
 _SQUARINGS = 48
+_NOISE = 16  # in units of ε
 
 
 def long_run(total: Values, final: Values) -> Values:
@@ -16,6 +19,10 @@ def long_run(total: Values, final: Values) -> Values:
     Standing still half of the time removes periods and keeps that mean, so squaring converges to
     it. For an HMM nothing is subtracted, so rare states keep their digits and zeros stay zeros.
     """
+    return (_compiled_long_run if is_traced((total, final)) else _long_run)(total, final)
+
+
+def _long_run(total: Values, final: Values) -> Values:
     xp = namespace(total, final)
     stochastic = (total >= 0).all() & (final == 1).all()
 
@@ -25,15 +32,27 @@ def long_run(total: Values, final: Values) -> Values:
         rescaled = power / xp.where(stochastic, image, 1)[:, None]
         return rescaled + xp.outer(xp.where(stochastic, 0, final - image), _dual(final))
 
-    power = (total + xp.eye(len(total), dtype=total.dtype)) / 2
+    def advance(turn: Values, state: tuple[Values, Values]) -> tuple[Values, Values]:
+        power, done = state
+        squared, size = square(power), abs(power).max()
+        # Only one eigenvalue of a GHMM is held at 1. If it has more, their rounding errors double
+        # with each turn, so it stops when nothing else changes.
+        noise = _NOISE * epsilon(total.dtype) * 2.0**turn * size * abs(total).max()
+        drifts = ~stochastic & (xp.trace(power) > 1.5) & (abs(squared - power).max() <= noise)
+        return xp.where(done, power, squared), done | drifts
+
+    state = (total + xp.eye(len(total), dtype=total.dtype)) / 2, xp.zeros((), bool)
     if xp is not np:
-        return lax.fori_loop(0, _SQUARINGS, lambda _, power: square(power), power)
+        return lax.fori_loop(0, _SQUARINGS, advance, state)[0]
     with np.errstate(all="ignore"):
-        for _ in range(_SQUARINGS):
-            power, before = square(power), power
-            if np.allclose(power, before, rtol=8 * epsilon(total.dtype), atol=0):
+        for turn in range(_SQUARINGS):
+            state, before = advance(turn, state), state[0]
+            if np.allclose(state[0], before, rtol=8 * epsilon(total.dtype), atol=0):
                 break
-    return power
+    return state[0]
+
+
+_compiled_long_run = jax.jit(_long_run)
 
 
 def only_stationary(total: Values, final: Values) -> tuple[Values, Valid]:

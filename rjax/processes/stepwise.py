@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from rjax.processes.base import Process, Trace
 from rjax.processes.draws import draw, thresholds
+from rjax.processes.padding import scan_tokens
 
 
 class Stepwise(Process):
@@ -27,12 +28,12 @@ class Stepwise(Process):
     def _vector(self, state: Any) -> Array:
         return state
 
-    def _trace(self, tokens: Array) -> Trace:
+    def _trace(self, tokens: Array, mask: Array | None = None) -> Trace:
         def step(state: Any, symbol: Array) -> tuple[Any, tuple[Array, Array, Array]]:
             logs = self._predict(state)
             return self._advance(state, symbol), (self._vector(state), jnp.exp(logs), logs[symbol])
 
-        last, (vectors, next_token, log_probs) = lax.scan(step, self._begin(), tokens)
+        last, (vectors, next_token, log_probs) = scan_tokens(step, self._begin(), tokens, mask)
         return Trace(
             jnp.vstack([vectors, self._vector(last)]),
             jnp.vstack([next_token, jnp.exp(self._predict(last))]),

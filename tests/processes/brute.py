@@ -1,9 +1,10 @@
 """Processes by plain float64 matrix products."""
 
 import functools
-import itertools
 
 import numpy as np
+
+from rjax.processes import GHMM
 
 
 def vector(matrices, start, word):
@@ -13,9 +14,17 @@ def vector(matrices, start, word):
 
 
 def table(matrices, start, final, length):
-    symbols = len(matrices)
-    words = itertools.product(range(symbols), repeat=length)
-    return np.reshape([vector(matrices, start, w) @ final for w in words], (symbols,) * length)
+    vectors = np.asarray(start, float)
+    for _ in range(length):
+        vectors = np.einsum("...i,xij->...xj", vectors, np.asarray(matrices, float))
+    return vectors @ np.asarray(final, float)
+
+
+def disguised(hmm):
+    """The same process in another basis, where its zeros come from cancellation."""
+    basis = np.random.default_rng(0).normal(size=(hmm.dimension,) * 2) / 4 + np.eye(hmm.dimension)
+    inverse = np.linalg.inv(basis)
+    return GHMM(inverse @ hmm.transitions @ basis, hmm.start @ basis, final=inverse.sum(1))
 
 
 def local_table(ehmm, length):

@@ -36,10 +36,12 @@ def test_both_distributions(ehmm, kind, length):
     assert_allclose(p.word_probabilities(1), words.reshape(3, -1).sum(1), rtol=1e-5)
     brute.assert_drawn_from(jax.vmap(lambda key: p.sample(key, length))(KEYS), words)
     word = [1, 2, 0, 1][: length - 1]
-    trace = p.filter(word)
-    assert_allclose(trace.log_prob, np.log(words[*word].sum()), rtol=1e-5)
+    trace = jax.device_get(p.filter(word))
+    assert_allclose(trace.log_probs.sum(), np.log(words[*word].sum()), rtol=1e-5)
     assert_allclose(trace.next_token[-1], words[*word] / words[*word].sum(), rtol=1e-5)
-    assert_allclose(p.optimal_loss(length).value.sum(), brute.block_entropy(words), rtol=1e-5)
+    assert_allclose(
+        np.asarray(p.optimal_loss(length).value).sum(), brute.block_entropy(words), rtol=1e-5
+    )
 
 
 def test_gradients_reach_the_matrices_through_both_distributions(x64):
@@ -48,8 +50,13 @@ def test_gradients_reach_the_matrices_through_both_distributions(x64):
         both = e.local_distribution(), e.global_distribution(2)
         return jax.numpy.stack([p.log_prob([1, 0]) for p in both])
 
-    wanted = (log_probs(2 + 1e-6) - log_probs(2 - 1e-6)) / 2e-6
-    assert_allclose(jax.jacrev(log_probs)(2.0), wanted, rtol=1e-6)
+    def plain(h):
+        e = EHMM([[[1.0]], [[h]]], [1.0], final=[1.0])
+        odds = np.exp(brute.table(e.matrices, e.start, e.final, 2))
+        return np.log([brute.local_table(e, 2)[1, 0], odds[1, 0] / odds.sum()])
+
+    wanted = (plain(2 + 1e-6) - plain(2 - 1e-6)) / 2e-6
+    assert_allclose(jax.jit(jax.jacrev(log_probs))(2.0), wanted, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -91,18 +98,23 @@ def soft_sum_hmm(p, frequencies):
     return HMM(matrices)
 
 
+def test_a_large_running_logit_costs_no_accuracy():
+    synchronised = processes.srrmod(3, (1,), additive=True).local_distribution()
+    tokens = np.asarray(synchronised.sample(KEY, 3 * 150_000))
+    trace, hmm = jax.device_get(synchronised.filter(tokens)), soft_sum_hmm(3, [1])
+    assert trace.vectors[-1, -1] > 5e4
+    last = [brute.vector(hmm.transitions, np.eye(7)[0], tokens[-99:][:t]).sum() for t in range(100)]
+    assert_allclose(trace.log_probs[-99:], np.diff(np.log(last)), atol=1e-5)
+
+
 def test_srrmod_at_113_from_both_starts():
     e, hmm = processes.srrmod(113, additive=True), soft_sum_hmm(113, [38, 30, 41, 18, 36])
-    synchronised = e.local_distribution()
-    tokens = synchronised.sample(KEY, 100_000)
-    wanted = hmm.starting_from(np.eye(227)[0]).filter(tokens[-100:])
-    late = synchronised.filter(tokens).log_probs[-100:]
-    assert_allclose(late, wanted.log_probs, atol=1e-5)  # though the running logit is near 1e5
-
-    unsynchronised = e.local_distribution(phases=3)
-    assert_allclose(
-        unsynchronised.next_token(tokens[1:30]), hmm.next_token(tokens[1:30]), atol=1e-5
-    )
+    tokens, emission = [100, 20, 7, 3, 112, 2, 50, 60, 9, 1, 1, 2], hmm.transitions.sum(2).T
+    for phases, start, word in ((1, np.eye(227)[0], tokens), (3, hmm.start, tokens[1:])):
+        vectors = [brute.vector(hmm.transitions, start, word[:t]) for t in range(len(word) + 1)]
+        wanted = vectors @ emission / np.sum(vectors, 1, keepdims=True)
+        found = e.local_distribution(phases=phases).next_token(word)
+        assert_allclose(found, wanted, atol=1e-5)
 
 
 def test_an_unsynchronised_start_is_sampled_exactly():

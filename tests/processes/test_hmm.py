@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,16 +12,10 @@ from numpy.testing import assert_allclose
 from rjax import processes
 from rjax.processes import GHMM, HMM
 from tests.processes import brute
+from tests.processes.brute import disguised
 
 KEY = jax.random.key(0)
 KEYS = jax.random.split(KEY, 20_000)
-
-
-def disguised(hmm):
-    """The same process in another basis, where its zeros come from cancellation."""
-    basis = np.random.default_rng(0).normal(size=(hmm.dimension,) * 2) / 4 + np.eye(hmm.dimension)
-    inverse = np.linalg.inv(basis)
-    return GHMM(inverse @ hmm.transitions @ basis, hmm.start @ basis, final=inverse.sum(1))
 
 
 CASES = {
@@ -36,7 +32,7 @@ def test_everything_agrees_with_plain_matrix_products(name):
     p = CASES[name]()
     words = brute.table(p.transitions, p.start, p.final, 4)
     assert_allclose(p.word_probabilities(4), words, atol=1e-6)
-    drawn = jax.vmap(lambda key: p.sample(key, 4))(KEYS)
+    drawn = np.asarray(jax.vmap(lambda key: p.sample(key, 4))(KEYS))
     brute.assert_drawn_from(drawn, words)
 
     tokens = np.asarray(drawn[0])
@@ -45,7 +41,7 @@ def test_everything_agrees_with_plain_matrix_products(name):
     trace = p.filter(tokens)
     assert_allclose(trace.vectors, beliefs, atol=1e-5)
     assert_allclose(trace.next_token, beliefs @ (p.transitions @ p.final).T, atol=1e-5)
-    assert_allclose(trace.log_prob, np.log(words[*tokens]), atol=1e-5)
+    assert_allclose(np.sum(np.asarray(trace.log_probs)), np.log(words[*tokens]), atol=1e-5)
 
 
 @given(st.integers(0, 2**31), st.lists(st.integers(0, 2), min_size=6, max_size=6))
@@ -56,7 +52,7 @@ def test_any_word_of_any_sparse_hmm(seed, word):
     p = HMM(matrices / matrices.sum((0, 2), keepdims=True), rng.dirichlet(np.ones(4)))
     chance = brute.vector(p.transitions, p.start, word).sum()
     assert_allclose(p.log_prob(word), np.log(chance) if chance else -np.inf, atol=1e-5)
-    assert_allclose(p.beliefs(word)[-1].sum(), chance > 0, atol=1e-6)
+    assert_allclose(np.asarray(p.beliefs(word))[-1].sum(), chance > 0, atol=1e-6)
     assert_allclose(p.stationary @ p.transitions.sum(0), p.stationary, atol=1e-12)
 
 
@@ -68,7 +64,7 @@ def test_a_long_mess3_sequence_agrees_with_hmmlearn():
     tokens = np.asarray(p.sample(KEY, 100_000))
     log_prob, posteriors = peer.score_samples(tokens[:, None])
     assert_allclose(p.log_prob(tokens), log_prob, rtol=1e-6)
-    assert_allclose(p.beliefs(tokens)[-1], posteriors[-1], atol=1e-6)
+    assert_allclose(np.asarray(p.beliefs(tokens))[-1], posteriors[-1], atol=1e-6)
 
 
 @pytest.mark.parametrize("disguise", [lambda p: p, disguised])
@@ -85,52 +81,67 @@ def test_a_state_that_becomes_very_unlikely_is_not_lost():
     tokens = np.append(np.zeros(100_000, int), 2)
     trace = two_coins.filter(tokens)
     assert_allclose(trace.log_prob, np.log(0.5) + 100_001 * np.log(0.1), rtol=1e-6)
-    assert_allclose(trace.vectors[-2:], [[1, 0], [0, 1]], atol=1e-6)
-    gradient = jax.grad(lambda p: p.log_prob(np.append(tokens[-500:], [0, 2, 1])))(two_coins)
+    assert_allclose(np.asarray(trace.vectors)[-2:], [[1, 0], [0, 1]], atol=1e-6)
+    gradient = jax.jit(jax.grad(HMM.log_prob))(two_coins, np.append(tokens[-500:], [0, 2, 1]))
     assert np.isfinite(gradient.transitions).all()
 
 
 @pytest.mark.parametrize("p", [processes.golden_mean(), disguised(processes.golden_mean())])
 def test_an_impossible_word(p):
-    trace = p.filter([0, 1, 1, 0])
-    assert trace.log_prob == -np.inf
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def read(p, word):
+        trace = p.filter(word)
+        return trace.log_prob + trace.vectors[-1, 0], (trace, trace.log_prob)
+
+    for word in ([0, 1, 0, 0], [0, 1, 1, 0]):
+        gradient, (trace, log_prob) = jax.device_get(read(p, np.array(word)))
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+    assert log_prob == -np.inf
     assert not trace.vectors[3:].any()
     assert not trace.next_token[3:].any()
-    for word in ([0, 1, 1, 0], [0, 1, 0, 0]):
-        gradient = jax.grad(lambda p, word=word: p.log_prob(word) + p.beliefs(word)[-1, 0])(p)
-        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
 
 
 def test_the_extremes_of_the_uniform_draw_never_give_an_impossible_symbol():
     from rjax.processes.draws import draw, thresholds
 
-    limits = thresholds(jnp.array([0, 0.1, 0, 0.2, 0.6999, 0]))
-    uniforms = jnp.array([0, limits[1], np.nextafter(np.float32(1), 0)])
-    assert jax.vmap(draw, (None, 0))(limits, uniforms).tolist() == [1, 3, 4]
+    @jax.jit
+    def extremes(probabilities):
+        limits = thresholds(probabilities)
+        uniforms = jnp.array([0, limits[1], np.nextafter(np.float32(1), 0)])
+        return jax.vmap(draw, (None, 0))(limits, uniforms)
+
+    assert extremes(np.array([0, 0.1, 0, 0.2, 0.6999, 0])).tolist() == [1, 3, 4]
 
 
 def test_hidden_states_go_with_their_tokens():
-    p = processes.rrmod(113)
+    p = processes.rrmod(16)  # so many outcomes that the symbol and the state are drawn apart
     tokens, states = map(np.asarray, p.sample_with_states(KEY, 300))
-    assert (tokens == p.sample(KEY, 300)).all()
-    assert ((tokens[::3] + tokens[1::3]) % 113 == tokens[2::3]).all()
-    assert (np.asarray(p.beliefs(tokens)) == np.eye(227)[states]).all()
+    assert (tokens == np.asarray(p.sample(KEY, 300))).all()
+    assert ((tokens[::3] + tokens[1::3]) % 16 == tokens[2::3]).all()
+    assert (np.asarray(p.beliefs(tokens)) == np.eye(33)[states]).all()
 
 
 def test_gradients_match_differences_at_structural_zeros_too(x64):
     p, word = processes.even(0.3), [0, 1, 1, 0, 1]
-    gradient = jax.grad(lambda p: p.log_prob(word))(p).transitions
+
+    def plain(process):
+        return np.log(brute.vector(process.transitions, process.start, word).sum())
+
+    def log_probs(p, stay):
+        return p.log_prob(word) + processes.even(stay).log_prob(word)
+
+    gradient, slope = jax.jit(jax.grad(log_probs, (0, 1)))(p, 0.3)
+    gradient = np.asarray(gradient.transitions)
     for index in np.ndindex(2, 2, 2):
         moved = np.array(p.transitions)
         moved[index] += 1e-7
-        ratio = brute.vector(moved, p.start, word).sum() / np.exp(p.log_prob(word))
+        ratio = brute.vector(moved, p.start, word).sum() / np.exp(plain(p))
         assert_allclose(gradient[index], np.log(ratio) / 1e-7, atol=1e-5)
 
-    def log_prob(stay):
-        return processes.even(stay).log_prob(word)  # the stationary start moves too
-
-    wanted = (log_prob(0.3 + 1e-6) - log_prob(0.3 - 1e-6)) / 2e-6
-    assert_allclose(jax.grad(log_prob)(0.3), wanted, rtol=1e-6)
+    # The stationary start moves with the parameter too.
+    wanted = (plain(processes.even(0.3 + 1e-6)) - plain(processes.even(0.3 - 1e-6))) / 2e-6
+    assert_allclose(slope, wanted, rtol=1e-6)
 
 
 def test_the_gradient_at_a_zero_that_leads_out_of_a_likely_state():
@@ -140,23 +151,24 @@ def test_the_gradient_at_a_zero_that_leads_out_of_a_likely_state():
         p = processes.mess3(x)
         return np.log(brute.vector(p.transitions, p.start, word).sum())
 
-    slope = jax.grad(lambda x: processes.mess3(x).log_prob(word))(0.0)
+    slope = jax.jit(jax.grad(lambda x: processes.mess3(x).log_prob(word)))(0.0)
     assert_allclose(slope, (exact(1e-9) - exact(0)) / 1e-9, rtol=1e-4)
 
 
 def test_a_batch_of_processes_and_bad_traced_values():
-    word, alphas = jnp.array([0, 2, 2]), jnp.array([0.4, 0.9, 1.5])
-    batch = jax.vmap(lambda alpha: processes.mess3(0.1, alpha))(alphas)
+    word, alphas = np.array([0, 2, 2]), np.array([0.4, 0.9, 1.5])
+    batch = jax.jit(jax.vmap(lambda alpha: processes.mess3(0.1, alpha)))(alphas)
     scores = jax.jit(jax.vmap(lambda p: p.log_prob(word)))(batch)
-    wanted = [processes.mess3(0.1, alpha).log_prob(word) for alpha in (0.4, 0.9)]
+    each = [processes.mess3(0.1, alpha) for alpha in (0.4, 0.9)]
+    wanted = [np.log(brute.vector(p.transitions, p.start, word).sum()) for p in each]
     assert_allclose(scores, [*wanted, np.nan], rtol=1e-6)
     for method in (lambda: batch.sample(KEY, 3), lambda: batch.beliefs([0]), batch.entropy_rate):
         with pytest.raises(ValueError, match="a batch of processes"):
             method()
     assert repr(batch) == "HMM(symbols=3, dimension=3, batch=[3])"
-    assert (jax.vmap(lambda p: p.sample(KEY, 3))(batch)[2] == -1).all()
+    assert (np.asarray(jax.jit(jax.vmap(lambda p: p.sample(KEY, 3)))(batch))[2] == -1).all()
     assert np.isnan(jax.jit(processes.mess3().log_prob)(word + 1))
-    assert np.isnan(jax.jit(lambda m: HMM(m).log_prob(word))(2 * batch.transitions[0]))
+    assert np.isnan(jax.jit(lambda m: HMM(m).log_prob(word))(2 * each[0].transitions))
 
 
 def test_an_empty_sequence_and_narrow_tokens():

@@ -35,11 +35,11 @@ def test_an_exact_matrix_gives_an_ehmm_back():
     )
 
 
-def test_small_ehmms_for_mess3(x64):
+def test_small_ehmms_for_mess3():
     p = processes.mess3()
-    hankel, true = Hankel.from_process(p, 5), np.asarray(p.word_probabilities(10))
+    hankel, true = Hankel.from_process(p, 5), words(p, 10)
     for dimension, divergence in [(3, 0.265), (4, 2.4e-3), (7, 1.8e-4), (9, 3.8e-5), (16, 3.1e-7)]:
-        learned = hankel.learn_ehmm(dimension).local_distribution().word_probabilities(10)
+        learned = brute.local_table(hankel.learn_ehmm(dimension), 10)
         assert_allclose((true * np.log(true / learned)).sum() / 10, divergence, rtol=0.03)
     with pytest.warns(RuntimeWarning, match="splits tied singular values"):
         hankel.learn_ehmm(2)
@@ -47,7 +47,7 @@ def test_small_ehmms_for_mess3(x64):
 
 def test_learning_from_counts():
     p = processes.mess3()
-    tokens = jax.vmap(lambda key: p.sample(key, 500))(jax.random.split(KEY, 400))
+    tokens = np.asarray(p.sample(KEY, 200_000)).reshape(400, 500)
     hankel = Hankel.from_tokens(tokens, 2, symbols=3, smoothing=0.5)
     learned = hankel.learn_ghmm(3)
     assert np.abs(learned.word_probabilities(6) - words(p, 6)).sum() < 0.03
