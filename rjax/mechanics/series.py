@@ -44,6 +44,8 @@ def as_series(source: Any, mask: Any, categorical: bool | None, *, has_kernel: b
     if categorical not in (None, True, False):
         raise ValueError(f"categorical must be True, False or None, not {categorical!r}")
     values, lengths, is_table = _joined("source", source, mask, spare=0)
+    if mask is None and not is_traced(values):
+        _refuse_padding(values, lengths)
     if _is_text(values) and categorical is False:
         raise ValueError("source is text, so categorical cannot be False")
     if categorical is None and (_is_text(values) or is_float(values)):
@@ -75,6 +77,30 @@ def as_states(states: Any, mask: Any, series: Series) -> Series:
     if of_amounts and not _is_text(values) and not _are_symbols("states", values, is_table, advice):
         return _amounts(values, lengths)
     return _coded("states", values, lengths, is_table)
+
+
+def _refuse_padding(values: np.ndarray, lengths: np.ndarray) -> None:
+    """Refuse a batch in which one value comes only in uneven runs at the ends of sequences.
+
+    As padding it would predict itself, and make a mode. But it may be an absorbing state.
+    """
+    if len(lengths) < 2 or np.ptp(lengths):
+        return
+    batch = values.reshape(len(lengths), lengths[0], -1)
+    for end in (batch, batch[:, ::-1]):
+        repeated = end[(end[:, :1] == end[:, 1:2]).all((1, 2)), 0]
+        if not len(repeated):
+            continue
+        rows, counts = np.unique(repeated, axis=0, return_counts=True)
+        real = (batch != rows[counts.argmax()]).any(2)
+        kept = real.sum(1)
+        stretches = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1)
+        partial = kept[(kept > 0) & (kept < lengths[0])]
+        if stretches.max() == 1 and len(partial) >= len(kept) / 4 and len(set(kept) - {0}) > 1:
+            raise ValueError(
+                f"source has one value only at the ends of its sequences, on {(~real).sum():,} "
+                "steps, which looks like padding: give mask, false there; or all true if it is data"
+            )
 
 
 def _are_symbols(name: str, values: np.ndarray, is_table: bool, advice: str) -> bool:
@@ -127,7 +153,8 @@ def _joined(name: str, source: Any, mask: Any, spare: int) -> tuple[Any, np.ndar
         raise ValueError(f"mask leaves no step of {name}; it is true at the steps that count")
     floats = not _is_text(values) and is_float(values)
     if floats:
-        require_all(abs(values) < np.inf, values, name + " has {value} at [step, column] {place}")
+        message = " has {value} at [step, column] {place}; if that is padding, give mask"
+        require_all(abs(values) < np.inf, values, name + message)
     is_table = mask is None and not several and arrays[0].ndim == 2 and not floats
     return values, np.concatenate(lengths), is_table
 

@@ -193,7 +193,7 @@ class Process(abc.ABC):
             P(w), with an axis for each position.
         """
         self._require_length(require_words(self.symbols, length))
-        return _word_table(self, length)
+        return self._listed_words(length)
 
     def optimal_loss(
         self, length: int, *, samples: int | None = None, key: Array | None = None
@@ -226,6 +226,9 @@ class Process(abc.ABC):
                 for first, rest in zip((value, error), later, strict=True)
             )
         return Estimate(value, error)
+
+    def _listed_words(self, length: int) -> Array:
+        return _word_table(self, length)
 
     def _exact_losses(self, length: int) -> Values:
         """Return as many of the first entries of `optimal_loss` as are quick to list exactly."""

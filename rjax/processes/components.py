@@ -120,7 +120,7 @@ def _from_spectrum(machine: Machine, stationary: np.ndarray) -> list[Component]:
         words = np.tensordot(rng.normal(size=len(machine.matrices)), machine.matrices, 1) @ words
         words = words @ back / abs(words).max()
         mixture += rng.normal() * left @ words
-    phases = np.linalg.eig(mixture.T)[1].T.real @ left
+    phases = np.real(np.linalg.eig(mixture.T)[1].T) @ left
     phases /= (phases @ final)[:, None]
 
     coordinates = right @ np.linalg.inv(phases @ right)

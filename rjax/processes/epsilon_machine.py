@@ -11,7 +11,15 @@ import numpy as np
 
 from rjax.processes.components import Component
 from rjax.processes.entropy import entropy
-from rjax.processes.mixed_states import Machine, MixedStates, explore, identify, moves, projections
+from rjax.processes.mixed_states import (
+    Machine,
+    MixedStates,
+    explore,
+    identify,
+    merge_errors,
+    moves,
+    projections,
+)
 from rjax.processes.stationary import long_run
 
 _MOST_STATES, _DEEPEST = 512, 64  # beyond those of the presentation itself
@@ -144,9 +152,5 @@ def _closes_exactly(
     """
     from scipy.spatial.distance import pdist
 
-    keys, beliefs, successors = states.beliefs @ directions, states.beliefs[kept], states.successors
-    rows, emitted = np.nonzero(successors[kept] >= 0)
-    scales = (beliefs @ (machine.matrices @ machine.final).T)[rows, emitted, None]
-    reached = (beliefs @ (machine.matrices @ directions))[emitted, rows] / scales
-    merged = abs(reached - keys[successors[kept][rows, emitted]]).max()
-    return merged < pdist(keys[kept], "chebyshev").min(initial=1) ** 2
+    nearest = pdist(states.beliefs[kept] @ directions, "chebyshev").min(initial=1)
+    return merge_errors(machine, states, kept, directions).max() < nearest**2

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from rjax.inputs.arguments import Valid, as_array, checked_key, require_count
 from rjax.numerics import linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.backend import is_traced, nan_unless, to_device, to_numpy
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes import information
@@ -25,6 +25,7 @@ from rjax.processes.rounding import normalized
 from rjax.processes.stationary import only_stationary
 
 _MOST_JOINT_OUTCOMES = 48  # up to here, one draw for both symbol and state is quicker than two
+_FEW_WORDS = 2**18
 _FROM_EACH_STATE = "must sum to 1 from each state, but from state {place} they sum to {value}"
 
 
@@ -132,6 +133,12 @@ class HMM(Markov):
         beliefs, log_probs = filter_beliefs(self.operators, self.start, tokens, mask)
         return Trace(beliefs, matmul(beliefs, self.operators.closed(self.final).T), log_probs)
 
+    def _listed_words(self, length: int) -> Array:
+        if is_traced(self) or self.symbols**length > _FEW_WORDS:
+            return super()._listed_words(length)
+        hmm = to_numpy(self)  # quicker than compiling
+        return to_device(hmm.operators.values(hmm.start, hmm.final, length))
+
     def _word_table(self, length: int) -> Array:
         return self.operators.values(self.start, jnp.asarray(self.final), length)
 
@@ -184,7 +191,7 @@ def _predict_alike(matrices: Array, beliefs: Array) -> Array:
         words /= linalg.nonzero(abs(words).max())
         return words, matmul(beliefs, words)
 
-    keys = lax.scan(extend, jnp.ones(size, matrices.dtype), weights)[1]
+    keys = lax.scan(extend, jnp.ones(size, matrices.dtype), jnp.asarray(weights))[1]
     return abs(keys[:, None] - keys[..., None]).max(0) <= linalg.epsilon(keys.dtype) ** (2 / 3)
 
 

@@ -21,6 +21,7 @@ from rjax.processes.mixed_states import (
     MixedStates,
     explore,
     identify,
+    merge_errors,
     moves,
     occupancies,
     projections,
@@ -169,7 +170,7 @@ def _listed_complexity(part: Component) -> Measured:
 
     # Infinitely many beliefs show as an entropy that grows with time, or with the resolution.
     keys = states.beliefs @ directions
-    if states.complete and (unfolded := _with_converging_runs(states, last, keys, machine)):
+    if states.complete and (unfolded := _with_converging_runs(states, last, directions, machine)):
         return unfolded[0], unfolded[1] + change
     fine, coarse = (
         entropy(np.bincount(identify(keys, keys[:1], machine.tolerance**0.5 / finer)[0], last))
@@ -182,7 +183,7 @@ def _listed_complexity(part: Component) -> Measured:
 
 
 def _with_converging_runs(
-    states: MixedStates, chances: np.ndarray, keys: np.ndarray, machine: Machine
+    states: MixedStates, chances: np.ndarray, directions: np.ndarray, machine: Machine
 ) -> Measured | None:
     """Return the entropy of countably many states, some of which converge too fast to list.
 
@@ -191,11 +192,13 @@ def _with_converging_runs(
     """
     from scipy.spatial import KDTree
 
-    live = np.flatnonzero(chances > _SETTLED)
-    nearest = np.asarray(KDTree(keys[live]).query(keys[live], k=[2], p=np.inf)[0])[:, 0]
+    live, keys = np.flatnonzero(chances > _SETTLED), states.beliefs @ directions
+    nearest = np.asarray(KDTree(keys[live]).query(keys[live], k=2, p=np.inf)[0])[:, 1]
     blurred, sharp = (live[(nearest < machine.tolerance**0.5) == near] for near in (True, False))
     if not 0 < len(blurred) <= _MOST_SQUARED or chances[sharp].sum() < _ROUGH:
         return None
+    if merge_errors(machine, states, live, directions)[sharp].max() > machine.tolerance / 100:
+        return None  # these are not single beliefs either, but specks of a fractal
     step = moves(states)[blurred]
     entering, inner = step[:, sharp] @ chances[sharp], step[:, blurred].toarray().T
     # The mean number of blurred steps from each belief on, all of which recall the way there.

@@ -10,6 +10,7 @@ from rjax.numerics.pytree import show
 MOST_BELIEFS, DEEPEST = 300_000, 1000
 _MOST_EDGES = 2**23
 _PROJECTIONS = 4
+_FEW_KEYS, _FEW_KNOWN = 16, 4096
 
 
 class Machine(NamedTuple):
@@ -87,7 +88,7 @@ def explore(
         rows, emitted = np.nonzero(machine.next_token(frontier))
         scales = (frontier @ emission.T)[rows, emitted, None]
         keys = (frontier @ projected)[emitted, rows] / scales
-        if _far_more_than(limit, keys, machine.tolerance):
+        if len(keys) > limit and _far_more_than(limit, keys, machine.tolerance):
             break
         places, fresh = identify(keys, known, machine.tolerance)
         if len(known) + len(fresh) > limit:
@@ -114,6 +115,8 @@ def identify(
     keys: np.ndarray, known: np.ndarray, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Match `keys` to `known`; return each key's index, and the rows of the keys that are new."""
+    if len(keys) <= _FEW_KEYS and len(known) <= _FEW_KNOWN:
+        return _identify_in_turn(keys, known, tolerance)
     from scipy.spatial import KDTree  # slow to import, and seldom needed
 
     # Rounding finds most repeats quickly; the trees find those that straddle a cell's edge.
@@ -137,6 +140,20 @@ def identify(
     return places[inverse], firsts[new[leads]]
 
 
+def _identify_in_turn(
+    keys: np.ndarray, known: np.ndarray, tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """`identify` without trees, which cost more to build than they save on a long, thin list."""
+    places, fresh, columns = [], [], np.ascontiguousarray(known.T)
+    for row, key in enumerate(keys[..., None]):
+        distances = abs(columns - key).max(0)
+        if distances[place := distances.argmin()] > tolerance:
+            place, columns = len(distances), np.hstack([columns, key])
+            fresh.append(row)
+        places.append(place)
+    return np.array(places, int), np.array(fresh, int)
+
+
 def _far_more_than(limit: int, keys: np.ndarray, tolerance: float) -> bool:
     """Tell from some of the keys whether far more than `limit` differ, without a full search."""
     cells = np.sort(_cells(keys[: 4 * limit], tolerance))
@@ -147,6 +164,19 @@ def _cells(keys: np.ndarray, tolerance: float) -> np.ndarray:
     """Hash each key to an integer that names its cell in a grid of side `tolerance`."""
     rounded = np.rint(keys / tolerance).astype(np.int64)
     return rounded @ np.random.default_rng(0).integers(2**62, size=keys.shape[1])
+
+
+def merge_errors(
+    machine: Machine, states: MixedStates, sources: np.ndarray, directions: np.ndarray
+) -> np.ndarray:
+    """Return how far each listed belief is from those that `sources` lead to, and it stands for."""
+    beliefs, successors = states.beliefs[sources], states.successors[sources]
+    rows, emitted = np.nonzero(successors >= 0)
+    scales = (beliefs @ (machine.matrices @ machine.final).T)[rows, emitted, None]
+    reached = (beliefs @ (machine.matrices @ directions))[emitted, rows] / scales
+    targets, errors = successors[rows, emitted], np.zeros(len(states.beliefs))
+    np.maximum.at(errors, targets, abs(reached - (states.beliefs @ directions)[targets]).max(1))
+    return errors
 
 
 def moves(states: MixedStates) -> Any:

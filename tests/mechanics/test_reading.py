@@ -114,6 +114,16 @@ def test_padding_is_left_out(pad):
     assert_array_equal(found.transition, two_slice(real, states=real, **options).transition)
 
 
+@pytest.mark.parametrize("side", [1, -1])
+def test_padding_without_a_mask_is_refused(side):
+    rng = np.random.default_rng(0)
+    real = (np.arange(20) < rng.integers(8, 21, (12, 1)))[:, ::side, None]
+    for padded in (rng.normal(size=(12, 20, 3)) * real, rng.integers(1, 4, (12, 20, 1)) * real):
+        with pytest.raises(ValueError, match=f"on {(~real).sum()} steps.*give mask"):
+            past_future(padded)
+        assert len(as_series(padded, np.ones((12, 20)), None, has_kernel=False).values) == 240
+
+
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [

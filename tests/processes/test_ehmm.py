@@ -19,10 +19,12 @@ def ehmm():
 def test_logits_and_vectors(ehmm):
     word, logits = [2, 0, 1], brute.table(ehmm.matrices, ehmm.start, ehmm.final, 4)
     assert_allclose(ehmm.word_logits(4), logits, atol=1e-5)
-    assert_allclose(ehmm.next_logits(word)[-1], logits[*word], atol=1e-5)
-    assert_allclose(ehmm.logit([*word, 1]), logits[*word, 1], atol=1e-5)
+    assert_allclose(np.asarray(ehmm.next_logits(word))[-1], logits[*word], atol=1e-5)
+    assert_allclose(
+        ehmm.logit(word), brute.table(ehmm.matrices, ehmm.start, ehmm.final, 3)[*word], atol=1e-5
+    )
     vector = brute.vector(ehmm.matrices, ehmm.start, word)
-    assert_allclose(ehmm.predictive_vectors(word)[-1], vector, atol=1e-5)
+    assert_allclose(np.asarray(ehmm.predictive_vectors(word))[-1], vector, atol=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "length"), [("local", 4), ("global", 4), ("global", 3)])
@@ -99,10 +101,11 @@ def soft_sum_hmm(p, frequencies):
 
 
 def test_a_large_running_logit_costs_no_accuracy():
-    synchronised = processes.srrmod(3, (1,), additive=True).local_distribution()
-    tokens = np.asarray(synchronised.sample(KEY, 3 * 150_000))
-    trace, hmm = jax.device_get(synchronised.filter(tokens)), soft_sum_hmm(3, [1])
-    assert trace.vectors[-1, -1] > 5e4
+    synchronised = processes.srrmod(3, (1,) * 4, additive=True).local_distribution()
+    a, b = np.random.default_rng(0).integers(3, size=(2, 25_000))
+    tokens = np.column_stack([a, b, (a + b) % 3]).ravel()
+    trace, hmm = jax.device_get(synchronised.filter(tokens)), soft_sum_hmm(3, [1] * 4)
+    assert trace.vectors[-1, -1] > 9e4
     last = [brute.vector(hmm.transitions, np.eye(7)[0], tokens[-99:][:t]).sum() for t in range(100)]
     assert_allclose(trace.log_probs[-99:], np.diff(np.log(last)), atol=1e-5)
 

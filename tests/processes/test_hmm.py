@@ -51,8 +51,9 @@ def test_any_word_of_any_sparse_hmm(seed, word):
     matrices[0, range(4), rng.integers(4, size=4)] += 0.1
     p = HMM(matrices / matrices.sum((0, 2), keepdims=True), rng.dirichlet(np.ones(4)))
     chance = brute.vector(p.transitions, p.start, word).sum()
-    assert_allclose(p.log_prob(word), np.log(chance) if chance else -np.inf, atol=1e-5)
-    assert_allclose(np.asarray(p.beliefs(word))[-1].sum(), chance > 0, atol=1e-6)
+    trace = jax.device_get(p.filter(word))
+    assert_allclose(trace.log_probs.sum(), np.log(chance) if chance else -np.inf, atol=1e-5)
+    assert_allclose(trace.vectors[-1].sum(), chance > 0, atol=1e-6)
     assert_allclose(p.stationary @ p.transitions.sum(0), p.stationary, atol=1e-12)
 
 
@@ -61,7 +62,7 @@ def test_a_long_mess3_sequence_agrees_with_hmmlearn():
     peer = CategoricalHMM(3, n_features=3)
     peer.startprob_, peer.transmat_ = np.full(3, 1 / 3), 0.85 * same + 0.05
     peer.emissionprob_ = 0.775 * same + 0.075
-    tokens = np.asarray(p.sample(KEY, 100_000))
+    tokens = np.random.default_rng(0).integers(3, size=20_000).repeat(5)
     log_prob, posteriors = peer.score_samples(tokens[:, None])
     assert_allclose(p.log_prob(tokens), log_prob, rtol=1e-6)
     assert_allclose(np.asarray(p.beliefs(tokens))[-1], posteriors[-1], atol=1e-6)
@@ -79,9 +80,11 @@ def test_a_long_sequence_with_zeros_does_not_drift(disguise):
 def test_a_state_that_becomes_very_unlikely_is_not_lost():
     two_coins = HMM([np.diag([0.9, 0.1]), np.diag([0.1, 0.8]), np.diag([0, 0.1])], [0.5, 0.5])
     tokens = np.append(np.zeros(100_000, int), 2)
-    trace = two_coins.filter(tokens)
-    assert_allclose(trace.log_prob, np.log(0.5) + 100_001 * np.log(0.1), rtol=1e-6)
-    assert_allclose(np.asarray(trace.vectors)[-2:], [[1, 0], [0, 1]], atol=1e-6)
+    trace = jax.device_get(two_coins.filter(tokens))
+    assert_allclose(
+        trace.log_probs.sum(dtype=float), np.log(0.5) + 100_001 * np.log(0.1), rtol=1e-6
+    )
+    assert_allclose(trace.vectors[-2:], [[1, 0], [0, 1]], atol=1e-6)
     gradient = jax.jit(jax.grad(HMM.log_prob))(two_coins, np.append(tokens[-500:], [0, 2, 1]))
     assert np.isfinite(gradient.transitions).all()
 

@@ -130,7 +130,7 @@ def traced(family, parameter):
     p = family(parameter)
     direction = (family(parameter + 1e-6).transitions - p.transitions) / 1e-6
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(base, "_QUICK_PREFIXES", 2**10)  # shorter words leave more unseen
+        patch.setattr(base, "_QUICK_PREFIXES", 2**8)  # shorter words leave more unseen
         return jax.device_get(traced_measures(p.transitions, p.start, direction))
 
 

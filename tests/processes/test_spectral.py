@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_limits
 
 from rjax import processes
 from rjax.processes import Hankel
@@ -26,7 +27,8 @@ def test_an_exact_matrix_gives_the_process_back(name, length):
 
 
 def test_an_exact_matrix_gives_an_ehmm_back():
-    e = processes.random_ehmm(KEY, 3, 2)
+    rng = np.random.default_rng(0)
+    e = processes.EHMM(rng.normal(size=(2, 3, 3)) / 2, rng.normal(size=3), final=rng.normal(size=3))
     hankel = Hankel.from_process(e.local_distribution(), 3)
     rank = int((hankel.singular_values(logits=True) > 1e-4).sum())
     assert rank <= 4  # centring the logits may cost a dimension
@@ -35,6 +37,7 @@ def test_an_exact_matrix_gives_an_ehmm_back():
     )
 
 
+@threadpool_limits.wrap(1)  # on a busy machine, BLAS's threads mostly wait for each other
 def test_small_ehmms_for_mess3():
     p = processes.mess3()
     hankel, true = Hankel.from_process(p, 5), words(p, 10)
@@ -50,7 +53,7 @@ def test_learning_from_counts():
     tokens = np.asarray(p.sample(KEY, 200_000)).reshape(400, 500)
     hankel = Hankel.from_tokens(tokens, 2, symbols=3, smoothing=0.5)
     learned = hankel.learn_ghmm(3)
-    assert np.abs(learned.word_probabilities(6) - words(p, 6)).sum() < 0.03
+    assert np.abs(np.asarray(learned.word_probabilities(6)) - words(p, 6)).sum() < 0.03
     assert_allclose(words(learned, 6).sum(), 1)
     counted, exact = (h.learn_ehmm(4) for h in (hankel, Hankel.from_process(p, 2)))
     assert np.abs(brute.local_table(counted, 4) - brute.local_table(exact, 4)).sum() < 0.03
