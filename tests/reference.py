@@ -81,3 +81,25 @@ def _separated(spectrum):
     mu = spectrum**2 / np.maximum(1 - spectrum**2, 1e-9)
     apart = mu[:-1] - mu[1:] > 0.02 * mu[:-1] + 1e-12
     return apart & np.append(True, apart[:-1])
+
+
+def distance(inputs, difference):
+    """d_IO from Z_X and the difference of the whitened outputs, less what noise adds to it."""
+    smoother = inputs @ inputs.T
+    leaves = np.eye(len(inputs)) - 1 / len(inputs) - smoother
+    noise = np.sum((leaves @ difference) ** 2, 1) / np.diag(leaves @ leaves)
+    return np.sqrt(np.sum((inputs.T @ difference) ** 2) - np.diag(smoother) @ noise)
+
+
+def cka(first, second):
+    """From two Gram matrices, by the U-centring of Székely and Rizzo (2014)."""
+
+    def centred(gram):
+        n, gram = len(gram), gram - np.diag(np.diag(gram))
+        gram = (
+            gram - (gram.sum(0) + gram.sum(1)[:, None]) / (n - 2) + gram.sum() / (n - 1) / (n - 2)
+        )
+        return gram - np.diag(np.diag(gram))
+
+    first, second = centred(first), centred(second)
+    return np.sum(first * second) / np.linalg.norm(first) / np.linalg.norm(second)

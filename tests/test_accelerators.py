@@ -26,9 +26,10 @@ def sweeping(x, h, y, weights):
     return rjax.sweep(x, [h, -h], y, k=2, chunk=2, **options)
 
 
+OWN = rjax.Kernel(lambda a, b: (a @ b) ** 2)  # a product that asks for no precision itself
 JOBS = {
     "exact": (300, routing()),
-    "nystrom": (9000, routing(method=rjax.Nystrom(16))),
+    "nystrom": (9000, routing(method=rjax.Nystrom(16), kernel=(rjax.Linear(), rjax.RBF(), OWN))),
     "fourier": (300, routing(method=rjax.Fourier(16))),
     "linear": (300, routing(kernel=rjax.Linear(), ridge=0)),
     "sweep": (300, sweeping),

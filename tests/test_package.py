@@ -34,7 +34,7 @@ def test_public_names_are_documented_and_options_are_keyword_only(module):
             loose = [
                 p.name for p in parameters if p.default is not p.empty and p.kind != p.KEYWORD_ONLY
             ]
-            assert loose in ([], ["others"]), name
+            assert loose in ([], ["others"], ["y"], ["b"]), name  # a view that may be left out
 
 
 def section(doc, title):

@@ -196,14 +196,14 @@ def _held_out_residuals(
     `known` has H as "h", X beside H as "x", and perhaps the same with H's best guess at X.
     """
     rows, new, units = fitted.of(known), tested.of(known).views, take(units, fitted.rows)
-    first = regress(options, rows, "h", targets[fitted.rows], units)
-    left = targets[tested.rows] - first(new["h"])
+    # Where H can stand in for X, the fits to H differ from the joint fit in nothing else.
+    name = "stand-in" if "stand-in" in new else "h"
+    on_h = options if name != "h" else options.using("x", options.kernels["h"], None)
+    first = regress(on_h, rows.only(x=name), "x", targets[fitted.rows], units)
+    left = targets[tested.rows] - first(new[name])
     # Any second fit mends some of the first's faults, so one on H alone is the baseline. Both take
     # residuals of rows left out: in-sample ones have lost part of what X explains to overfitting.
-    # Where H can stand in for X, the baseline differs from the joint fit in nothing else.
-    name = "stand-in" if "stand-in" in new else "h"
-    again = options if name != "h" else options.using("x", options.kernels["h"], None)
-    baseline = regress(again, rows.only(x=name), "x", first.residuals, units)
+    baseline = regress(on_h, rows.only(x=name), "x", first.residuals, units)
     joint = regress(options, rows, "x", first.residuals, units)
     residuals = left - baseline(new[name]), left - joint(new["x"])
     flags = [fit.view.diagnostics.resolved for fit in (first, baseline, joint)]

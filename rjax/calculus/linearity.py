@@ -99,9 +99,8 @@ def nonlinear_gain(
     def fit(on_h: BaseKernel, ridge: Any) -> Validation:
         own = options.using("h", on_h, ridge).but(seed=split.fit_seed)
         routing = announced(route_rows(fitted, own, ranks))
-        return validation(
-            evidence_on(routing, tested, split.design, split.test_seed), routing, split
-        )
+        found = evidence_on(routing, tested, split.design, split.test_seed)
+        return validation(found, routing, split, rows, weights is not None or mask is not None)
 
     linear = fit(plain, options.ridges["h"])
     described = linear.routing.h

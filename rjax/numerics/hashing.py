@@ -3,12 +3,10 @@
 import numpy as np
 from jax import Array
 
-from rjax.numerics import linalg, random
+from rjax.numerics import linalg
 from rjax.numerics.backend import compiled, is_float, scatter, stop_gradient, xp
 from rjax.numerics.batches import light_batch_rows, map_batches
 from rjax.numerics.sharding import RowSplit, find_split, gathered, on_shards
-
-_SEED = np.array([0, 1], np.uint32)
 
 
 def row_hashes(view: Array) -> Array:
@@ -47,7 +45,10 @@ def _row_hashes(view: Array, split: RowSplit | None) -> Array:
 
 def _hash_words(words: Array) -> Array:
     # The shift brings down the high bits, which a product alone would lose.
-    mixed, odd = words ^ (words >> 15), random.bits(_SEED, words.shape[-1]) | np.uint32(1)
+    mixed, odd = (
+        words ^ (words >> 15),
+        np.random.RandomState(0).randint(2**32, size=words.shape[-1], dtype=np.uint32) | 1,
+    )
     mixed *= odd
     mixed ^= mixed >> 13
     return mixed.sum(-1, dtype=np.uint32)

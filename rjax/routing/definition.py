@@ -257,7 +257,7 @@ def _fit(stage: Any, rows: Rows, roles: str, options: Options, k: Any, pairs_of:
         return stage(own, options, k)
 
     return with_padding(
-        _with_layout(refined(solve, own, options, pairs_of), rows, roles), rows.padding
+        with_layout(refined(solve, own, options, pairs_of), rows, roles), rows.padding
     )
 
 
@@ -281,11 +281,13 @@ def _cca(rows: Rows, options: Options, count: int) -> CCA:
 def with_provenance(found: Fit, rows: Rows, options: Options) -> Fit:
     inner = "h" if isinstance(found, Routing) else "b"
     known_by = fingerprint(rows.only(h=inner).but(covariates=None))
-    provenance = Provenance(options, rows.weights, rows.covariates, known_by, len(rows))
+    provenance = Provenance(
+        options, rows.weights, rows.covariates, known_by, len(rows), padding=xp.zeros((), np.int32)
+    )
     return dataclasses.replace(found, provenance=provenance)
 
 
-def _with_layout(found: Fit, rows: Rows, roles: str) -> Fit:
+def with_layout(found: Fit, rows: Rows, roles: str) -> Fit:
     """A fit that can give its padding and its covariates to the same rows, and to no others."""
     layout = None if rows.layout is None or rows.layout.mask is None else rows.layout
     if found.provenance is None or (layout is None and rows.covariates is None):
@@ -300,7 +302,7 @@ def with_padding(found: Fit, count: Any) -> Fit:
     if count is None or found.provenance is None:
         return found
     return dataclasses.replace(
-        found, provenance=dataclasses.replace(found.provenance, padding=xp.asarray(count))
+        found, provenance=dataclasses.replace(found.provenance, padding=xp.asarray(count, np.int32))
     )
 
 

@@ -155,16 +155,15 @@ def route_layers(
     blocks, options = solve_grid(rows, layers, options, k, whole, scales=scales)
     for block in blocks:
         for i, place in enumerate(block.layers):
-            own, kernel = rows.only(h=f"h[{place}]"), layers[place].value
+            own, kernel = rows.only(x="x", h=f"h[{place}]", y="y"), layers[place].value
             kernels = [kernel] if scales is None else [kernel.widened(s.value) for s in scales]
-            found[place] = [
-                definition.with_provenance(
-                    announced(cell_at(block.cells[0], (i, j, 0))),
-                    own,
-                    options.but(kernels=options.kernels | {"h": kernel}),
+            found[place] = []
+            for j, kernel in enumerate(kernels):
+                cell = announced(cell_at(block.cells[0], (i, j, 0)))
+                cell = definition.with_provenance(
+                    cell, own, options.but(kernels=options.kernels | {"h": kernel})
                 )
-                for j, kernel in enumerate(kernels)
-            ]
+                found[place].append(definition.with_layout(cell, own, "xhy"))
     return [found[place] for place in range(len(layers))]
 
 

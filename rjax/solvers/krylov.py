@@ -136,7 +136,8 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     inner = pair.inner.project(basis)
     outer = pair.outer.project(inner)
     mass, axes = _falling_eigh(matmul(inner.T, basis))
-    seen = mass > xp.clip(pair.inner.noise / 10, 100 * eps, 1e-4)
+    faint = xp.clip(pair.inner.noise / 10, 100 * eps, 1e-4)
+    seen = mass > faint
     frame = xp.where(seen, axes * linalg.rsqrt(mass), 0)
 
     by_t, rotation = _falling_eigh(matmul(matmul(inner, frame).T, matmul(images, frame)))
@@ -154,7 +155,8 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     squares, live = values / (1 + values), pair.above_floor(values)
     weak_misfit = matmul(outer, mix) - vectors * squares
     misfit = xp.where(strong, images - vectors * values, weak_misfit)
-    residuals = linalg.safe_sqrt(column_dots(misfit, pair.inner.project(misfit)))
+    # What lies in directions too faint to be seen is mended below, and is no residual.
+    residuals = linalg.safe_sqrt(column_dots(misfit, pair.inner.project(misfit) - faint * misfit))
 
     # Each residual is held against a gap in the spectrum of its own operator.
     distance = xp.abs(values[:, None] - values)

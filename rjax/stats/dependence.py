@@ -3,6 +3,7 @@
 Either makes independent views look related, once rows are split and permuted one by one.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.rows import Rows
-from rjax.numerics import linalg, random
-from rjax.numerics.backend import compiled, evaluate_now, is_traced, scatter, to_numpy, xp
+from rjax.numerics import linalg
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, on_host, scatter, to_numpy, xp
+from rjax.numerics.grids import map_grid
 from rjax.numerics.hashing import first_copies, row_hashes
 from rjax.numerics.linalg import matmul
 from rjax.numerics.sharding import RowSplit, gathered, on_shards, take_rows
@@ -23,7 +25,7 @@ _BLOCKS = (2, 8, 32, 128)
 _SURE = 3.5  # standard errors
 _FEW_VALUES, _FEWEST_DISTINCT = 40, 16
 _SHORTEST_CLASS = 4
-_SEED = np.array([0, 2], np.uint32)
+_RARE = 500  # fewer pairs of copies than one in so many rows are chance, and do no harm
 
 
 class Dependence(NamedTuple):
@@ -80,7 +82,7 @@ def find_dependence(
         totals = xp.zeros((count, len(views)), np.uint32)
         hashes = scatter(totals, groups, xp.where(live, hashes, 0).T, add=True).T
         live = scatter(xp.zeros(count, np.int32), groups, live.astype(np.int32), add=True) > 0
-    firsts = xp.stack([first_copies(each, live) for each in hashes])
+    firsts = map_grid(lambda view: first_copies(hashes[view], live), (len(views),), len(views))
     distinct, present = ((firsts == np.arange(len(live))) & live).sum(1), live.sum()
     repeated = present >= 3 * distinct
     if groups is not None:
@@ -97,7 +99,11 @@ def find_dependence(
     classes = _sorted_classes(hashes[:, :FIRST_ROWS], firsts[:, :FIRST_ROWS], whole)
     # Rows that repeat are dealt with as such, and would pass for a series if they were neighbours.
     counted = (live & (first == np.arange(len(live))))[:FIRST_ROWS]
-    alike = xp.stack([is_serial(view.head(), counted, classes) for view in views.values()])
+    # XLA compiles one pass over all views; the host holds one view at a time.
+    parts = [[view] for view in views.values()] if on_host() else [views.values()]
+    alike = xp.concatenate(
+        [_are_serial([v.head() for v in part], counted, classes) for part in parts]
+    )
     return Dependence((alike & inner).any() & (alike.sum() > 1), first)
 
 
@@ -108,22 +114,26 @@ def may_repeat(hashes: np.ndarray) -> bool:
     return bool(distinct > 1 and len(hashes) - distinct > 3 * by_chance)
 
 
-def is_serial(rows: Array, live: Array, classes: Array) -> Array:
-    """Whether the sums of neighbouring rows, or of their norms, vary too much for independent rows.
+def _are_serial(views: list[Array], live: Array, classes: Array) -> Array:
+    """For each view, whether sums of neighbouring rows, or of their norms, vary too much.
 
     `classes` has each row's class, by its first row. Only what varies within a class counts.
     """
-    counted = live.astype(np.float32)[:, None]
-    rows = (rows - rows[xp.argmax(live)]).astype(np.float32) * counted
-    rows = rows / linalg.unit_of(xp.abs(rows).max(0))
+    counted, origin = live.astype(np.float32)[:, None], xp.argmax(live)
+    rows = xp.hstack([view.astype(np.float32) for view in views])
+    rows = (rows - rows[origin]) * counted
     # A few extreme rows would be all that the sums showed.
-    scores = xp.clip(_standardized(rows, counted, classes), -4, 4)
-    norms = linalg.safe_sqrt(linalg.squared_norms(scores))[:, None]
-    norms = xp.where(norms.std() > 1e-3 * norms.mean(), norms, 0)
-    return (
-        xp.stack([_excess(_standardized(each, counted, classes)) for each in (scores, norms)]).max()
-        > _SURE
+    scores = xp.clip(
+        _standardized(rows / linalg.unit_of(xp.abs(rows).max(0)), counted, classes), -4, 4
     )
+    owners = np.repeat(np.arange(len(views)), [view.shape[1] for view in views])
+    members = np.eye(2 * len(views), dtype=np.float32)[np.r_[owners, len(views) : 2 * len(views)]]
+    norms = linalg.safe_sqrt(matmul(scores**2, members[: len(owners), : len(views)]))
+    varies = xp.max(norms, 0) - xp.min(xp.where(counted > 0, norms, np.inf), 0) > 1e-3 * norms.max(
+        0
+    )
+    both = _standardized(xp.hstack([scores, xp.where(varies, norms, 0)]), counted, classes)
+    return (_excess(both, members) > _SURE).reshape(2, -1).any(0)
 
 
 @compiled()
@@ -169,7 +179,11 @@ def _repeats(
     shares = (10 * shared >= 9 * repeats[:, None]) & (distinct > 1)
     explained = (shares & discrete & (10 * distinct >= 9 * distinct[:, None])).any(1)
     usable = (shares & paired).any(1) & ~discrete & ~explained & (distinct >= _FEWEST_DISTINCT)
-    return xp.where(usable.any(), firsts[xp.argmax(xp.where(usable, repeats, -1))], places)
+    first = firsts[xp.argmax(xp.where(usable, repeats, -1))]
+    copies = scatter(xp.zeros(len(first), np.float32), first, 1, add=True)
+    return xp.where(
+        usable.any() & (_RARE * xp.sum(copies * (copies - 1)) > 2 * len(first)), first, places
+    )
 
 
 def _sorted_classes(hashes: Array, firsts: Array, whole: Array) -> Array:
@@ -197,20 +211,22 @@ def _standardized(rows: Array, counted: Array, classes: Array) -> Array:
     return left * xp.where(variances > 1e-6 * xp.mean(rows**2, 0), linalg.rsqrt(variances), 0)
 
 
-def _excess(scores: Array) -> Array:
-    """The most standard errors by which products of rows within blocks exceed 0."""
-    count, squares = len(scores), linalg.squared_norms(scores)
-    apart = scores[random.permutation(_SEED, count)]
+def _excess(scores: Array, members: np.ndarray) -> Array:
+    """The most standard errors by which products of rows within blocks exceed 0.
+
+    It goes by sets of columns, which `members` marks.
+    """
+    count, squares = len(scores), scores**2
+    apart = scores[np.random.RandomState(0).permutation(count)]
+    unrelated = xp.mean(matmul(apart[1:] * apart[:-1], members) ** 2, 0)
     # The variance of a product of unrelated rows, which sparse rows would seem not to have.
-    variance = xp.maximum(
-        xp.mean(xp.sum(apart[1:] * apart[:-1], 1) ** 2), squares.mean() ** 2 / scores.shape[1]
-    )
+    variance = xp.maximum(unrelated, matmul(squares.mean(0) ** 2, members))
     # A series that alternates is alike at a lag of two.
-    found = [xp.sum(scores[2:] * scores[:-2]) / np.float32(count) ** 0.5]
+    found = [xp.sum(scores[2:] * scores[:-2], 0) / math.sqrt(count)]
     for size in (size for size in _BLOCKS if 8 * size <= count):
         used = count - count % size
         sums = scores[:used].reshape(-1, size, scores.shape[1]).sum(1)
         found.append(
-            (xp.sum(sums**2) - squares[:used].sum()) / np.float32(2 * used * (size - 1)) ** 0.5
+            (xp.sum(sums**2, 0) - squares[:used].sum(0)) / math.sqrt(2 * used * (size - 1))
         )
-    return xp.stack(found).max() * linalg.rsqrt(linalg.nonzero(variance))
+    return matmul(xp.stack(found), members).max(0) * linalg.rsqrt(linalg.nonzero(variance))

@@ -1,5 +1,6 @@
 """`evaluate` and `validate`: the evidence for each mode, on rows that the routing has not seen."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -22,7 +23,7 @@ from rjax.routing.results import CCA, Routing, new_rows
 from rjax.stats import nulls
 from rjax.stats.dependence import dependence_in
 from rjax.stats.evidence import Evaluation, PairEvaluation, PairValidation, Validation
-from rjax.stats.splits import Design, Split, hold_out, once_each
+from rjax.stats.splits import Design, Split, design_for, hold_out
 
 PERMUTATIONS = 999
 
@@ -71,7 +72,7 @@ def evaluate(
     given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     rows = new_rows(routing, views_for(routing, x, h, y), **given)
     require_covariates(routing, covariates)
-    rows, design = once_each(rows, shifts, dependence_in(rows, shifts))
+    design = design_for(rows.groups, shifts, dependence_in(rows, shifts))
     return evidence_on(routing, rows, design, seed_from(key), permutations)
 
 
@@ -127,10 +128,14 @@ def validate(
     solve: Any = cca_rows if y is None else route_rows
     fit = announced(solve(fitted, options.but(seed=split.fit_seed), ranks))
     found = evidence_on(fit, tested, split.design, split.test_seed, permutations)
-    return validation(found, with_padding(fit, rows.padding), split)
+    return validation(found, fit, split, rows, weights is not None or mask is not None)
 
 
-def validation(found: Any, fit: Routing | CCA, split: Split) -> Any:
+def validation(found: Any, fit: Any, split: Split, rows: Rows, is_weighted: bool) -> Any:
+    """The result for a fit to one part of these `rows`."""
+    if not is_weighted:  # tracing adds weights, but a result has one structure however it ran
+        fit = dataclasses.replace(fit, provenance=dataclasses.replace(fit.provenance, weights=None))
+    fit = with_padding(fit, rows.padding)
     kind = PairValidation if isinstance(fit, CCA) else Validation
     return kind(*vars(found).values(), fit, xp.asarray(split.fitted), xp.asarray(split.tested))  # pyright: ignore
 
@@ -169,11 +174,18 @@ def evidence_in_scores(
     fitted, share, groups = xp.concatenate(strengths), scored.all_shares(), scored.groups
     if scored.weights is None and not on_host():
         share = lax.optimization_barrier(share)  # XLA takes seconds to search a long constant
-    basis = u[:, :0] if scored.covariates is None else covariate_basis(scored.covariates, share)
-    outer, outer_varies = _standardize(xp.hstack([u, v]), share, basis, fitted)
-    inner, inner_varies = _standardize(xp.hstack([w, w_tilde]), share, basis, fitted)
-    outer, live = share[:, None] * outer, share > 0
+
+    def standardized(share: Array) -> tuple[Array, ...]:
+        basis = u[:, :0] if scored.covariates is None else covariate_basis(scored.covariates, share)
+        both, varies = _standardize(xp.hstack([u, v, w, w_tilde]), share, basis, xp.tile(fitted, 2))
+        outer, inner = xp.split(both, 2, 1)
+        return share[:, None] * outer, inner, varies.reshape(2, -1).all(0), share > 0, basis
+
+    outer, inner, varies, live, basis = standardized(share)
     correlations = xp.clip(column_dots(outer, inner), -1, 1)
+    if design.counted is not None:
+        once = xp.where(design.counted, share, 0)
+        outer, inner, _, live, basis = standardized(stop_gradient(once / once.sum()))
 
     order_seed, seed = random.split(seed)
     # Residuals fill fewer dimensions than their permutations, and so correlate more by chance.
@@ -194,7 +206,6 @@ def evidence_in_scores(
         p_values = xp.where(design.serial, p_values_by(True), p_values_by(False))
     else:
         p_values = p_values_by(design.shifts)
-    varies = outer_varies & inner_varies
     return evidence(correlations, p_values, varies, strengths, design, scored.valid)
 
 

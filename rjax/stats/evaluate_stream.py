@@ -42,7 +42,7 @@ from rjax.stats.evaluate import (
     require_covariates,
 )
 from rjax.stats.evidence import Evaluation
-from rjax.stats.splits import Design, once_each
+from rjax.stats.splits import Design, design_for
 
 TESTED_ROWS = 100_000
 _FEWEST_GROUPS = 64  # rather than keep fewer, long groups are cut short
@@ -154,11 +154,9 @@ class HeldOut:
         weights = None if (kept["weights"] == 1).all() else kept["weights"]
         scores, dtype = {name: kept[name] for name in _MODES}, self.routing.sigma.dtype
         scored = Rows(scores, {}, weights, kept.get("covariates"), codes, True, dtype, count)
-        scored, design = once_each(scored, False, found)
-        strengths, design = (self.routing.sigma, self.routing.tau), self.design or design
+        design = self.design or design_for(codes, False, found)
+        strengths = self.routing.sigma, self.routing.tau
         tested = evidence_in_scores(scored, strengths, design, self.seed, permutations)
-        if found.first is not None:  # the totals count every copy
-            return tested
         return _conclude(self.totals.moments, tested, strengths, design)
 
     def _dependence(self, given: tuple[Arrays, Any], count: int) -> Dependence:

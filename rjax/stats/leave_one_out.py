@@ -16,7 +16,7 @@ from rjax.numerics.linalg import matmul
 from rjax.routing.building_blocks import WhitenedView, whiten_as
 from rjax.routing.options import Options
 from rjax.solvers.dual import DualView
-from rjax.solvers.interface import Relative
+from rjax.solvers.interface import COARSEST_NOISE, Relative
 from rjax.solvers.primal import FeatureRows
 from rjax.stats.regression import center
 
@@ -55,8 +55,11 @@ def regress(
         view = whiten(scale, 1.0)  # so that λ is tr C
         ridges = view.diagnostics.ridge * _RIDGES.astype(dtype)
         if folds is None:
-            return _row_errors(view.form, view.weights, ridges, targets)
-        return _fold_errors(view.features, view.weights, ridges, targets, folds)
+            errors = _row_errors(view.form, view.weights, ridges, targets)
+        else:
+            errors = _fold_errors(view.features, view.weights, ridges, targets, folds)
+        resolved = 1.01 * view.view.form.noise < COARSEST_NOISE * _RIDGES.astype(dtype)
+        return xp.where(resolved, errors, np.inf)
 
     scale, errors = xp.ones((), dtype), errors_at(1.0)
     for step in _STEPS if kernel.has_bandwidth else ():

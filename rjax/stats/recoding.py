@@ -57,7 +57,7 @@ def _straightened(columns: Array, guide: Array, shares: Array, seen: Array) -> A
     """For each column, the function of it that is best predicted linearly from `guide`.
 
     This is one step of Breiman and Friedman's alternating conditional expectations, on a few
-    polynomials in the column's rank.
+    functions of the column.
     """
     root = linalg.safe_sqrt(seen)[:, None]
     axes, values, _ = factorize.svd(root * center(standardize(guide, shares), seen))
@@ -80,7 +80,10 @@ def _straightened(columns: Array, guide: Array, shares: Array, seen: Array) -> A
 
 
 def _functions_of(columns: Array, shares: Array) -> list[Array]:
-    """Each (N, d): the columns, and low powers of their ranks and of their normal scores."""
+    """Each (N, d): the columns, the inverses of the usual activations, and powers of the ranks.
+
+    Ranks undo any rising function, but roughly, which an ill-conditioned mixture magnifies.
+    """
     fixed = stop_gradient(columns)
     order = xp.argsort(fixed, 0)
     ranked, masses = xp.take_along_axis(fixed, order, 0), stop_gradient(shares)[order]
@@ -92,7 +95,16 @@ def _functions_of(columns: Array, shares: Array) -> list[Array]:
     ranks = xp.clip(ranks, 1 / len(ranks) - 1, 1 - 1 / len(ranks))
     normal = linalg.erf_inverse(ranks)
     powers = [each**power for each in (normal, ranks) for power in (1, 2, 3)]
-    return [standardize(columns, shares), *powers]
+    # Logarithms undo exp, the sigmoid and tanh, where a column is in their range.
+    inverses = [
+        xp.maximum(columns, 0),
+        xp.sign(fixed) * linalg.nonzero(xp.abs(columns)) ** (1 / 3),
+        xp.arcsinh(columns),
+    ]
+    for inner in (columns, 1 - columns, 1 + columns):
+        inside = (inner > 0) | (shares[:, None] == 0)
+        inverses.append(xp.log(xp.where(inside.all(0) & (inner > 0), inner, 1)))
+    return [standardize(each, shares) for each in (columns, *inverses)] + powers
 
 
 def _orthonormal(functions: list[Array], seen: Array) -> Array:

@@ -1,5 +1,6 @@
 """Parts of the rows to fit on and to test on, which keep dependent rows together."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -28,11 +29,13 @@ class Design:
     Attributes:
         serial, repeats: Whether neighbours were found alike, and how many rows repeat others.
         shifts: Whether the null is by shifts. None leaves that to `serial`, which is traced.
+        counted: The rows that count for the test, if not all do.
     """
 
     serial: Any
     repeats: Any
     shifts: bool | None = static()
+    counted: Any = None
 
     @staticmethod
     def of(shifts: bool, found: Dependence, lengths: np.ndarray | None = None) -> "Design":
@@ -98,7 +101,8 @@ def hold_out(rows: Rows, seed: Any, shifts: bool, share: float) -> tuple[Split, 
     order = namespace(flags).argsort(flags, stable=True)
     sides, layout = [order[:-count], order[-count:]], rows.layout
     if is_traced(used):
-        rows = without(rows, used)
+        used = used.astype(rows.dtype)
+        rows = rows.but(weights=used if rows.weights is None else rows.weights * used)
     elif used is not None:
         sides = [side[used[side]] for side in sides]
     parts = [rows.take(side) for side in sides]
@@ -113,21 +117,14 @@ def hold_out(rows: Rows, seed: Any, shifts: bool, share: float) -> tuple[Split, 
     return Split(*sides, *seeds, Design.of(shifts, found, lengths)), parts[0], parts[1]
 
 
-def once_each(rows: Rows, shifts: bool, found: Dependence) -> tuple[Rows, Design]:
-    """Rows that are all held out, with no weight on those that repeat; and how to test them."""
-    groups = rows.groups
+def design_for(groups: Any, shifts: bool, found: Dependence) -> Design:
+    """For rows that are all held out. Those that repeat count once in the test."""
     if found.first is None:
-        return rows, Design.of(shifts, found)
+        return Design.of(shifts, found)
     is_first, lengths = found.first == np.arange(len(found.first)), None
     if groups is not None:
         is_first, lengths = is_first[groups], np.bincount(groups)
-    return without(rows, is_first), Design.of(shifts, found, lengths)
-
-
-def without(rows: Rows, used: Any) -> Rows:
-    """With weight 0 where a row is not `used`."""
-    used = used.astype(rows.dtype)
-    return rows.but(weights=used if rows.weights is None else rows.weights * used)
+    return dataclasses.replace(Design.of(shifts, found, lengths), counted=is_first)
 
 
 def held_out_units(

@@ -207,7 +207,9 @@ def sweep(
 
     values = xp.asarray([each.value for each in factors] if factors else [1], rows.dtype)
     result = _assemble(blocks, values, tuple(hs if isinstance(hs, Mapping) else range(len(named))))
-    result = dataclasses.replace(result, padding=found)
+    result = dataclasses.replace(
+        result, padding=xp.asarray(0 if found is None else found, np.int32)
+    )
     if not is_traced(result) and (failed := np.count_nonzero(~np.asarray(result.converged))):
         warn(f"{failed} of {result.converged.size} cells did not converge: {result.problems()[0]}")
     return result

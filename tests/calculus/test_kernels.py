@@ -1,5 +1,7 @@
 """Nonlinear kernels, exact and approximate, against dense references and planted cases."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,6 +9,7 @@ from scipy.linalg import eigh
 
 import rjax
 from rjax import calculus
+from rjax.calculus import cka
 from tests import reference, systems
 from tests.pictures import assert_drawn
 
@@ -33,13 +36,12 @@ def test_compare_matches_pooled_whitening(method, tolerance):
     zx, zh = (reference.whitened(reference.rbf(view), ridge=0.01) for view in (x, h))
     pooled = reference.whitened(reference.rbf(np.vstack([y, other_y])), ridge=0.01) * 2**0.5
     first, second = np.split(pooled, 2)
-    assert_allclose(found.distance, np.linalg.norm(zx.T @ (first - second)), atol=tolerance)
+    assert_allclose(found.distance, reference.distance(zx, first - second), atol=tolerance)
     alone = reference.route(x, other_h, other_y, k=3, ridge=0.01)
     assert_allclose(found.tau[1], alone.tau, atol=tolerance)
     assert_allclose(found.R[1], alone.R, atol=4 * tolerance)
-    grams = [centred(reference.rbf(view)) for view in (h, other_h)]
-    cka = np.sum(grams[0] * grams[1]) / np.prod([np.linalg.norm(gram) for gram in grams])
-    assert_allclose(found.similarity.cka, cka, atol=tolerance)
+    cka = reference.cka(reference.rbf(h), reference.rbf(other_h))
+    assert_allclose(found.similarity.cka, cka, atol=1e-5)
     assert_allclose(found.sigma[0], np.linalg.svd(zx.T @ zh)[1][:3], atol=tolerance)
 
 
@@ -189,3 +191,74 @@ def test_a_coarse_mode_outlives_a_fine_one_and_noise_never_lives():
     assert found.encoder.partners[0, 0].tolist() == [0] * 5
     assert not found.decoder.lifetime.any()
     assert_drawn(found, found.decoder.held_out)
+
+
+MIXING = RNG.normal(size=(8, 8)).astype(np.float32) / 3
+RECODINGS = {
+    "exp": np.exp,
+    "cube of a mixture": lambda x: (x @ MIXING) ** 3,
+    "mixture of sigmoids": lambda x: 1 / (1 + np.exp(-2 * x)) @ MIXING,
+    "no usual activation": lambda x: x + 0.9 * np.sin(x) + np.exp(x),
+}
+
+
+@pytest.mark.parametrize("name", RECODINGS)
+def test_nothing_bypasses_an_invertible_recoding(name):
+    x = np.random.default_rng(1).normal(size=(300, 8)).astype(np.float32)
+    assert abs(rjax.bypass(x, RECODINGS[name](x), np.c_[x, x[:, 0] * x[:, 1]]).share) < 0.02
+
+
+def test_a_system_is_within_its_error_of_its_rerun_and_far_from_another():
+    rng = np.random.default_rng(0)
+    x, (w, other) = rng.normal(size=(200, 8)), rng.normal(size=(2, 8, 8)) / 3
+
+    def run(w):
+        h = np.tanh(x @ w) + 0.3 * rng.normal(size=x.shape)
+        return h, h @ w.T + 0.3 * rng.normal(size=x.shape)
+
+    found = calculus.compare_all(x, [*(run(w) for _ in range(4)), run(other)], k=1)
+    distance, error = np.asarray(found.relative_distance), np.asarray(found.relative_distance_error)
+    assert (distance[:4, :4] <= 2.5 * error[:4, :4]).all()
+    assert distance[:4, :4].max() < 0.2
+    assert (distance[4, :4] > np.maximum(0.5, 10 * error[4, :4])).all()
+
+
+def test_where_no_input_repeats_noise_cannot_be_told_apart_and_the_error_says_so():
+    kernels = rjax.Delta(), rjax.Linear(), rjax.Linear()
+    found = rjax.compare(np.arange(90), (H[:90], Y[:90]), (H[:90], -Y[:90]), k=1, kernel=kernels)
+    assert_allclose([found.relative_distance, found.relative_distance_error], 2**0.5, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", [rjax.RBF(), rjax.Linear()], ids=repr)
+def test_cka_is_one_for_a_wide_layer_with_itself_and_zero_for_noise(kernel):
+    a, b = np.random.default_rng(0).normal(size=(2, 128, 512))
+    options = {"kernel": kernel, "method": rjax.Nystrom(16)}
+    assert_allclose(calculus.similarity(a, a, **options).cka, 1, atol=1e-5)
+    assert abs(calculus.similarity(a, b, **options).cka) < 0.04
+
+
+def test_cka_counts_each_weighted_tuple_of_distinct_rows(monkeypatch):
+    weights, (x, h) = np.array([1, 3, 0, 2, 1, 1, 2.0]), (view[:7] for view in (X, H))
+    tuples = np.array(list(itertools.permutations(range(7), 4)))
+    (i, j, q, r), shares = tuples.T, weights[tuples].prod(1)
+
+    def hsic(k, m):
+        terms = [k[i, j] * m[i, j], -2 * k[i, j] * m[i, q], k[i, j] * m[q, r]]
+        counts = [
+            shares / weights[q].clip(1) / weights[r].clip(1),
+            shares / weights[r].clip(1),
+            shares,
+        ]
+        return sum(np.average(t, weights=c) for t, c in zip(terms, counts, strict=True))
+
+    for kernel, gram in (
+        (rjax.Linear(), reference.linear),
+        (rjax.RBF(2.0), lambda v: reference.rbf(v, 2)),
+    ):
+        k, m = gram(x), gram(h)
+        found = calculus.similarity(x, h, kernel=kernel, weights=weights).cka
+        assert_allclose(found, hsic(k, m) / np.sqrt(hsic(k, k) * hsic(m, m)), atol=1e-4)
+    whole = calculus.similarity(X, H, method=rjax.Nystrom(8)).cka
+    monkeypatch.setattr(cka, "_ALL_PAIRS_ROWS", 200)
+    monkeypatch.setattr(cka, "_BLOCK_ROWS", 200)
+    assert_allclose(calculus.similarity(X, H, method=rjax.Nystrom(8)).cka, whole, atol=0.01)

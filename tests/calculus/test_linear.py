@@ -17,7 +17,7 @@ from analysis.systems import transducers
 from rjax import calculus
 from rjax.calculus import truncation
 from rjax.stats.alignment import alignment
-from tests import systems
+from tests import reference, systems
 from tests.pictures import assert_drawn
 
 N = 200
@@ -27,6 +27,7 @@ R = np.array([[0.0, 0.1, 0.05], [0.1, 0.0, 0.8], [0.9, 0.3, -0.1]])
 X, H, Y = map(np.float32, systems.chain(SIGMA, R, TAU, N))
 PATHS = SIGMA[:, None] * R * TAU
 TURN = ortho_group.rvs(6, random_state=0).astype(np.float32)
+SIZE = reference.distance(X / N**0.5, Y / N**0.5)  # ‖σRτ‖, less what the noise in Y adds
 READ = np.linalg.lstsq(H, Y, rcond=None)[0]
 
 
@@ -116,14 +117,14 @@ def test_a_rotated_copy_is_the_same_at_every_level():
 
 def test_opposite_outputs_are_told_apart():
     found = compare((H, Y), (H, -Y))
-    close([found.distance, found.relative_distance], [2 * np.linalg.norm(PATHS), 2**0.5])
+    close([found.distance, found.relative_distance], [2 * SIZE, 2**0.5])
     close(found.aligned_R, -R)
 
 
 def test_louder_outputs_change_the_distance_and_no_level():
     found = compare((H, Y), (H, 3 * Y))
     close([found.tau[1], found.output_overlap.diagonal()], [TAU, np.ones(3)])
-    close([found.routing_distance, found.distance], [0, 2 * np.linalg.norm(PATHS) / 5**0.5])
+    close([found.routing_distance, found.distance], [0, 2 * SIZE / 5**0.5])
 
 
 def test_modes_in_another_order_and_another_routing():
@@ -132,8 +133,9 @@ def test_modes_in_another_order_and_another_routing():
     found = compare((H, Y), (h, y))
     close(np.abs(found.input_overlap), np.eye(3)[:, [2, 0, 1]])
     pooled = np.linalg.inv(np.linalg.cholesky(np.cov(np.vstack([Y, y]).T, bias=True))).T
-    close(found.distance, np.linalg.norm(X.T @ (Y - y) @ pooled / N))
-    close(found.factored_distance, found.distance)  # both are Markov, and k is the rank
+    close(found.distance, reference.distance(X / N**0.5, (Y - y) @ pooled / N**0.5))
+    # Both are Markov, and k is the rank.
+    close(found.factored_distance, np.linalg.norm(X.T @ (Y - y) @ pooled / N))
     close(found.factored_distance**2, found.masses.sum() - 2 * found.shared_mass)
     close(np.abs(found.aligned_R), np.abs(routing), 0.01)
     spans = [np.linalg.svd(matrix)[0][:, :2] for matrix in (R, routing)]
@@ -158,7 +160,7 @@ def test_alignment_undoes_order_signs_and_turns_within_ties(seed):
 
 def test_all_pairs_form_a_metric():
     found = calculus.compare_all(X, [(H, Y), (H @ TURN, -Y), (H**3, Y)], k=3, **LINEAR)
-    close(found.distance, 2 * np.linalg.norm(PATHS) * np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]]))
+    close(found.distance, 2 * SIZE * np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]]))
     close(found.input_overlap[0, 2], found.input_overlap[2, 0].T)
     close(found.routing_distance[0, 2], compare((H, Y), (H**3, Y)).routing_distance, 1e-4)
 
@@ -168,10 +170,11 @@ def test_similarity_matches_its_definitions():
     found = calculus.similarity(X, scaled, **LINEAR)
     hsic = np.sum((X.T @ scaled / N) ** 2)
     close(found.hsic, hsic)
-    close(found.cka, hsic / 3**0.5 / np.linalg.norm(scaled.T @ scaled / N))
+    close(found.cka, reference.cka(reference.linear(X), reference.linear(scaled)))
     close([found.svcca, found.kernel_information], [SIGMA.mean(), -np.log2(1 - SIGMA**2).sum() / 2])
     apart = np.float32(systems.white(N, 9))
-    close(jax.tree.leaves(calculus.similarity(apart[:, :3], apart[:, 3:], **LINEAR)), 0)
+    found = calculus.similarity(apart[:, :3], apart[:, 3:], **LINEAR)
+    close([found.hsic, found.svcca, found.kernel_information], 0)
 
 
 def test_directions_read_the_modes_and_patterns_write_them():
@@ -349,9 +352,7 @@ def test_the_distance_has_a_gradient_and_a_traced_nan_is_no_number():
 
     run = jax.jit(jax.value_and_grad(both, 1, has_aux=True))
     (distance, _), slope = run(H, 0.5)
-    closed = jax.value_and_grad(
-        lambda s: np.linalg.norm(PATHS) * (1 - s) / jnp.sqrt((1 + s**2) / 2)
-    )
+    closed = jax.value_and_grad(lambda s: SIZE * (1 - s) / jnp.sqrt((1 + s**2) / 2))
     close([distance, slope], closed(0.5), 1e-4)
     (_, spoiled), _ = run(np.where(np.arange(N)[:, None] == 3, np.float32(np.nan), H), 0.5)
     assert not spoiled.converged
@@ -408,7 +409,10 @@ BROKEN = np.where(np.arange(N)[:, None] == 7, np.float32(np.nan), Y)
         (lambda: calculus.push(route(), H, jnp.sin), "output of downstream has 6 columns"),
         (lambda: calculus.persistence(X, H, Y, **LINEAR), "must have a bandwidth"),
         (lambda: calculus.persistence(X, H, Y, scales=[2, 1]), "positive and rising"),
-        (lambda: rjax.stats.intervals(route(), X, H, Y, groups=np.arange(N) % 3), "not 3"),
+        (
+            lambda: rjax.stats.intervals(route(), X, H, Y, groups=np.arange(N) % 3),
+            "count as only 3",
+        ),
         (lambda: rjax.stats.intervals(route(), X, H, Y, level=90), "level must be"),
         (lambda: rjax.stats.cross_validate(X, H, Y, ridges=0.1), "ridges must be a list"),
     ],

@@ -157,3 +157,14 @@ def test_gradient_reaches_the_params_of_a_users_kernel(x64):
         return rjax.cca(x, h, k=2, kernel=rjax.Kernel(anisotropic, params)).correlations
 
     assert_gradient_matches(losses, {"lengths": np.array([1.0, 2.0, 3.0])})
+
+
+def test_the_gradient_of_the_default_bandwidth_is_steady():
+    """A plain median's passes through one pair of rows, and changes by its own size here."""
+    x, w, step = (
+        np.random.default_rng(0).normal(size=shape).astype("f4")
+        for shape in ((450, 3), (3, 7), (7, 3))
+    )
+    slope = jax.jit(jax.grad(lambda t: rjax.fit_kernel(jnp.tanh(x @ (w + t * step.T))).bandwidth))
+    slopes = [float(slope(t)) for t in np.arange(6) * 1e-4]
+    assert np.ptp(slopes) < 0.02 * np.abs(slopes).mean()

@@ -140,7 +140,7 @@ def test_what_is_shared_is_computed_once_and_compiled_once(method):
         options = {"scales": [1.0] * scales, "ridges": [0.1] * ridges, "method": method, "chunk": 1}
         traced = jax.make_jaxpr(lambda hs: rjax.sweep(x, hs, y, **options))([h] * layers)
         found = list(products(traced.jaxpr))
-        wanted = [((300, 5), (5,)), ((300, 7), (7,)), ((32, 300), (300, 32))]
+        wanted = [((300, 5), (5,)), ((300, 7), (7,)), ((10, 32, 32), (10, 32, 32))]
         return len(found), *(
             sum(n for (a, b), n in found if (a, b[: len(second)]) == (first, second))
             for first, second in wanted

@@ -1,5 +1,6 @@
 """Each case reaches the dual solver, the primal on linear features, and Nyström."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest

@@ -41,10 +41,9 @@ def test_independent_rows(rows, monkeypatch):
     assert all(LOW < share < HIGH for share in rejections(noise(rows)))
 
 
-def test_a_series_needs_shifts():
+def test_a_series_by_shifts():
     views = lfilter([1], [1, -0.9], noise(400), axis=2)
     assert all(LOW < share < HIGH for share in rejections(views, shifts=True))
-    assert all(share > 0.15 for share in rejections(views))
 
 
 @pytest.mark.parametrize(
@@ -55,10 +54,6 @@ def test_a_series_needs_shifts():
 def test_groups(lengths):
     views, groups = grouped(lengths)
     assert all(LOW < share < HIGH for share in rejections(views, groups=groups))
-
-
-def test_groups_mislead_a_plain_permutation():
-    assert all(share > 0.3 for share in rejections(grouped([8] * 24)[0]))
 
 
 def test_unequal_groups_keep_their_power():

@@ -17,7 +17,7 @@ RNG = np.random.default_rng(0)
 def test_a_probe_is_cross_validated_least_squares():
     tokens, features = np.arange(200)[:, None], RNG.normal(size=(200, 6))
     targets = features[:, :2] * [1, 3] + RNG.normal(size=(200, 2))
-    split = PredefinedSplit(make_folds(tokens, 1, None)[0].numbers)
+    split = PredefinedSplit(make_folds(tokens, None, features, targets, None)[0].numbers)
     wanted = cross_val_predict(LinearRegression(), features, targets, cv=split)
     fit = linear_probe(features * [1e-3, 1e3, 1, 1, 1, 1] + 5, targets, tokens, ridge=1e-4)
     assert_allclose(fit.predictions[:, 0], wanted, atol=5e-3)
@@ -45,7 +45,7 @@ def test_the_gradient_of_a_probe(x64):
 def test_memorising_prefixes_scores_nothing():
     tokens = RNG.integers(2, size=(400, 4))
     prefixes = np.pad(np.cumsum((tokens + 1) * 2 ** np.arange(4), 1), ((0, 0), (1, 0)))
-    folds = make_folds(tokens, 5, None)[0]
+    folds = make_folds(tokens, None, *np.zeros((2, 2000, 1), "f4"), None)[0]
     assert folds.prefixes == len(np.unique(prefixes)) == 31
     assert_allclose(np.bincount(prefixes.ravel(), folds.weights), 1 / 31, rtol=1e-4)
     assert linear_probe(np.eye(31)[prefixes], RNG.normal(size=(31, 3))[prefixes], tokens).r2 < 0

@@ -17,32 +17,42 @@ SIGMA, TAU = np.array([0.8, 0.5]), np.array([0.7, 0.4])
 R = np.array([[0.6, 0.3], [-0.3, 0.2]])
 
 
-def test_intervals_cover_the_truth_by_group_and_not_without():
-    """Each row comes four times, so rows taken as independent give intervals half as wide."""
-    groups = np.arange(1200) // 4
-    truth = SIGMA, TAU, np.arccos(np.linalg.svd(R)[1]), R
-    covered = {True: [], False: []}
+UNEVEN = np.repeat(np.arange(55), [30] * 5 + [3] * 50)
+
+
+def uneven(seed):
+    """Five large groups among fifty small ones, whose rows are correlated at 0.9."""
+    shared, own = (systems.sampled_chain(SIGMA, R, TAU, n, (seed, n)) for n in (55, 300))
+    return [0.9**0.5 * a[UNEVEN] + 0.1**0.5 * b for a, b in zip(shared, own, strict=True)]
+
+
+def repeated(seed):
+    return [view[np.arange(1200) % 300] for view in systems.sampled_chain(SIGMA, R, TAU, 300, seed)]
+
+
+@pytest.mark.parametrize(("draw", "groups", "most"), [(repeated, None, 0.964), (uneven, UNEVEN, 1)])
+def test_intervals_cover_the_truth_on_dependent_rows(draw, groups, most):
+    truth, covered = (SIGMA, TAU, np.arccos(np.linalg.svd(R)[1]), R), []
     for seed in range(100):
-        views = [view[groups] for view in systems.sampled_chain(SIGMA, R, TAU, 300, seed)]
-        routing = rjax.route(*views, k=2, **LINEAR)
-        for grouped in (True, False)[: 1 + (seed < 25)]:
-            found = intervals(
-                routing,
-                *views,
-                groups=groups if grouped else None,
-                key=jax.random.key(seed),
-                resamples=12,
-            )
-            ends = found.sigma, found.tau, found.principal_angles, found.R
-            covered[grouped].append(
-                [np.mean((e[0] <= t) & (t <= e[1])) for e, t in zip(ends, truth, strict=True)]
-            )
+        views = draw(seed)
+        given = {"groups": groups, "key": jax.random.key(seed), "resamples": 6}
+        found = intervals(rjax.route(*views, k=2, **LINEAR), *views, **given)
+        ends = map(np.asarray, (found.sigma, found.tau, found.principal_angles, found.R))
+        covered.append(
+            [np.mean((e[0] <= t) & (t <= e[1])) for e, t in zip(ends, truth, strict=True)]
+        )
     # 200 or more intervals each, so three standard errors are 0.064.
-    assert_allclose(np.mean(covered[True], 0), 0.9, atol=0.064)
-    assert np.mean(covered[False]) < 0.7
+    assert (np.mean(covered, 0) > 0.9 - 0.064).all()
+    assert (np.mean(covered, 0) <= most).all()
     needed = found.rows_needed(float(found.sigma[1, 0] - found.sigma[0, 0]) / 4)
-    assert_allclose(needed.sigma[0], 4 * 1200, atol=1)
+    assert_allclose(needed.sigma[0], 4 * len(views[0]), atol=1)
     assert_drawn(found, (found.R[1] - found.R[0]) / 2)
+
+
+def test_a_few_groups_that_hold_most_rows_are_refused():
+    views, groups = uneven(0), np.maximum(np.arange(300) - 200, np.arange(300) // 100)
+    with pytest.raises(ValueError, match=r"count as only 4\.\d"):
+        intervals(rjax.route(*views, k=2, **LINEAR), *views, groups=groups)
 
 
 @pytest.mark.parametrize("method", [None, rjax.Nystrom(40)], ids=repr)

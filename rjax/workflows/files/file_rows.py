@@ -186,7 +186,8 @@ class FileRows:
             rows = next(blocks)
             while len(rows) < min(FIRST_ROWS, self.count):
                 rows = np.concatenate([rows, next(blocks)])
-            return unmasked(rows[:FIRST_ROWS], self._floors.get(name))
+            rows = unmasked(rows[:FIRST_ROWS], self._floors.get(name))
+            return rows - rows[0] if rows.dtype == np.float64 else rows  # before it is rounded
 
         # Only if some view has repeats are all hashes held at once.
         first, repeats = {}, False
