@@ -43,6 +43,14 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The manual's pages run with the notebooks. The README and the docstrings run by default."""
+    for item in items:
+        if item.path.parent.name == "docs":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _engine_for_all(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:

@@ -13,20 +13,13 @@ from rjax.kernels.labels import Delta, Hamming
 from rjax.kernels.radial import RBF, Matern
 from rjax.kernels.wrappers import FittedKernel, Standardized, Whitened
 from rjax.report.plot import plot
-from rjax.routing.building_blocks import (
-    WhitenedView,
-    center,
-    cross_covariance,
-    fit_kernel,
-    gram,
-    route_grams,
-    whiten,
-)
 from rjax.routing.definition import cca, route
 from rjax.routing.diagnostics import ConvergenceWarning
+from rjax.routing.grams import center, fit_kernel, gram, route_grams
 from rjax.routing.observe import observe
 from rjax.routing.options import Exact, Fourier, Nystrom
 from rjax.routing.results import CCA, Routing, Summary
+from rjax.routing.whitened import WhitenedView, cross_covariance, whiten
 from rjax.solvers.interface import Relative
 from rjax.stats.evaluate import evaluate, validate
 from rjax.stats.evidence import Evaluation, Validation

@@ -48,9 +48,20 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(note)
 
 
+def jacobians_of(losses, point):
+    """For each leaf, by reverse mode. A row at a time compiles faster than `jacrev`."""
+    pull_back = jax.jit(lambda point, row: jax.tree.leaves(jax.vjp(losses, point)[1](row)))
+    values = np.asarray(losses(point))
+    rows = [
+        pull_back(point, row.reshape(values.shape))
+        for row in np.eye(values.size, dtype=values.dtype)
+    ]
+    return [np.reshape(each, values.shape + each[0].shape) for each in zip(*rows, strict=True)]
+
+
 def assert_gradient_matches(losses, point, step=1e-6, tolerance=1e-5):
     """Each entry of `losses(point)`, along a random line in each leaf; gives the Jacobians."""
-    jacobians = jax.tree.leaves(jax.jit(jax.jacrev(losses))(point))
+    jacobians = jacobians_of(losses, point)
     leaves, structure = jax.tree.flatten(point)
     rng = np.random.default_rng(0)
     for place, (leaf, jacobian) in enumerate(zip(leaves, jacobians, strict=True)):

@@ -14,8 +14,8 @@ from rjax.inputs.arguments import as_layers
 from rjax.numerics import linalg
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
-from rjax.routing.building_blocks import whiten_as
 from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
+from rjax.routing.whitened import whiten_as
 
 Algorithm = tuple[Sequence[ArrayLike] | Mapping[str, ArrayLike], ArrayLike]
 

@@ -26,7 +26,7 @@ from rjax.numerics.backend import (
 )
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
-from rjax.routing.building_blocks import fit_kernel, whiten_as
+from rjax.routing.grams import fit_kernel
 from rjax.routing.options import (
     DEFAULT_KERNEL,
     Fourier,
@@ -37,6 +37,7 @@ from rjax.routing.options import (
     RidgeOption,
     checked_options,
 )
+from rjax.routing.whitened import whiten_as
 from rjax.stats.correlation import standard_error
 from rjax.stats.dependence import dependence_in
 from rjax.stats.leave_one_out import regress

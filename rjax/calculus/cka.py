@@ -50,25 +50,31 @@ def debiased_cka(kernels: list[BaseKernel], views: list[Array], shares: Array) -
         moments = map_grid(of_block, (count,), 1).sum(0)
     own = linalg.safe_sqrt(moments[1]) * linalg.safe_sqrt(moments[2])
     cka = xp.clip(moments[0] * linalg.safe_reciprocal(own), -1, 1)
-    return nan_unless(xp.isfinite(moments).all(), cka)
+    return nan_unless(xp.isfinite(moments.sum() + shares.sum()), cka)
 
 
 def _unbiased(sums: Array, p: Array) -> Array:
-    """HSIC for each of `_PRODUCTS`, as means over tuples of distinct rows.
+    """HSIC for each of `_PRODUCTS`, as a weighted mean over all fours of distinct rows.
 
-    `sums` has for row i, over all other rows j: Σ pⱼKᵢⱼ for each view; Σ pⱼKᵢⱼLᵢⱼ for each
-    product; and the same with pⱼ².
+    `sums` has for row i, over all other rows j: Σ pⱼKᵢⱼ for each view, and Σ pⱼKᵢⱼLᵢⱼ for each
+    product; then the same with pⱼ².
     """
-    means, once, twice = sums[:, :2], sums[:, 2:5], sums[:, 5:]
-    crossed = xp.stack([means[:, a] * means[:, b] for a, b in _PRODUCTS], 1) - twice
-    totals = matmul(p, means)
-    fours = xp.stack([totals[a] * totals[b] for a, b in _PRODUCTS]) - matmul(
-        p**2, 4 * crossed + 2 * twice
-    )
+    (k1, m1), (k2, m2) = ((half[:, :2], half[:, 2:]) for half in xp.split(sums, 2, 1))
+
+    def products(first: Array, second: Array) -> Array:
+        return xp.stack([first[..., a] * second[..., b] for a, b in _PRODUCTS], -1)
+
     s2, s3, s4 = (xp.sum(p**power) for power in (2, 3, 4))
-    counts = xp.stack([1 - s2, 1 - 3 * s2 + 2 * s3, 1 - 6 * s2 + 8 * s3 + 3 * s2**2 - 6 * s4])
-    terms = xp.stack([matmul(p, once), -2 * matmul(p, crossed), fours])
-    return xp.where(counts[2] > 1e-4, matmul(1 / xp.maximum(counts, 1e-4), terms), 0)
+    crossed, totals = products(k1, k1) - m2, matmul(p, k1)
+    pairs = matmul((1 - s2) * p - 4 * p**2 + 4 * p**3, m1) + 2 * matmul(p**2, m2)
+    threes = (
+        matmul(p - p**2, crossed)
+        - matmul(p, products(k1, k2) + products(k2, k1))
+        + 2 * matmul(p**3, m1)
+    )
+    fours = products(totals, totals) - matmul(p**2, 4 * crossed + 2 * m2)
+    count = 1 - 6 * s2 + 8 * s3 + 3 * s2**2 - 6 * s4
+    return (pairs - 2 * threes + fours) * (count > 1e-4) / xp.maximum(count, 1e-4)
 
 
 def _sums_of_features(features: list[Array], p: Array) -> Array:
@@ -76,8 +82,11 @@ def _sums_of_features(features: list[Array], p: Array) -> Array:
     features = [each - matmul(p, each) for each in features]
     features = [each / linalg.unit_of(xp.abs(each * (p[:, None] > 0)).max()) for each in features]
     own = [linalg.squared_norms(each) for each in features]
-    columns = [-p * each for each in own]
+    columns = []
     for weights in (p, p**2):
+        columns += [
+            matmul(f, matmul(weights, f)) - weights * n for f, n in zip(features, own, strict=True)
+        ]
         for a, b in _PRODUCTS:
             through = matmul(features[a], matmul(features[a].T * weights, features[b]))
             columns.append(xp.sum(through * features[b], 1) - weights * own[a] * own[b])
@@ -115,8 +124,8 @@ def _sums_of_grams(
             xp.where(is_other, gram(n, view[index], view) - level - level[index, None], 0)
             for n, (view, level) in enumerate(zip(views, levels, strict=True))
         ]
-        products = [matmul(grams[a] * grams[b], xp.stack([p, p**2], 1)) for a, b in _PRODUCTS]
-        columns = [matmul(each, p) for each in grams]
-        return xp.stack(columns + [each[:, power] for power in (0, 1) for each in products], 1)
+        terms = [*grams, *(grams[a] * grams[b] for a, b in _PRODUCTS)]
+        sums = xp.stack([matmul(term, xp.stack([p, p**2], 1)) for term in terms], -1)
+        return sums.reshape(len(index), -1)
 
     return map_batches(of_rows, xp.arange(len(p)), max(8, _GRAM_ELEMENTS // len(p)))

@@ -19,7 +19,6 @@ from rjax.numerics.backend import compiled, eager, nan_unless, stop_gradient, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, show
 from rjax.routing import advice
-from rjax.routing.building_blocks import PairScores, WhitenedView, pair_modes, whiten_as
 from rjax.routing.diagnostics import Traits
 from rjax.routing.landmarks import Pairs, refined
 from rjax.routing.options import (
@@ -31,6 +30,7 @@ from rjax.routing.options import (
     checked_options,
 )
 from rjax.routing.results import advice_to_show, require_single
+from rjax.routing.whitened import PairScores, WhitenedView, pair_modes, whiten_as
 from rjax.solvers.interface import PairDiagnostics
 from rjax.solvers.svd import top_triplets
 from rjax.stats.alignment import alignment, carry

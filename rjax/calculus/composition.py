@@ -10,10 +10,10 @@ from rjax.numerics import linalg
 from rjax.numerics.backend import compiled, eager, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
-from rjax.routing.building_blocks import PairScores, pair_modes, whiten_as
 from rjax.routing.fitted_rows import checked_routing, fitted_scores, frozen_options
 from rjax.routing.observe import AS_BEFORE, with_output
 from rjax.routing.results import Routing
+from rjax.routing.whitened import PairScores, pair_modes, whiten_as
 from rjax.solvers.interface import Ridge
 
 

@@ -14,9 +14,9 @@ from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import compiled, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
-from rjax.routing.building_blocks import WhitenedView, whiten_as
 from rjax.routing.fitted_rows import frozen_options
 from rjax.routing.results import Routing
+from rjax.routing.whitened import WhitenedView, whiten_as
 from rjax.solvers.dual import DualView
 from rjax.solvers.interface import Relative, pad_modes
 from rjax.solvers.primal import FeatureRows

@@ -14,8 +14,9 @@ from rjax.calculus.overlaps import Scored, outer_overlaps
 from rjax.inputs.arguments import as_array, checked_ranks, require, require_scalar
 from rjax.numerics.backend import nan_unless
 from rjax.numerics.pytree import pytree, showing
+from rjax.routing.cells import Choice
 from rjax.routing.fitted_rows import centered_scores
-from rjax.routing.grid import Choice, read_layers, route_layers
+from rjax.routing.grid import read_layers, route_layers
 from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
 from rjax.routing.results import Routing
 from rjax.stats.evaluate import evidence_on

@@ -13,8 +13,8 @@ from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import compiled, eager, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
-from rjax.routing.building_blocks import WhitenedView, whiten_as
 from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
+from rjax.routing.whitened import WhitenedView, whiten_as
 from rjax.solvers.interface import information
 from rjax.stats.principal import pca
 

@@ -10,9 +10,9 @@ from jax import Array
 from rjax.inputs.rows import Rows, checked_rows
 from rjax.inputs.tables import names_in, plain
 from rjax.numerics.backend import xp
-from rjax.routing.building_blocks import whiten_as
 from rjax.routing.diagnostics import ViewDiagnostics
 from rjax.routing.options import Options, role_of
+from rjax.routing.whitened import whiten_as
 from rjax.solvers.interface import Relative
 
 

@@ -13,7 +13,6 @@ from rjax.numerics import linalg
 from rjax.numerics.backend import compiled, eager, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
-from rjax.routing.building_blocks import PairScores, WhitenedView, pair_modes, regression, whiten_as
 from rjax.routing.landmarks import Pairs, refined
 from rjax.routing.options import (
     DEFAULT_KERNEL,
@@ -23,6 +22,7 @@ from rjax.routing.options import (
     RidgeOption,
     checked_options,
 )
+from rjax.routing.whitened import PairScores, WhitenedView, pair_modes, regression, whiten_as
 from rjax.stats.correlation import correlations
 from rjax.stats.regression import center
 from rjax.stats.splits import hold_out

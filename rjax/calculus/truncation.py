@@ -15,9 +15,9 @@ from rjax.numerics import linalg
 from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing, static
-from rjax.routing.building_blocks import pair_modes, whiten_as
 from rjax.routing.fitted_rows import checked_routing, fitted_scores, frozen_options
 from rjax.routing.results import Routing, Summary
+from rjax.routing.whitened import pair_modes, whiten_as
 
 _MOST_ENTRIES = 2**22  # subsets × modes, to enumerate
 _ALTERNATIONS = 8

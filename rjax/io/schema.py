@@ -27,7 +27,8 @@ from rjax.routing.drift import Baseline
 from rjax.routing.options import Exact, Fourier, NoRidge, Nystrom, Options, ViewPlan
 from rjax.routing.results import CCA, Provenance, Readout, Routing, Summary
 from rjax.routing.statistics import FittedView, SignReference
-from rjax.routing.stream import Frame, State, Tally
+from rjax.routing.stream import State
+from rjax.routing.tally import Frame, Tally
 from rjax.solvers.interface import PairDiagnostics, Relative
 from rjax.solvers.moments import Moments
 from rjax.solvers.totals import Count, Totals

@@ -132,30 +132,31 @@ def to_numpy(tree: T) -> T:
 
 def to_device(array: np.ndarray, device: Any = None) -> Array:
     """A JAX array that later changes to `array` do not reach, for the price of one copy."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if array.ndim and jax.default_backend() == "cpu":
+    return _put([array], device)[0]
+
+
+def _put(leaves: list[Any], device: Any) -> list[Array]:
+    def aligned_copy(array: np.ndarray) -> np.ndarray:
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
         size = array.size * dtype.itemsize
         memory = np.empty(size + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
-        array, source = memory[start : start + size].view(dtype).reshape(array.shape), array
-        np.copyto(array, source, casting="unsafe")
+        copy = memory[start : start + size].view(dtype).reshape(array.shape)
+        np.copyto(copy, array, casting="unsafe")
+        return copy
+
+    if jax.default_backend() == "cpu":
+        leaves = [aligned_copy(leaf) if np.ndim(leaf) else leaf for leaf in leaves]
     with jax.core.eval_context():
-        return jax.device_put(array, device)
+        return jax.device_put(leaves, device)
 
 
 def _to_jax(tree: T, given: list[Array]) -> T:
     """Each array is moved once, and to the device that the caller's arrays are committed to."""
     device = next((array.device for array in given if array.committed), None)
-    moved: dict[int, Array] = {}
-
-    def move(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray):
-            return jax.device_put(leaf, device) if isinstance(leaf, _LEAVES) else leaf
-        if id(leaf) not in moved:
-            moved[id(leaf)] = to_device(leaf, device)
-        return moved[id(leaf)]
-
-    return jax.tree.map(move, tree)
+    own = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, _LEAVES)}
+    moved = dict(zip(own, _put([*own.values()], device), strict=True))
+    return jax.tree.map(lambda leaf: moved.get(id(leaf), leaf), tree)
 
 
 class _BlasThreads:

@@ -133,7 +133,8 @@ def _are_serial(views: list[Array], live: Array, classes: Array) -> Array:
         0
     )
     both = _standardized(xp.hstack([scores, xp.where(varies, norms, 0)]), counted, classes)
-    return (_excess(both, members) > _SURE).reshape(2, -1).any(0)
+    # Rows that count may lie together, and then meet more often than random pairs do.
+    return (_excess(both, members) * xp.sqrt(counted.mean()) > _SURE).reshape(2, -1).any(0)
 
 
 @compiled()

@@ -29,7 +29,7 @@ from rjax.numerics.backend import compiled, eager, evaluate_now, xp
 from rjax.numerics.hashing import row_hashes
 from rjax.routing.fitted_rows import checked_routing
 from rjax.routing.results import Routing
-from rjax.routing.stream import stream_rows
+from rjax.routing.tally import stream_rows
 from rjax.solvers import moments
 from rjax.solvers.moments import COVARIATES, Moments
 from rjax.solvers.totals import Totals, in_units

@@ -13,8 +13,8 @@ from rjax.numerics.backend import compiled, scatter, stop_gradient, xp
 from rjax.numerics.grids import map_grid
 from rjax.numerics.hashing import first_copies
 from rjax.numerics.linalg import matmul
-from rjax.routing.building_blocks import WhitenedView, whiten_as
 from rjax.routing.options import Options
+from rjax.routing.whitened import WhitenedView, whiten_as
 from rjax.solvers.dual import DualView
 from rjax.solvers.interface import COARSEST_NOISE, Relative
 from rjax.solvers.primal import FeatureRows

@@ -13,6 +13,7 @@ from rjax.numerics.linalg import matmul
 from rjax.stats.regression import center, standardize
 
 _RIDGES = np.geomspace(1e-7, 1e3, 21)
+_UNEXPLAINED = 0.05  # with more, a fit could overfit enough to hide a real bypass
 _ELEMENTS = 2**20
 _SQUARINGS = 6
 
@@ -21,36 +22,42 @@ _SQUARINGS = 6
 def recovered(x: Array, h: Array, shares: Array, seen: Array, linear: bool) -> Array:
     """X as predicted from H on every row, by fits to the rows that have weight in `seen`.
 
-    A row that was seen gets the prediction of the others. `linear` allows no functions of columns.
+    A column that H does not all but determine is left at its mean. `linear` allows no functions of
+    columns.
     """
     seen = seen / seen.sum()
     features = [standardize(h, shares)]
     if not linear:
         # H may be functions of mixtures of X, or mixtures of functions of X.
-        unmixed = _predicted(features[0], _straightened(x, features[0], shares, seen), seen)
+        unmixed = _predicted(features[0], _straightened(x, features[0], shares, seen), seen)[0]
         features += [_straightened(each, x, shares, seen) for each in (h, unmixed)]
-    fits = [_predicted(each, x, seen) for each in features]
-    errors = xp.stack([matmul(seen, (fit - x) ** 2) for fit in fits])
-    return xp.take_along_axis(xp.stack(fits), xp.argmin(errors, 0)[None, None], 0)[0]
+    centered = center(x, seen)
+    fits = [(0 * centered, _UNEXPLAINED * stop_gradient(matmul(seen, centered**2)))]
+    fits += [_predicted(each, x, seen) for each in features]
+    predictions, errors = (xp.stack(each) for each in zip(*fits, strict=True))
+    best = xp.take_along_axis(predictions, xp.argmin(errors, 0)[None, None], 0)[0]
+    return best + matmul(seen, x)
 
 
-def _predicted(features: Array, targets: Array, seen: Array) -> Array:
-    """Ridge regression, with each target's ridge chosen by leaving one row out."""
+def _predicted(features: Array, targets: Array, seen: Array) -> tuple[Array, Array]:
+    """The centred targets by ridge regression, and their errors when a row is left out.
+
+    Each target has the ridge that makes its error least.
+    """
     features, columns = center(features, seen), center(targets, seen)
-    root = linalg.safe_sqrt(seen)[:, None]
-    _, values, axes = factorize.svd(root * features)
+    _, values, axes = factorize.svd(linalg.safe_sqrt(seen)[:, None] * features)
     scores = matmul(features, axes.T)
-    cross, ridges = matmul(scores.T * seen, columns), _RIDGES.astype(values.dtype)
-    best, least = xp.zeros_like(columns), xp.full(columns.shape[1], np.inf, columns.dtype)
+    cross, ridges = matmul(scores.T * seen, columns), xp.asarray(_RIDGES, values.dtype)
 
     def improve(place: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        gains = 1 / (values**2 + xp.asarray(ridges)[place])
+        gains = 1 / (values**2 + ridges[place])
         room = xp.maximum(1 - seen * (1 + matmul(scores**2, gains)), 1e-3)[:, None]
-        left = (columns - matmul(scores, gains[:, None] * cross)) / room
-        error = stop_gradient(matmul(seen, left**2))
-        return xp.where(error < state[1], left, state[0]), xp.minimum(error, state[1])
+        fit = matmul(scores, gains[:, None] * cross)
+        error = stop_gradient(matmul(seen, ((columns - fit) / room) ** 2))
+        return xp.where(error < state[1], fit, state[0]), xp.minimum(error, state[1])
 
-    return targets - fori_loop(len(ridges), improve, (best, least))[0]
+    nothing = xp.zeros_like(columns), xp.full(columns.shape[1], np.inf, columns.dtype)
+    return fori_loop(len(ridges), improve, nothing)
 
 
 def _straightened(columns: Array, guide: Array, shares: Array, seen: Array) -> Array:

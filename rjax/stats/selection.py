@@ -15,8 +15,9 @@ from rjax.kernels.dot import Linear
 from rjax.numerics import linalg, random
 from rjax.numerics.backend import eager, evaluate_now, nan_unless, xp
 from rjax.numerics.pytree import pytree, showing
+from rjax.routing.cells import Choice
 from rjax.routing.fitted_rows import centered_scores
-from rjax.routing.grid import Choice, read_layers, solve_grid
+from rjax.routing.grid import read_layers, solve_grid
 from rjax.routing.options import (
     DEFAULT_KERNEL,
     KernelOption,

@@ -211,9 +211,9 @@ def independent_units(groups: np.ndarray | None, shifts: bool, rows: int, found:
         units = found.first[units]
     if found.serial is not None:
         # Fewer than for a series, since their ends cut through sequences of unknown length.
-        units = module.where(
-            found.serial, units * min(math.isqrt(rows), _MOST_STRETCHES) // rows, units
-        )
+        ranks = module.cumsum(units == places)
+        count = min(math.isqrt(rows), _MOST_STRETCHES)
+        units = module.where(found.serial, (ranks[units] - 1) // -(-ranks[-1] // count), units)
     return units if is_traced(units) else np.unique(units, return_inverse=True)[1]
 
 

@@ -16,8 +16,9 @@ from rjax.kernels.base import BaseKernel
 from rjax.numerics.backend import compiled, eager, is_traced, xp
 from rjax.numerics.pytree import pytree, show, static
 from rjax.routing import advice
+from rjax.routing.cells import Choice
 from rjax.routing.diagnostics import warn
-from rjax.routing.grid import Block, Choice, cell_at, read_layers, solve_grid
+from rjax.routing.grid import Block, cell_at, read_layers, solve_grid
 from rjax.routing.options import (
     DEFAULT_KERNEL,
     Exact,

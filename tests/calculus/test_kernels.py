@@ -243,13 +243,7 @@ def test_cka_counts_each_weighted_tuple_of_distinct_rows(monkeypatch):
     (i, j, q, r), shares = tuples.T, weights[tuples].prod(1)
 
     def hsic(k, m):
-        terms = [k[i, j] * m[i, j], -2 * k[i, j] * m[i, q], k[i, j] * m[q, r]]
-        counts = [
-            shares / weights[q].clip(1) / weights[r].clip(1),
-            shares / weights[r].clip(1),
-            shares,
-        ]
-        return sum(np.average(t, weights=c) for t, c in zip(terms, counts, strict=True))
+        return shares @ (k[i, j] * (m[i, j] - 2 * m[i, q] + m[q, r]))
 
     for kernel, gram in (
         (rjax.Linear(), reference.linear),

@@ -15,7 +15,7 @@ from rjax.cli.main import app
 RNG = np.random.default_rng(0)
 REAL = np.arange(32) < RNG.integers(8, 33, (160, 1))
 VIEWS = dict(zip("xhy", RNG.normal(size=(3, 160, 32, 3)).astype(np.float32), strict=True))
-JOB = "--x x --h h --y y --k 1 --kernel linear --out out".split()
+JOB = ["--x", "x", "--h", "h", "--y", "y", "--k", "1", "--kernel", "linear", "--out", "out"]
 
 
 @pytest.fixture(autouse=True)

@@ -76,16 +76,18 @@ def test_a_file_that_does_not_fit_is_streamed_and_gives_what_its_halves_give():
 
 
 @pytest.mark.parametrize("layout", [(2000, 10), (20_000,)], ids=["sequences", "rows"])
-def test_streaming_changes_neither_the_held_out_rows_nor_a_linear_result(layout):
+def test_streaming_changes_neither_the_held_out_rows_nor_a_linear_result(layout, monkeypatch):
+    monkeypatch.setattr("rjax.report.page.to_html", lambda report: "the page")
     arrays = {"x": X, "h": H, "deeper": H**3, "y": Y}
     np.savez("a.npz", **{name: array.reshape(*layout, -1) for name, array in arrays.items()})
     groups = np.arange(20_000) // 10 if len(layout) > 1 else None
+    options = {"groups": groups, "kernel": rjax.Linear(), "key": jax.random.key(5)}
+    by_layer = {name: rjax.validate(X, arrays[name], Y, k=2, **options) for name in ("h", "deeper")}
     for streamed in ([], ["--stream"], ["--stream", "--memory", "0.008"]):
         result = run("--h", "deeper", "--seed", "5", "--resamples", "0", *streamed)
         assert ("Routing h, deeper" in result.stderr) == ("--memory" not in streamed)
         for layer in json.loads(Path("out/routing.json").read_text())["layers"]:
-            options = {"groups": groups, "kernel": rjax.Linear(), "key": jax.random.key(5)}
-            wanted = rjax.validate(X, arrays[layer["name"]], Y, k=2, **options)
+            wanted = by_layer[layer["name"]]
             assert_allclose(layer["R"], wanted.routing.R, atol=1e-4)
             assert_allclose(layer["held_out"]["decoder"], wanted.decoder, atol=1e-5)
             assert_allclose(layer["held_out"]["p_decoder"], wanted.p_decoder)

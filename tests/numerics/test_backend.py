@@ -68,7 +68,10 @@ def test_new_shapes_compile_nothing_and_hold_no_memory_maps():
     before = maps() if Path("/proc/self/maps").exists() else None
     with compilations() as compiled:
         for rows in range(20, 320):
-            r = rjax.route(X[:rows], H[:rows], Y[:rows], k=1, method=rjax.Nystrom(8))
+            rjax.cca(
+                X[:rows], H[:rows], k=1, kernel=(rjax.Linear(), rjax.RBF()), method=rjax.Nystrom(8)
+            )
+        r = rjax.route(X[:rows], H[:rows], Y[:rows], k=1, method=rjax.Nystrom(8))
         rjax.observe(r, H[:rows], X[:rows]).scores(h=H)
         repr(rjax.validate(X, H, Y, groups=GROUPS).routing)
         rjax.sweep(X, [H], Y, scales=[1, 2], held_out=0.5).table()

@@ -129,7 +129,7 @@ class TestTraps:
         kernel = rjax.Whitened(rjax.Linear() if "ridge" in options else rjax.RBF())
 
         def loss(*views):
-            v = rjax.validate(*views, k=2, kernel=kernel, **options)
+            v = rjax.validate(*views, k=2, kernel=(rjax.Linear(), kernel, rjax.Linear()), **options)
             return v.routing.R.sum() + v.encoder.sum() + v.routing.h.effective_dimension
 
         text = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*systems.network(600)).as_text()

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import rjax
 from rjax.numerics import batches
 from tests import systems
-from tests.compare import assert_gradient_matches
+from tests.compare import assert_gradient_matches, jacobians_of
 
 LINEAR = rjax.Linear()
 
@@ -19,13 +19,12 @@ def tie_safe(r):
 @pytest.mark.parametrize(
     ("n", "kernel", "method"),
     [
-        (300, rjax.RBF(scale=0.8), None),
-        (70, rjax.Standardized(rjax.Matern(0.5, 2.0)) + LINEAR, None),
-        (110, rjax.RBF(scale=0.8), rjax.Nystrom(20)),
-        (70, rjax.Whitened(rjax.Matern(1.5)), rjax.Fourier(20)),
-        (110, rjax.Polynomial(2), None),
+        (300, (LINEAR, rjax.RBF(scale=0.8), rjax.RBF(2.0)), None),
+        (70, (rjax.RBF(), rjax.Standardized(rjax.Matern(0.5, 2.0)) + LINEAR, LINEAR), None),
+        (110, (rjax.Polynomial(2), rjax.RBF(scale=0.8), LINEAR), rjax.Nystrom(20)),
+        (70, (rjax.Whitened(rjax.Matern(1.5)), rjax.Polynomial(2), LINEAR), rjax.Fourier(20)),
     ],
-    ids=["krylov", "dense", "nystrom", "fourier", "polynomial"],
+    ids=["krylov", "dense", "nystrom", "fourier"],
 )
 def test_separated_modes_match_finite_differences(x64, monkeypatch, n, kernel, method):
     """With respect to every view, the weights, the kernel's parameters and the ridges."""
@@ -76,7 +75,7 @@ def test_sums_at_ties_and_above_the_rank(views, options):
 
     with jax.enable_x64():
         expected = [np.asarray(jacobian) for jacobian in assert_gradient_matches(losses, views)]
-    found = jax.jit(jax.jacrev(losses))(tuple(map(np.float32, views)))
+    found = jacobians_of(losses, tuple(map(np.float32, views)))
     for single, double in zip(found, expected, strict=True):
         assert_allclose(single, double, atol=2e-3 * max(np.abs(double).max(), 0.01))
 
@@ -84,15 +83,18 @@ def test_sums_at_ties_and_above_the_rank(views, options):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        {"kernel": rjax.Standardized(rjax.Matern(0.5))},
-        {"kernel": rjax.Whitened(LINEAR), "ridge": 0},
-        {"method": rjax.Nystrom(16)},
+        {"kernel": (rjax.RBF(), rjax.Standardized(rjax.Matern(0.5)), LINEAR)},
+        {
+            "kernel": (rjax.Whitened(LINEAR), rjax.RBF(), LINEAR),
+            "ridge": (0, None, None),
+            "method": rjax.Nystrom(16),
+        },
     ],
-    ids=repr,
+    ids=["dual", "primal"],
 )
 def test_gradients_are_finite_on_degenerate_data(options):
-    x, h, y = (np.float32(view) for view in systems.circle(60))
+    """All views have one width, so that each kernel meets each kind of view."""
+    x, h, y = (np.float32(np.tile(view, 3)[:, :6]) for view in systems.circle(60))
 
     @jax.jit
     @jax.grad
@@ -107,12 +109,13 @@ def test_gradients_are_finite_on_degenerate_data(options):
         (x, np.ones_like(h), y),
         (0 * x, h, y),
         (x[few], h[few], y[few]),
-        (x, np.column_stack([x, x, 0 * x]), x),
+        (x, np.float32(x * [1, 1, 1, 1, 0, 0]), x),
         (x * 1e10, h * 1e-10, y),
     ):
-        assert all(np.isfinite(part).all() for part in gradient(views))
+        for turn in range(3):
+            assert np.isfinite(gradient(views[turn:] + views[:turn])).all()
 
-    plain = systems.network(60, (2, 6, 2))
+    plain = systems.network(60, (6, 6, 6))
     scaled = gradient((plain[0] * 1e10, plain[1] * 1e-10, plain[2]))
     for found, unit, expected in zip(scaled, (1e10, 1e-10, 1), gradient(plain), strict=True):
         assert_allclose(found * unit, expected, atol=0.01 * np.abs(expected).max())
@@ -142,9 +145,10 @@ def test_forward_mode_agrees_with_reverse():
     x, h, y = systems.network(300)
 
     def loss(scale):
-        return rjax.route(x, h, y, k=2, kernel=rjax.RBF(scale=scale)).R[0, 1]
+        return rjax.route(x, h, y, k=2, kernel=(LINEAR, rjax.RBF(2.0, scale), LINEAR)).R[0, 1]
 
-    assert_allclose(jax.jvp(loss, (1.0,), (1.0,))[1], jax.grad(loss)(1.0), rtol=1e-3)
+    forward = jax.jit(lambda scale: jax.jvp(loss, (scale,), (1.0,))[1])
+    assert_allclose(forward(1.0), jax.jit(jax.grad(loss))(1.0), rtol=1e-3)
 
 
 def test_gradient_reaches_the_params_of_a_users_kernel(x64):

@@ -108,7 +108,8 @@ def test_the_gradient_matches_finite_differences(method, x64):
     x, h, y = systems.network(40, dtype=np.float64)
 
     def loss(x, layers, scales, ridges):
-        s = rjax.sweep(x, layers, y, scales=scales, ridges=ridges, k=2, method=method)
+        options = {"kernel": (rjax.Linear(), rjax.RBF(), rjax.Linear()), "method": method}
+        s = rjax.sweep(x, layers, y, scales=scales, ridges=ridges, k=2, **options)
         return (s.sigma * jnp.arange(1, 17).reshape(2, 2, 2, 2)).sum() + (s.R**2).sum()
 
     point = x, [h, h**3], np.array([0.7, 2.0]), np.array([1e-2, 1e-3])

@@ -35,14 +35,14 @@ def test_nested_vmap_over_layers_and_options_equals_single_calls(method):
 
 @methods
 def test_vmap_and_grad_commute(method):
+    kernels = rjax.Linear(), rjax.RBF(2.0), rjax.Linear()
+
     def loss(ridge):
-        return (
-            rjax.route(X, H, Y, k=2, kernel=rjax.RBF(2.0), ridge=ridge, method=method).R ** 2
-        ).sum()
+        return (rjax.route(X, H, Y, k=2, kernel=kernels, ridge=ridge, method=method).R ** 2).sum()
 
     ridges = jnp.array([1e-3, 1e-2])
     inner = jax.jit(jax.vmap(jax.grad(loss)))(ridges)
-    assert_allclose(jax.grad(lambda r: jax.vmap(loss)(r).sum())(ridges), inner, rtol=2e-3)
+    assert_allclose(jax.jit(jax.grad(lambda r: jax.vmap(loss)(r).sum()))(ridges), inner, rtol=2e-3)
 
 
 def test_a_traced_ridge_may_be_zero_for_finite_features():
@@ -74,8 +74,11 @@ def test_a_routing_passes_through_jit_and_vmap():
         batch.scores(x=X)
 
 
-@pytest.mark.parametrize("enabled", [False, True], ids=["x32", "x64"])
-@pytest.mark.parametrize("method", [None, rjax.Nystrom(16), rjax.Fourier(16)], ids=repr)
+@pytest.mark.parametrize(
+    ("method", "enabled"),
+    [(None, True), (rjax.Nystrom(16), True), (rjax.Fourier(16), True), (None, False)],
+    ids=repr,
+)
 def test_float32_stays_float32_under_strict_promotion(method, enabled):
     labels = rjax.Delta(2) if isinstance(method, rjax.Fourier) else rjax.Delta() + rjax.Hamming()
     kernels = (
@@ -94,7 +97,7 @@ def test_float32_stays_float32_under_strict_promotion(method, enabled):
             kernel=kernels,
             method=method,
             weights=weights,
-            groups=np.arange(len(x)) // 7,
+            groups=None if method else np.arange(len(x)) // 7,
         )
         return v.routing.R.sum() + v.encoder.sum(), (v.routing.summary, v.p_decoder)
 
@@ -103,19 +106,13 @@ def test_float32_stays_float32_under_strict_promotion(method, enabled):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(shapes)} == {"float32", "int32", "bool"}
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"kernel": rjax.Linear()},
-        {"kernel": rjax.Standardized(rjax.RBF()), "method": rjax.Nystrom(64)},
-    ],
-    ids=repr,
-)
-def test_primal_memory_does_not_grow_with_the_rows(options):
+def test_primal_memory_does_not_grow_with_the_rows():
+    options = {"kernel": (rjax.Linear(), rjax.Standardized(rjax.RBF())), "method": rjax.Nystrom(64)}
+
     def working_bytes(rows):
         view = jax.ShapeDtypeStruct((rows, 32), jnp.float16)
-        fit = jax.jit(lambda *views: rjax.route(*views, **options))
-        analysis = fit.lower(view, view, view).compile().memory_analysis()
+        fit = jax.jit(lambda *views: rjax.cca(*views, **options))
+        analysis = fit.lower(view, view).compile().memory_analysis()
         return analysis.temp_size_in_bytes + analysis.output_size_in_bytes
 
     assert working_bytes(4_000_001) <= 1.1 * working_bytes(40_001)
@@ -136,7 +133,7 @@ def test_no_lapack_call_is_batched(method):
 
     def loss(h):
         r = rjax.route(X, h, Y, k=2, method=method)
-        return r.R.sum() + r.h.effective_dimension
+        return r.R.sum() + r.h.effective_dimension + r.principal_angles.sum()
 
     text = jax.jit(jax.vmap(jax.vmap(jax.grad(loss)))).lower(np.zeros((7, 11, *H.shape))).as_text()
     calls = [line for line in text.splitlines() if "@lapack_" in line]

@@ -135,10 +135,12 @@ def test_new_rows_are_tested_alike_in_memory_and_in_a_stream(name):
     assert_allclose(found.p_encoder, wanted.p_encoder, atol=0.05)
 
 
-@pytest.mark.parametrize("name", ["sequences", "series", "every row twice"])
+@pytest.mark.parametrize("name", ["sequences", "series", "every row eight times"])
 def test_cross_validation_and_probes_find_nothing(name):
     rng = np.random.default_rng(0)
-    x, h = np.concatenate([UNRELATED[name](rng) for _ in range(8)], 2)
+    copies = rng.permutation(ROWS) // 8
+    draw = UNRELATED.get(name, lambda rng: noise(rng)[:, copies])
+    x, h = np.concatenate([draw(rng) for _ in range(8)], 2)
     options = {"kernels": [rjax.Linear()], "ridges": [None], "k": 8}
     assert abs(stats.cross_validate(x, h, x, **options).scores[0, 0]) < 0.1
     assert stats.cross_validate(x, h, x, groups=np.arange(ROWS), **options).scores[0, 0] > 0.15

@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 from rjax import processes
 from train import ehmm, hmm, modular_addition, routed_addition, two_mlps
 
+pytestmark = pytest.mark.slow
+
 
 def invoke(recipe, out, *arguments):
     return CliRunner().invoke(recipe.app, ["--quick", "--out", str(out), *map(str, arguments)])
