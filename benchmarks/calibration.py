@@ -1,6 +1,6 @@
-"""Do the intervals cover, and does `bypass` find what is there?
+"""Do tests keep their level and intervals cover, and does `bypass` find what is there?
 
-python -m benchmarks.calibration [intervals] [bypass] [ablation]
+python -m benchmarks.calibration [level] [intervals] [bypass] [recodings] [ablation]
 """
 
 import sys
@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy.signal import lfilter
 
 import rjax
 from benchmarks.timing import describe_machine
 from rjax import calculus, models, stats
 from tests import systems
 
-DATA_SETS, FOR_COVERAGE = 200, 500
+DATA_SETS, FOR_COVERAGE, FOR_LEVEL = 14, 150, 400
 SIGMA, TAU = np.array([0.9, 0.7, 0.45]), np.array([0.8, 0.5])
 R = np.array([[0.6, 0.3], [-0.3, 0.4], [0.2, -0.1]])
 CHAIN = {"sigma": SIGMA, "tau": TAU, "principal_angles": np.arccos(np.linalg.svd(R)[1]), "R": R}
@@ -67,6 +68,34 @@ def gaussian_strengths() -> np.ndarray:
     return np.linalg.svd(whitened @ joint @ whitened.T)[1][:2]
 
 
+def level() -> None:
+    """False alarms on unrelated views of 2,048 rows, with nothing said of how rows depend."""
+    rng, rows = np.random.default_rng(0), 2048
+
+    def noise(count: int = rows) -> np.ndarray:
+        return rng.normal(size=(2, count, 16)).astype(np.float32)
+
+    def sequences(length: int) -> np.ndarray:
+        return noise() + noise(rows // length).repeat(length, 1)
+
+    cases: dict[str, Callable[[], Any]] = {
+        "independent rows": noise,
+        "64 sequences of 32": lambda: sequences(32),
+        "16 sequences of 128": lambda: sequences(128),
+        "AR(0.9)": lambda: np.float32(lfilter([1], [1, -0.9], noise(), axis=1)),
+        "AR(0.99)": lambda: np.float32(lfilter([1], [1, -0.99], noise(), axis=1)),
+        "every row twice": lambda: noise(rows // 2)[:, rng.permutation(rows) // 2],
+    }
+    for name, draw in cases.items():
+        found = [
+            rjax.validate(*draw(), k=1, kernel=rjax.Linear(), permutations=199)
+            for _ in range(FOR_LEVEL)
+        ]
+        alarms = np.mean([each.p_values[0] <= 0.05 + 1e-6 for each in found])
+        seen = np.mean([bool(each.serial or each.repeats) for each in found])
+        print(f"{name}: {alarms:.3f} false alarms, dependence found in {seen:.3f}", flush=True)
+
+
 def intervals() -> None:
     rbf = {"kernel": rjax.RBF(BANDWIDTH), "ridge": RIDGE, "k": 2}
     pair, groups = {"sigma": gaussian_strengths()}, np.arange(2000) // 20
@@ -87,7 +116,7 @@ def intervals() -> None:
             {"groups": groups},
             CHAIN,
         ),
-        ("the same, groups ignored", lambda s: dependent_chain(s, 20), LINEAR, {}, CHAIN),
+        ("the same, with no groups given", lambda s: dependent_chain(s, 20), LINEAR, {}, CHAIN),
         ("one series", lambda s: dependent_chain(s, 2000), LINEAR, {"shifts": True}, CHAIN),
         ("30 groups", lambda s: few_groups(s, even), LINEAR, {"groups": even}, CHAIN),
         (
@@ -158,6 +187,24 @@ def bypass() -> None:
         )
 
 
+def recodings() -> None:
+    """Nothing bypasses an invertible H, so each share should be 0."""
+    rng = np.random.default_rng(0)
+    x, (inner, outer) = rng.normal(size=(1000, 16)), rng.normal(size=(2, 16, 16)) / 4
+    hidden = {
+        "exp(x)": np.exp(x),
+        "xW": x @ inner,
+        "exp(xW)": np.exp(x @ inner),
+        "tanh(xW)": np.tanh(x @ inner),
+        "exp(x)W": np.exp(x) @ inner,
+        "x + 0.9 sin x + exp x": x + 0.9 * np.sin(x) + np.exp(x),
+        "tanh(xW)V": np.tanh(x @ inner) @ outer,
+    }
+    for name, h in hidden.items():
+        found = rjax.bypass(x, h, x)
+        print(f"H = {name}: share {found.share:.3f}, explained {found.explained:.3f}", flush=True)
+
+
 def ablate_frequencies(seed: int, embedding: int, rate: float, decay: float) -> np.ndarray:
     """For each key frequency, the share of its logit power that each kind of ablation leaves.
 
@@ -218,7 +265,7 @@ def ablation() -> None:
 
 def main() -> None:
     describe_machine("jax")
-    parts = {part.__name__: part for part in (intervals, bypass, ablation)}
+    parts = {part.__name__: part for part in (level, intervals, bypass, recodings, ablation)}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

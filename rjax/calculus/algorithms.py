@@ -66,7 +66,7 @@ def compare_algorithms(
         x: The inputs that both algorithms were run on.
         first, second: Each a pair (hs, y). `hs` is a list or mapping of the hidden states in
             order, which may differ in number and width. The two y must have the same columns.
-        kernel, ridge, method, mask, weights, key: As for `route`. The options for H serve every step.
+        kernel, ridge, method, mask, weights, key: As for `route`. Those for H serve every step.
 
     Returns:
         An `AlgorithmComparison`: the `costs` of all pairs of steps, the Fréchet `distance`, and

@@ -43,7 +43,7 @@ from rjax.stats.dependence import dependence_in
 from rjax.stats.leave_one_out import regress
 from rjax.stats.recoding import recovered
 from rjax.stats.regression import center
-from rjax.stats.splits import Part, concrete_groups, fold_parts, independent_units
+from rjax.stats.splits import Part, by_shifts, concrete_groups, fold_parts, independent_units
 
 _MOST_FEATURES, _FEWEST_UNITS = 4096, 4
 # A loud column of H would hide the others from the first regression, and fake a bypass.
@@ -128,6 +128,7 @@ def bypass(
         method=Nystrom(method.m) if isinstance(method, Fourier) else method,
     )
 
+    shifts = by_shifts(rows, groups, shifts)
     shares, found = whitened["h"].weights, dependence_in(rows, shifts)
     units = independent_units(concrete_groups(rows), shifts, len(rows), found)
     if not is_traced(units) and (count := int(units.max()) + 1) < _FEWEST_UNITS:

@@ -128,7 +128,7 @@ class Comparison:
             if count and (share := float(np.sum(np.square(overlap))) / count) < _POOR_MATCH:
                 yield (
                     f"The two systems share only {share:.0%} of their {side} modes, so entries of "
-                    "R do not correspond. Raise {--k|k}, in case the shared features are further down."
+                    "R do not correspond. Raise {--k|k}, as shared features may lie further down."
                 )
 
 

@@ -68,8 +68,8 @@ def depth(
             may differ, or one array of them.
         slacks: The values of δ / N at which to bound the unwhitened spectra, as shares of the
             layers' variance.
-        k, kernel, ridge, method, mask, weights, covariates, key: As for `route`. The options for H serve
-            every layer.
+        k, kernel, ridge, method, mask, weights, covariates, key: As for `route`. Those for H
+            serve every layer.
 
     Returns:
         A `Depth`: `sigma`, `R` and `tau` for each layer, the `rotation` of R in each step, and the

@@ -21,7 +21,7 @@ from rjax.stats.correlation import correlations, standard_error
 from rjax.stats.dependence import Dependence
 from rjax.stats.evaluate import evidence_on, validation
 from rjax.stats.evidence import Validation
-from rjax.stats.splits import hold_out, independent_units
+from rjax.stats.splits import by_shifts, hold_out, independent_units
 
 _KERNELS = (Linear(), DEFAULT_KERNEL, Linear())
 
@@ -94,6 +94,7 @@ def nonlinear_gain(
     plain, both = _nested_kernels(options.kernels["h"])
     given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     rows = options.using("h", both, None).read({"x": x, "h": h, "y": y}, **given)
+    shifts = by_shifts(rows, groups, shifts)
     split, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
 
     def fit(on_h: BaseKernel, ridge: Any) -> Validation:

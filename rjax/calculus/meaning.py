@@ -31,7 +31,7 @@ class TopRows:
     """The positions of the rows on which each mode is `highest` and `lowest`, most extreme first.
 
     Each of `u`, `w`, `w_tilde` and `v` is (count, k), or None if its view was not given. Positions
-    count the rows as they were given, flattened, and are −1 for a mode that is NaN or constant on these rows.
+    count the rows as they were given, flattened, and are −1 for a mode that is NaN or constant.
     """
 
     highest: Scores
@@ -74,8 +74,8 @@ def top_rows(
         routing: A result of `route`.
         x, h, y: Any aligned rows of one or more of the views.
         count: The number of rows to list at each end.
-        mask, weights, covariates: Those of these rows. The fitted rows keep their own by default, though
-            their weights only if `h` is given. Rows of weight 0 are never listed.
+        mask, weights, covariates: Those of these rows. The fitted rows keep their own by default,
+            though their weights only if `h` is given. Rows of weight 0 are never listed.
 
     Returns:
         A `TopRows`: the positions of the `highest` and the `lowest` rows for each mode.
@@ -173,8 +173,8 @@ def block_mass(
         x, y: Any aligned rows of X and Y.
         inputs, outputs: Lists of blocks of functions of X, and of Y. A block holds their values on
             the rows, (N, m) or (N,), and only its span matters.
-        mask, weights, covariates: Those of these rows. If the routing was fitted with weights, pass them
-            again for the fitted rows.
+        mask, weights, covariates: Those of these rows. If the routing was fitted with weights,
+            pass them again for the fitted rows.
 
     Returns:
         A `BlockMass`: the `shares` that go from each input block to each output block, and each

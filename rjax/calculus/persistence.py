@@ -20,7 +20,7 @@ from rjax.routing.grid import read_layers, route_layers
 from rjax.routing.options import DEFAULT_KERNEL, KernelOption, Method, RidgeOption, checked_options
 from rjax.routing.results import Routing
 from rjax.stats.evaluate import evidence_on
-from rjax.stats.splits import hold_out
+from rjax.stats.splits import by_shifts, hold_out
 
 _SCALES = (0.25, 0.5, 1.0, 2.0, 4.0)
 # Stricter than usual: every scale is a test, and noise that passes at one passes at the next.
@@ -121,6 +121,7 @@ def persistence(
 
     given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     rows, layers = read_layers(options, x, [("h", h, on_h)], y, **given)
+    shifts = by_shifts(rows, groups, shifts)
     split, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
     choices = [Choice(factor, valid) for factor in factors]
     (routings,) = route_layers(fitted, layers, options.but(seed=split.fit_seed), ranks, choices)

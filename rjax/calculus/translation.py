@@ -92,8 +92,8 @@ def translate(
         h: The source system's hidden state on those rows.
         target: The pair (h′, y′) of the other system, on those rows.
         groups, shifts, held_out: As for `validate`.
-        k, kernel, ridge, method, mask, weights, key: As for `validate`. The kernel and the ridge for H
-            serve both hidden states.
+        k, kernel, ridge, method, mask, weights, key: As for `validate`. The kernel and the ridge
+            for H serve both hidden states.
 
     Returns:
         A `Translation`: the `native` and the `stitched` held-out correlations with y′, the gaps

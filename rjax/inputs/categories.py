@@ -18,8 +18,8 @@ MOST_CATEGORIES = 2048
 
 
 def groups_in(layout: Layout, groups: Any) -> tuple[Any, int, Valid]:
-    """`group_codes` for the checked rows. With no `groups`, they are the sequences, if any."""
-    if groups is None and len(layout.shape) < 2:
+    """`group_codes` for the checked rows. With no `groups`, they are the sequences, if several."""
+    if groups is None and (len(layout.shape) < 2 or layout.shape[0] == 1):
         return None, 0, True
     # Padding that stays must stay in its sequence, so that the sizes of the groups are known.
     reader = layout if layout.count < layout.size else dataclasses.replace(layout, mask=None)

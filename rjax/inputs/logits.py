@@ -1,4 +1,4 @@
-"""Masked logits: entries of −∞, or nearly that, which stand for "impossible" and are no distance."""
+"""Masked logits: entries of −∞, or nearly that, which mean "impossible" and are no distance."""
 
 from typing import Any
 

@@ -73,7 +73,8 @@ class Layout:
         """With the padding left out, if how much of it there is can be known."""
         if self.mask is None or is_traced(self.mask):
             return self
-        return dataclasses.replace(self, count=int(np.count_nonzero(np.asarray(self.mask))))
+        count = int(np.count_nonzero(np.asarray(self.mask)))
+        return dataclasses.replace(self, count=count, mask=self.mask if count < self.size else None)
 
 
 def flatten(arrays: Mapping[str, Any], mask: Any = None) -> tuple[dict[str, Any], tuple[int, ...]]:
@@ -88,10 +89,10 @@ def flatten(arrays: Mapping[str, Any], mask: Any = None) -> tuple[dict[str, Any]
         if len(shape) == 1 and len(array) != shape[0]:
             raise ValueError(f"{name} has {len(array)} rows, but {first} has {shape[0]}")
         if array.shape[: len(shape)] != shape:
+            flat = "(N,)" if first == "mask" else "(N, d) or (N,)"
             raise ValueError(
-                f"{first} must have shape {'(N,)' if first == 'mask' else '(N, d) or (N,)'}, unless "
-                f"every view starts with its sequences and positions, {shape}; {name} has shape "
-                f"{array.shape}"
+                f"{first} must have shape {flat}, unless every view starts with its sequences and "
+                f"positions, {shape}; {name} has shape {array.shape}"
             )
     size = math.prod(shape)
     flat = {n: _reshaped(a, (size, math.prod(a.shape[len(shape) :]))) for n, a in arrays.items()}

@@ -1,4 +1,4 @@
-"""What users hold as arrays: DataFrames, tensors and text, with the names that new rows must share."""
+"""DataFrames, tensors and text as plain arrays, with the names that new rows must share."""
 
 import hashlib
 import sys

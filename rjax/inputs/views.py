@@ -1,4 +1,4 @@
-"""One view: what a kernel asks of it, the checks on its values, and the origin it is stored from."""
+"""One view: what a kernel asks of it, the checks on its values, and the origin of its rows."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -54,7 +54,8 @@ KINDS: dict[str, tuple[type, str]] = {
     ),
     "about a view": (
         ViewDiagnostics,
-        "effective_dimension ridge relative_ridge resolved approximation_error rank form drift traits",
+        "effective_dimension ridge relative_ridge resolved approximation_error rank form drift "
+        "traits",
     ),
     "evaluation of a pair": (PairEvaluation, _PAIR_EVIDENCE),
     "validation of a pair": (PairValidation, f"{_PAIR_EVIDENCE} cca fitted_rows held_out_rows"),

@@ -53,7 +53,7 @@ def cross_product(columns: Array) -> Array:
 
 
 def long_product(a: Array, b: Array) -> Array:
-    """`a`ᵀ `b` for few columns. A plain product adds its rows in turn, and equal rows round alike."""
+    """`a`ᵀ `b` for few columns. A plain product adds rows in turn, and equal rows round alike."""
     if on_host():
         return matmul(a.astype(float).T, b.astype(float)).astype(a.dtype)
     padding = (0, -len(a) % _SHORT_SUM), (0, 0)

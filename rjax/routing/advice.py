@@ -28,7 +28,8 @@ def spelled(sentences: Iterable[str], *, command: bool = False) -> list[str]:
 
 def about_problems(problems: list[str]) -> Iterator[str]:
     if problems:
-        yield f"No convergence, so do not trust these numbers: {'; '.join(problems)}.{_FOR_THE_COMMAND}"
+        causes = "; ".join(problems)
+        yield f"No convergence, so do not trust these numbers: {causes}.{_FOR_THE_COMMAND}"
 
 
 def about_approximation(error: float, method: Any) -> Iterator[str]:
@@ -112,9 +113,10 @@ def about_evidence(side: str, strengths: Any, testable: Any, significant: Any) -
 def about_dependence(serial: Any, repeats: Any) -> Iterator[str]:
     if serial:
         yield (
-            "Neighbouring rows are alike, as in a series, flattened sequences or a sorted table, "
-            "so they were tested in stretches, and by shifts. If you know which rows belong "
-            "together, give {--groups|groups=}; a group for each row says that all are independent."
+            "Neighbouring rows are alike, or their sequences are too few to swap, so they were "
+            "tested by shifts, as a series is. A mode that only tracks position can then look "
+            "significant. If you know which rows belong together, give {--groups|groups=}; a group "
+            "for each row says that all are independent."
         )
     if repeats:
         yield (

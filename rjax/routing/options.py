@@ -13,8 +13,9 @@ from rjax.inputs.rows import Rows, checked_rows
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.radial import RBF
 from rjax.numerics import backend
-from rjax.numerics.backend import is_traced
+from rjax.numerics.backend import is_traced, xp
 from rjax.numerics.batches import BATCH_ROWS
+from rjax.numerics.linalg import epsilon
 from rjax.numerics.memory import device_bytes, too_large
 from rjax.numerics.pytree import pytree, static
 from rjax.solvers.interface import Penalty, Relative, Ridge, penalty
@@ -29,6 +30,7 @@ DEFAULT_KERNEL = RBF()
 PLACES = {"x": 0, "h": 1, "y": 2, "a": 0, "b": 1, "rows": 0}
 QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
 ENDLESS = 2**40
+_LEAST_RIDGE = 84  # in units of ε, so 1e-5 in float32
 _TRIFLING_BYTES = 2**27  # less than JAX itself takes, so not worth asking the system about
 
 
@@ -127,8 +129,10 @@ class Options:
         return checked_rows(views, expected, **given)
 
     def penalty(self, role: str, counted: Array | int, dtype: np.dtype) -> Penalty:
-        """The ridge for this many rows. The default is 0.1/√N, relative."""
-        ridge = Relative(0.1 * counted**-0.5) if self.ridges[role] is None else self.ridges[role]
+        """The ridge for this many rows. The default is 0.1/√N, relative, if that is resolved."""
+        ridge = self.ridges[role]
+        if ridge is None:
+            ridge = Relative(xp.maximum(0.1 * counted**-0.5, _LEAST_RIDGE * epsilon(dtype)))
         return penalty(0.0 if isinstance(ridge, NoRidge) else ridge, counted, dtype)  # pyright: ignore[reportArgumentType]
 
 

@@ -188,7 +188,7 @@ def _repeats(
 
 
 def _sorted_classes(hashes: Array, firsts: Array, whole: Array) -> Array:
-    """For each row, the first of its class, if the rows are sorted by some view of whole numbers."""
+    """For each row, the first of its class, if the rows are sorted by a view of whole numbers."""
     places = xp.arange(hashes.shape[1], dtype=np.int32)
     changes = (hashes != xp.roll(hashes, 1, 1)) & (places > 0)
     is_sorted = (~changes | (firsts == places)).all(1) & whole

@@ -23,7 +23,7 @@ from rjax.routing.results import CCA, Routing, new_rows
 from rjax.stats import nulls
 from rjax.stats.dependence import dependence_in
 from rjax.stats.evidence import Evaluation, PairEvaluation, PairValidation, Validation
-from rjax.stats.splits import Design, Split, design_for, hold_out
+from rjax.stats.splits import FEWEST_GROUPS, Design, Split, by_shifts, design_for, hold_out
 
 PERMUTATIONS = 999
 
@@ -72,6 +72,7 @@ def evaluate(
     given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     rows = new_rows(routing, views_for(routing, x, h, y), **given)
     require_covariates(routing, covariates)
+    shifts = by_shifts(rows, groups, shifts, FEWEST_GROUPS // 2)
     design = design_for(rows.groups, shifts, dependence_in(rows, shifts))
     return evidence_on(routing, rows, design, seed_from(key), permutations)
 
@@ -124,6 +125,7 @@ def validate(
     options = checked_options(kernel, ridge, method, key, list(views))
     require_count("permutations", permutations)
     rows = options.read(views, mask=mask, weights=weights, covariates=covariates, groups=groups)
+    shifts = by_shifts(rows, groups, shifts)
     split, fitted, tested = hold_out(rows, options.seed, shifts, held_out)
     solve: Any = cca_rows if y is None else route_rows
     fit = announced(solve(fitted, options.but(seed=split.fit_seed), ranks))

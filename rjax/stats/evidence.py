@@ -25,7 +25,7 @@ class Evaluation:
         testable_encoder, testable_decoder: False for a mode that is constant on these rows, as
             under a delta kernel on unseen inputs; its correlation and p-value are NaN. Also False
             for a place above the rank, which has correlation 0 and p-value 1.
-        serial: Neighbouring rows were found alike, and so were tested by stretches and shifts.
+        serial: The rows were tested by shifts, unasked: neighbours are alike, or sequences few.
         repeats: How many rows were found to repeat others, and so count for no more evidence.
     """
 

@@ -40,7 +40,7 @@ from rjax.routing.results import CCA, Routing, Summary
 from rjax.stats.alignment import alignment, carry
 from rjax.stats.correlation import correlation_matrix
 from rjax.stats.dependence import dependence_in
-from rjax.stats.splits import concrete_groups, gather, independent_units
+from rjax.stats.splits import by_shifts, concrete_groups, gather, independent_units
 
 FEWEST_UNITS = 8
 _MANY_ROWS = 4096
@@ -134,8 +134,8 @@ def intervals(
     In-sample σ and τ are too high, so their intervals are moved down, and may not contain them.
 
     Args:
-        routing: The result of `route` or of `cca` on these rows. Its weights and covariates are used
-            again. Each row is one observation, whatever its weight.
+        routing: The result of `route` or of `cca` on these rows. Its weights and covariates are
+            used again. Each row is one observation, whatever its weight.
         x, h, y: The fitted rows, in their order; for a `cca`, its two views.
         level: The intended coverage of each interval by itself.
         resamples: The number of refits. None is 32, or 12 beyond 4,096 rows. Fewer give wider
@@ -165,6 +165,7 @@ def intervals(
         raise ValueError(f"level must be a static share between 0 and 1, not {level!r}")
     resamples = (32 if rows <= _MANY_ROWS else 12) if resamples is None else resamples
     seeds = random.split(seed_from(key), require_count("resamples", resamples, 2))
+    shifts = by_shifts(fitted, groups, shifts)
     units = independent_units(concrete_groups(fitted), shifts, rows, dependence_in(fitted, shifts))
     effective, evenness = unit_counts(units, fitted.weights)
     valid = effective > FEWEST_UNITS - 0.01

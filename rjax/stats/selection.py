@@ -30,7 +30,7 @@ from rjax.routing.results import Routing, Summary
 from rjax.solvers.interface import Relative
 from rjax.stats.correlation import correlations
 from rjax.stats.dependence import dependence_in
-from rjax.stats.splits import fold_parts
+from rjax.stats.splits import by_shifts, fold_parts
 
 _KERNELS = (Linear(), DEFAULT_KERNEL)
 _RIDGES = tuple(Relative(rho) for rho in (1e-1, 1e-2, 1e-3, 1e-4))
@@ -132,6 +132,7 @@ def _cross_validate(
             (n, h, options[place][0].kernels["h"]) for n, place in zip(names, places, strict=True)
         ]
         rows, layers = read_layers(own[0], x, named, y, **given)
+        shifts = by_shifts(rows, given["groups"], shifts, folds)
         # One split serves all choices, so that their scores can be compared.
         splits = splits or fold_parts(split_seed, rows, folds, shifts, dependence_in(rows, shifts))
         grid: dict[str, Any] = {"ridges": [Choice(each.ridges, each.valid) for each in own]}

@@ -17,6 +17,7 @@ from rjax.stats.dependence import Dependence, dependence_in
 
 # With fewer, the held-out half has too few orderings to reach p = 0.05 with room to spare.
 FEWEST_GROUPS = 10
+TOO_FEW_TO_SWAP = "too few to swap"  # a true `shifts` that the user did not ask for
 _TURNS, _GAP = 4, 0.15  # stretches on each side, and the share of one that is left between two
 _MOST_STRETCHES = 20
 _SHUFFLED_ROWS = 2**16  # more are split a stretch at a time, so that a streamed file can be too
@@ -38,7 +39,7 @@ class Design:
     counted: Any = None
 
     @staticmethod
-    def of(shifts: bool, found: Dependence, lengths: np.ndarray | None = None) -> "Design":
+    def of(shifts: Any, found: Dependence, lengths: np.ndarray | None = None) -> "Design":
         """`lengths` are those of the groups, if there are any."""
         repeats = np.zeros((), np.int32)
         if found.first is not None:
@@ -48,7 +49,11 @@ class Design:
             )
         if is_traced(found.serial):
             return Design(found.serial, repeats, None)
-        return Design(np.asarray(bool(found.serial)), repeats, bool(shifts or found.serial))
+        return Design(
+            np.asarray(bool(found.serial) or shifts == TOO_FEW_TO_SWAP),
+            repeats,
+            bool(shifts or found.serial),
+        )
 
 
 class Split(NamedTuple):
@@ -186,6 +191,12 @@ def draw_held_out(
 
     flags, fit_seed, test_seed = evaluate_now(draw, seed)
     return HeldOutUnits(flags, count, fit_seed, test_seed)
+
+
+def by_shifts(rows: Rows, groups: Any, shifts: bool, fewest: int = FEWEST_GROUPS) -> Any:
+    """Whether the rows are series: `shifts`, or `TOO_FEW_TO_SWAP` if their sequences are."""
+    is_few = groups is None and 0 < rows.group_count < fewest
+    return TOO_FEW_TO_SWAP if is_few and not shifts else bool(shifts)
 
 
 def concrete_groups(rows: Rows) -> np.ndarray | None:

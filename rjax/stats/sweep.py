@@ -31,7 +31,7 @@ from rjax.routing.results import Routing, Summary
 from rjax.solvers.interface import Relative, Ridge
 from rjax.stats.evaluate import PERMUTATIONS, evidence_on
 from rjax.stats.evidence import Evaluation
-from rjax.stats.splits import Design, hold_out
+from rjax.stats.splits import Design, by_shifts, hold_out
 
 Forms = tuple[str, ...]
 
@@ -201,6 +201,7 @@ def sweep(
 
     keep, found = _Kept(None, None, require_count("permutations", permutations)), rows.padding
     if held_out is not None:
+        shifts = by_shifts(rows, groups, shifts)
         split, rows, grid["tested"] = hold_out(rows, options.seed, shifts, held_out)
         options = options.but(seed=split.fit_seed)
         keep = _Kept(split.design, split.test_seed, keep.permutations)

@@ -89,7 +89,7 @@ def readings(result):
     if hasattr(result, "p_values"):
         found = fields(result, ["correlations", "p_values", "testable", "fitted_rows", "repeats"])
         return found | ({"cca": readings(result.cca)} if "fitted_rows" in found else {})
-    if getattr(getattr(result, "provenance", None), "padding", None) is not None:
+    if getattr(getattr(result, "provenance", None), "padding", None):
         return {
             "advice": " ".join(result.advice())[:6],
             "scores": fields(result.scores(x=WORDS), "u"),

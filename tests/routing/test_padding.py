@@ -209,3 +209,12 @@ def test_a_probe_leaves_padding_out():
 def test_bad_input_is_named(changes, message):
     with pytest.raises(ValueError, match=message):
         rjax.route(**dict(zip("xhy", WHOLE, strict=True)) | changes)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_few_long_sequences_are_tested_as_series(count):
+    views = [view.reshape(count, -1, view.shape[-1]) for view in WHOLE]
+    found = rjax.validate(*views, **LINEAR)
+    assert found.significant()[0].all()
+    assert ("too few to swap" in repr(found)) == (count > 1)
+    assert np.isfinite(stats.intervals(rjax.route(*views, **LINEAR), *views, resamples=2).R).all()

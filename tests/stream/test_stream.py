@@ -215,9 +215,9 @@ def test_doubling_a_state_to_billions_of_rows_changes_only_the_default_ridge(rou
     for _ in range(25):
         state = stream.merge(state, state)
     assert state.rows == 200 * 2**25
-    with pytest.warns(rjax.ConvergenceWarning, match="too small for float32"):
-        found = stream.finalize(state, k=2)
-    assert_allclose(found.h.relative_ridge, 0.1 / np.sqrt(200 * 2**25), rtol=1e-5)
+    found = stream.finalize(state, k=2)
+    assert found.converged
+    assert_allclose(found.h.relative_ridge, 1e-5, rtol=2e-3)  # where the default stops in float32
     assert_allclose(found.approximation_error, routing.approximation_error, rtol=1e-4)
 
 
