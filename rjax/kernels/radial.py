@@ -27,6 +27,7 @@ from rjax.numerics.pytree import pytree, static
 _FAR = 128.0
 _NARROW = 4  # up to this width, differences are as quick as a product, and more exact
 _SERIES_RADIUS, _SERIES_TERMS = 0.5, 16
+_CACHED = 2**16  # numbers at a time, so that several passes stay in the cache
 _MATERN_ORDERS = (0.5, 1.5, 2.5, 3.5, 4.5)
 
 
@@ -149,7 +150,7 @@ class RBF(Radial):
     scale: ArrayLike = 1.0
 
     def profile(self, squared: Array, *, reduced: bool) -> Array:
-        return xp.expm1(-0.5 * squared) if reduced else xp.exp(-0.5 * squared)
+        return _gaussian_less_one(squared) if reduced else xp.exp(-0.5 * squared)
 
     def frequencies(self, seed: Array, shape: tuple[int, int]) -> Array:
         return random.normal(seed, shape)
@@ -263,6 +264,18 @@ def _squared_distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Arra
     (a, b, far), (da, db, _) = primals, tangents
     own = jnp.sum(a * da, 1)[:, None] + jnp.sum(b * db, 1)
     return squared_distances(a, b, far), 2 * (own - matmul(da, b.T) - matmul(a, db.T))
+
+
+def _gaussian_less_one(squared: Array) -> Array:
+    if not on_host() or squared.dtype != np.float32 or squared.ndim != 2:
+        return xp.expm1(-0.5 * squared)
+    # NumPy vectorises expm1 only with AVX-512. e⁻²ᵗ − 1 = −2 tanh t / (1 + tanh t) keeps its digits.
+    found, step = np.empty_like(squared), max(1, _CACHED // max(1, squared.shape[1]))
+    for start in range(0, len(squared), step):
+        part = np.multiply(squared[start : start + step], 0.25, out=found[start : start + step])
+        np.tanh(part, out=part)
+        part /= -0.5 * part - 0.5
+    return found  # pyright: ignore[reportReturnType]
 
 
 def _median_distance(rows: Array, weights: Array) -> Array:

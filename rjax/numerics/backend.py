@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import ad, batching, mlir
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -167,7 +167,7 @@ class _BlasThreads:
     """
 
     def __init__(self) -> None:
-        self._lock, self._holders, self._limit = threading.Lock(), 0, None
+        self._lock, self._holders, self._before = threading.Lock(), 0, None
         self.count = 1
 
     @functools.cached_property
@@ -179,14 +179,20 @@ class _BlasThreads:
     def hold(self, change: int) -> None:
         with self._lock:
             self._holders += change
-            if self._holders > 0 and self._limit is None:
-                self.count = min(
-                    (each["num_threads"] for each in self._libraries.info()), default=1
-                )
-                self._limit = self._libraries.limit(limits=1)
-            elif self._holders <= 0 and self._limit is not None:
-                self._limit.restore_original_limits()
-                self._limit = None
+            if self._holders > 0 and self._before is None:
+                self._before = [each.num_threads for each in self._libraries.lib_controllers]
+                self.count = min(self._before, default=1)
+                self._set([1] * len(self._before))
+            elif self._holders <= 0 and self._before is not None:
+                self._set(self._before)
+                self._before = None
+
+    def _set(self, counts: list[int]) -> None:
+        # threadpoolctl ignores all threads but the first that set a limit, until that is cleared.
+        OpenBLASController.clear_controlling_thread(force=True)
+        for library, count in zip(self._libraries.lib_controllers, counts, strict=True):
+            library.set_num_threads(count)
+        OpenBLASController.clear_controlling_thread()
 
 
 _BLAS = _BlasThreads()

@@ -136,7 +136,8 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     inner = pair.inner.project(basis)
     outer = pair.outer.project(inner)
     mass, axes = _falling_eigh(matmul(inner.T, basis))
-    faint = xp.clip(pair.inner.noise / 10, 100 * eps, 1e-4)
+    # Float64 has the digits to stay well clear of a null direction's rounding.
+    faint = xp.clip(pair.inner.noise * (0.1 if basis.dtype == np.float32 else 4), 100 * eps, 1e-4)
     seen = mass > faint
     frame = xp.where(seen, axes * linalg.rsqrt(mass), 0)
 

@@ -83,7 +83,8 @@ def find_dependence(
         hashes = scatter(totals, groups, xp.where(live, hashes, 0).T, add=True).T
         live = scatter(xp.zeros(count, np.int32), groups, live.astype(np.int32), add=True) > 0
     firsts = map_grid(lambda view: first_copies(hashes[view], live), (len(views),), len(views))
-    distinct, present = ((firsts == np.arange(len(live))) & live).sum(1), live.sum()
+    places = np.arange(len(live), dtype=np.int32)
+    distinct, present = ((firsts == places) & live).sum(1), live.sum()
     repeated = present >= 3 * distinct
     if groups is not None:
         return Dependence(
@@ -98,7 +99,7 @@ def find_dependence(
         return Dependence(None, first)
     classes = _sorted_classes(hashes[:, :FIRST_ROWS], firsts[:, :FIRST_ROWS], whole)
     # Rows that repeat are dealt with as such, and would pass for a series if they were neighbours.
-    counted = (live & (first == np.arange(len(live))))[:FIRST_ROWS]
+    counted = (live & (first == places))[:FIRST_ROWS]
     # XLA compiles one pass over all views; the host holds one view at a time.
     parts = [[view] for view in views.values()] if on_host() else [views.values()]
     alike = xp.concatenate(

@@ -43,10 +43,9 @@ class Design:
         """`lengths` are those of the groups, if there are any."""
         repeats = np.zeros((), np.int32)
         if found.first is not None:
-            is_copy = found.first != np.arange(len(found.first))
-            repeats = (is_copy * (1 if lengths is None else lengths.astype(np.int32))).sum(
-                dtype=np.int32
-            )
+            is_copy = ~_is_first(found.first)
+            sizes = 1 if lengths is None else lengths.astype(np.int32)
+            repeats = (is_copy.astype(np.int32) * sizes).sum(dtype=np.int32)
         if is_traced(found.serial):
             return Design(found.serial, repeats, None)
         return Design(
@@ -126,7 +125,7 @@ def design_for(groups: Any, shifts: bool, found: Dependence) -> Design:
     """For rows that are all held out. Those that repeat count once in the test."""
     if found.first is None:
         return Design.of(shifts, found)
-    is_first, lengths = found.first == np.arange(len(found.first)), None
+    is_first, lengths = _is_first(found.first), None
     if groups is not None:
         is_first, lengths = is_first[groups], np.bincount(groups)
     return dataclasses.replace(Design.of(shifts, found, lengths), counted=is_first)
@@ -150,7 +149,7 @@ def held_out_units(
         used = module.where(found.serial, inside, True)
     if found.first is not None:
         flags = module.asarray(flags)
-        counts = (found.first == np.arange(len(flags))) | ~(flags | flags[found.first])
+        counts = _is_first(found.first) | ~(flags | flags[found.first])
         used = counts if used is None else used & counts
     return drawn._replace(flags=flags, used=used)
 
@@ -262,6 +261,10 @@ def fold_parts(
     most = most if is_traced(sides) else np.max(np.sum(sides, -1), 0).tolist()
     weights = xp.ones(len(rows), rows.dtype) if rows.weights is None else rows.weights
     return [(gather(a, weights, most[0]), gather(b, weights, most[1])) for a, b in sides]
+
+
+def _is_first(first: Any) -> Any:
+    return first == np.arange(len(first), dtype=first.dtype)
 
 
 def _stretches(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

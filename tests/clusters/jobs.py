@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose, assert_array_max_ulp
 
 import rjax
 from tests import systems
@@ -50,7 +50,8 @@ def described(r):
 
 
 def assert_same_routing(found, wanted):
-    assert_array_equal(found["landmarks"], wanted["landmarks"])
+    # Landmarks are means of rows, so only their last bit may depend on the order of a sum.
+    assert_array_max_ulp(np.asarray(found["landmarks"]), wanted["landmarks"], 2)
     for name in ("sigma", "tau", "R"):
         assert_allclose(found[name], wanted[name], rtol=0, atol=1e-4, err_msg=name)
     for name in ("ridge", "bandwidth", "fingerprint"):
