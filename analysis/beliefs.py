@@ -1,4 +1,4 @@
-"""Belief geometry: transformers on Mess3 and on RRXOR, probed and routed layer by layer."""
+"""Belief geometry: transformers on Mess3 and on RRXOR, probed, routed and swapped by layer."""
 
 import dataclasses
 from pathlib import Path
@@ -23,6 +23,8 @@ from train import hmm
 NAMES = {"mess3": "Mess3", "rrxor": "RRXOR"}
 # Mess3's next-token distribution is a linear image of its belief, and so leaves nothing.
 CONTROLS = {"mess3": "ngram", "rrxor": "both"}
+SWAPS = {"position": "at one position", "prefix": "at every position so far"}
+_LAGS, _DOUBT = (0, 1, 2), 1e-3
 _POINTS, _NEAR, _SIZES = 1500, 0.002, ("depth", "heads", "width")
 
 
@@ -84,9 +86,46 @@ def _one_seed(config: Config, process: Process, run: Run, seed: int) -> Results:
         "excess_loss": networks.excess_loss(run.at(seed=seed), process, tokens),
         "probes": networks.probe(run, seed, process, tokens, *targets)[0],
         "joined": networks.probe(run, seed, process, tokens, *targets, read=_joined)[0],
+        "swaps": {kind: _swaps(process, run, seed, tokens, kind) for kind in SWAPS},
         "trained": route(None),
         "untrained": route(0),
     }
+
+
+def _swaps(process: Process, run: Run, seed: int, tokens: Array, kind: str) -> Results:
+    """By lag: take the belief from another sequence, and score the predictions by Bayes' rule."""
+    tokens, beliefs = np.asarray(tokens), np.asarray(jax.vmap(process.beliefs)(tokens))
+    now, matrices = tokens.shape[1] - max(_LAGS), np.asarray(process.transitions)  # pyright: ignore
+    places = slice(now if kind == "position" else 1, now + 1)
+
+    def scored(lag: int) -> Results:
+        def bayes(belief: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            # The tokens that follow may be impossible under a swapped belief, so it keeps a doubt.
+            state = belief[:, -1] + _DOUBT * (lag > 0)
+            for later in tokens[rows, now : now + lag].T:
+                state = np.einsum("ni,nij->nj", state, matrices[later])
+            chances = np.einsum("ni,sij->ns", state, matrices)
+            return chances / chances.sum(1, keepdims=True)
+
+        def network(step: int | None) -> tuple[dict, dict]:
+            model = run.at(step, seed=seed)
+            hs = {name: h[:, places] for name, h in networks.hidden(model, tokens).items()}  # pyright: ignore
+            return hs, {
+                name: networks.rest_of(model, tokens, name, places, now + lag) for name in hs
+            }
+
+        options: dict[str, Any] = {"metric": "logits", "groups": np.arange(len(tokens))}
+        found = rjax.causal.interchange(
+            {"belief": beliefs[:, places]}, bayes, *network(None), untrained=network(0), **options
+        )
+        return {
+            "score": found.score["belief"],
+            "holds": found.verdict == "algorithm",
+            "untrained": found.untrained["belief"],  # pyright: ignore[reportOptionalSubscript]
+            "by_layer": [trial.score["belief"] for trial in found.trials.values()],
+        }
+
+    return stacked(map(scored, _LAGS))
 
 
 def _joined(model: Any, tokens: Array) -> dict[str, Array]:
@@ -143,6 +182,17 @@ def claims(results: Results) -> list[Claim]:
                 strength > 1.1 * base,
             ),
         ]
+        for kind, own in found["swaps"].items():
+            now, *later = (spread(scores) for scores in own["score"].T)
+            rows.append(
+                question(
+                    f"{title}: does swapping the belief {SWAPS[kind]} move the later predictions "
+                    "as Bayes' rule says?",
+                    f"score in the best layer {now} at once, then {' and '.join(later)}; untrained "
+                    f"at most {own['untrained'].max():z.2f}",
+                    own["holds"][:, 1:].all(1),
+                )
+            )
     return rows
 
 
@@ -151,9 +201,9 @@ def _strength(routed: Results) -> np.ndarray:
 
 
 def draw(figure: Figure, results: Results) -> None:
-    grid = panels(figure, 2 * len(results), 3, height=2.5)
+    grid = panels(figure, 2 * len(results), 4, height=2.5)
     for row, (name, found) in enumerate(results.items()):
-        probes, beyond, routing = grid[2 * row]
+        probes, beyond, routing, _ = grid[2 * row]
         networks.draw_probes(probes, found["probes"], f"{NAMES[name]}: probes for the belief")
         left = "the last tokens" + " and the output" * (CONTROLS[name] == "both")
         networks.draw_beyond(beyond, found["probes"], f"Beyond {left}", CONTROLS[name])
@@ -164,8 +214,18 @@ def draw(figure: Figure, results: Results) -> None:
         truth = found["picture"]["true"]
         titles = "True beliefs", "Probed, trained", "Probed, untrained"
         angles = np.arctan2(*truth.T)
+        for axes, (kind, own) in zip(
+            grid[2 * row : 2 * row + 2, 3], found["swaps"].items(), strict=True
+        ):
+            networks.layer_axis(axes, len(layers))
+            for lag in _LAGS:
+                band(axes, layers, own["by_layer"][:, lag], f"{lag} tokens on", color=f"C{lag + 3}")
+            axes.set(
+                title=f"Swapped {SWAPS[kind]}", ylabel="score by Bayes' rule", ylim=(-0.2, 1.03)
+            )
+        grid[0, 3].legend()
         for axes, points, title in zip(
-            grid[2 * row + 1], found["picture"].values(), titles, strict=True
+            grid[2 * row + 1, :3], found["picture"].values(), titles, strict=True
         ):
             cloud(axes, points, angles, title, cmap="hsv")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6)

@@ -7,14 +7,16 @@ RRMod, which has no such short description, is its control.
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 
 import rjax
 from analysis import networks
 from analysis.claims import Claim, question, spread
-from analysis.drawing import bars, panels
+from analysis.drawing import band, bars, panels
 from analysis.networks import NetworkConfig
 from analysis.study import Progress, Results, Study, stacked
 from rjax.models import Run
@@ -66,7 +68,41 @@ def _polygons(config: Config, process: rjax.processes.Process, run: Run, seed: i
         (last,) = task.capture(model, model.hidden_layers[-1:]).values()
         found = rjax.stats.polygon_probe(last)
         results[name] = {"polygons": found.polygons, "simplex": found.simplex}
+    results["swaps"] = _swaps(task, run.at(seed=seed))
     return results | {"excess_loss": networks.excess_loss(run.at(seed=seed), process, task.pairs)}
+
+
+def _swaps(task: rjax.ModularAddition, model: Any) -> Results:
+    """How much each polygon is used; and how often the most used ones alone carry the sum over."""
+    layer, pairs = model.hidden_layers[-1], np.arange(len(task.pairs))
+    found = task.frequency_effects(model, layer, key=jax.random.key(1))
+    used = np.array(list(found.used.values()))
+    h, rest = (
+        networks.hidden(model, task.pairs)[layer][:, -1:],
+        networks.rest_of(  # pyright: ignore
+            model, task.pairs, layer, slice(task.pairs.shape[1], None), -1
+        ),
+    )
+
+    def accuracy(count: int) -> float:
+        angles = 2 * np.pi * np.outer(range(task.p), 1 + np.argsort(-used)[:count]) / task.p
+        corners = np.hstack([np.cos(angles), np.sin(angles)])
+        variables = {"polygons": corners[task.sums]}
+        swapped = rjax.causal.interchange(
+            variables, lambda polygons: (polygons @ corners.T).argmax(1), h, rest, groups=pairs
+        )
+        return swapped.accuracy["polygons"]  # pyright: ignore[reportOptionalSubscript]
+
+    return {
+        "used": used,
+        "random": list(found.control.values()),
+        "accuracy": [accuracy(count) for count in range(1, len(used) + 1)],
+    }
+
+
+def _needed(swaps: Results) -> np.ndarray:
+    """The fewest polygons whose swap is nearly as accurate as that of the whole simplex."""
+    return 1 + np.argmax(swaps["accuracy"] >= 0.95 * swaps["accuracy"][:, -1:], 1)
 
 
 def claims(results: Results) -> list[Claim]:
@@ -74,7 +110,7 @@ def claims(results: Results) -> list[Claim]:
     best = networks.at_best_layer(random)
     own = np.isin(1 + np.arange(results["p"] // 2), results["frequencies"])
     polygons = soft["trained"]["polygons"]
-    used, others = polygons[:, own].mean(1), polygons[:, ~own].mean(1)
+    held, others = polygons[:, own].mean(1), polygons[:, ~own].mean(1)
     return [
         question(
             "Random EHMM: is its vector read better than a decoy's, and than by the last tokens?",
@@ -90,22 +126,33 @@ def claims(results: Results) -> list[Claim]:
             best["beyond"] > np.maximum(best["decoy_beyond"], best["untrained_beyond"]),
         ),
         question(
-            "SRRMod: is the EHMM's vector (polygons) preferred to the HMM's (simplex)?",
-            f"its polygons {spread(used)}, the others {spread(others)}; simplex "
+            "SRRMod: is the EHMM's vector (polygons) held better than the HMM's (simplex)?",
+            f"its polygons {spread(held)}, the others {spread(others)}; simplex "
             f"{spread(soft['trained']['simplex'])}, or "
             f"{spread(hard['trained']['simplex'])} when trained on RRMod; losses "
             f"{spread(soft['excess_loss'], 3)} and {spread(hard['excess_loss'], 3)} above "
             "the optimum",
-            (used > 0.9)
+            (held > 0.9)
             & (soft["trained"]["simplex"] < np.minimum(0.5, hard["trained"]["simplex"])),
+        ),
+        *(
+            question(
+                f"{name}: does the network use a few polygons, and not the whole simplex?",
+                f"{spread((own['used'] > 2 * own['random']).sum(1), 1)} of {own['used'].shape[1]} are "
+                f"used twice as much as a random direction; a swap needs {spread(_needed(own), 1)} "
+                f"to come near the simplex's accuracy, {spread(own['accuracy'][:, -1])}; two give "
+                f"{spread(own['accuracy'][:, 1])}",
+                2 * _needed(own) < own["used"].shape[1],
+            )
+            for name, own in (("SRRMod", soft["swaps"]), ("RRMod", hard["swaps"]))
         ),
     ]
 
 
 def draw(figure: Figure, results: Results) -> None:
-    probes, beyond, polygons = panels(figure, 1, 3)
+    (probes, beyond), (polygons, swaps) = panels(figure, 2, 2)
     networks.draw_probes(probes, results["random"], "Random EHMM: probes for its vector")
-    figure.legend(*probes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*probes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     networks.draw_beyond(beyond, results["random"], "Beyond the last tokens and the output")
     series = {
         "on SRRMod": results["srrmod"]["trained"]["polygons"],
@@ -117,6 +164,12 @@ def draw(figure: Figure, results: Results) -> None:
     polygons.set(title=f"Polygons; SRRMod has {own}", xlabel="frequency", ylabel="held-out R²")
     polygons.set_ylim(top=1.2)
     polygons.legend(loc="upper center", ncols=3, columnspacing=0.8, handlelength=1)
+    for name in ("SRRMod", "RRMod"):
+        accuracy = results[name.lower()]["swaps"]["accuracy"]
+        band(swaps, 1 + np.arange(accuracy.shape[1]), accuracy, f"on {name}")
+    swaps.set(title="Swapping the most used polygons; all are the simplex", xlabel="polygons")
+    swaps.set(ylabel="accuracy of the swap", ylim=(0, 1.03))
+    swaps.legend()
 
 
 STUDY = Study("ehmm", __doc__, Config(), QUICK, measure, claims, draw)

@@ -1,4 +1,4 @@
-"""Grokking a + b mod 113 with one layer and one head: cosines, polygons, and routing over time."""
+"""Grokking a + b mod 113 with one layer and one head: polygons, routing and swaps over time."""
 
 import dataclasses
 from pathlib import Path
@@ -23,7 +23,7 @@ LAYERS = {
     "blocks.0.resid_post": "after MLP",
 }
 _STREAM = ["blocks.0.resid_mid", "blocks.0.resid_post"]
-_POINTS, _HELD = 700, 0.5
+_POINTS, _HELD, _SWAPPED_PAIRS, _LEAST_USED = 700, 0.5, 1000, 0.01
 
 Config = modular_addition.Config
 FULL = Config(steps=10_000, until_loss=2e-6, seeds=(0, 1, 2), checkpoint_every=200)
@@ -56,7 +56,21 @@ def _probe(task: rjax.ModularAddition, model: Any, layers: list[str]) -> Results
 
 def _at_the_end(task: rjax.ModularAddition, run: Run) -> Results:
     trained, untrained = (_probe(task, run.at(step), list(LAYERS)) for step in (None, 0))
-    return {"trained": trained, "untrained": untrained} | spectrum(task, run.model)
+    found = {"trained": trained, "untrained": untrained, "swaps": _swaps(task, run.model, None)}
+    return found | spectrum(task, run.model)
+
+
+def _swaps(task: rjax.ModularAddition, model: Any, frequencies: Any) -> Results:
+    """In the MLP's units. What is used surely has 1% of the effect, and twice a random direction's."""
+    share = min(0.5, _SWAPPED_PAIRS / len(task.pairs))
+    found = task.frequency_effects(model, HIDDEN, frequencies=frequencies, held_out=share)
+    return {
+        "used": list(found.used.values()),
+        "is_used": [
+            own.low > max(2 * found.control[name].high, _LEAST_USED)
+            for name, own in found.used.items()
+        ],
+    }
 
 
 def _over_time(task: rjax.ModularAddition, run: Run, progress: Progress) -> Results:
@@ -66,7 +80,8 @@ def _over_time(task: rjax.ModularAddition, run: Run, progress: Progress) -> Resu
         progress(f"Probing and routing seed {seed} at step {step}")
         stream = _probe(task, model := run.at(step), _STREAM)
         stream["polygons"] = stream["polygons"][:, is_key].sum(1) / max(1, is_key.sum())
-        return stream | circuit(task, model, is_key, seed)
+        swaps = _swaps(task, model, 1 + np.flatnonzero(is_key))
+        return stream | circuit(task, model, is_key, seed) | swaps
 
     log = {name: run.history[name][0] for name in ("train_accuracy", "test_accuracy")}
     times = {"steps": run.steps, "checkpoints": run.checkpoints}
@@ -83,7 +98,11 @@ def _milestones(run: Results) -> Results:
         "routed": run["routed"][[0, -1]],
         "shuffled": run["shuffled"][-1],
         "logits_alone": run["logits_alone"][-1],
+        "onsets": np.sort([crossing(run["checkpoints"], own, 1) for own in run["is_used"].T * 1.0])[
+            [0, -1]
+        ],
         "halfway": {"accuracy": halfway(steps, accuracy, memorized)}
+        | {"used": halfway(run["checkpoints"], run["used"].sum(1), memorized)}
         | {
             n: halfway(run["checkpoints"], run[n], memorized)
             for n in ("routed", "logits_alone", "cosines")
@@ -130,6 +149,7 @@ def claims(results: Results) -> list[Claim]:
     units = _on_keys(results, "trained")[:, list(LAYERS).index(HIDDEN)]
     predicted = 2 * count / (results["p"] - 1)
     extra, mixed, chance = _extra(results)
+    used, is_used = results["swaps"]["used"], results["swaps"]["is_used"]
     return [
         claim(
             "One layer and one head grok modular addition",
@@ -164,6 +184,26 @@ def claims(results: Results) -> list[Claim]:
             extra > 0,
         ),
         question(
+            "Are the frequencies that it uses just the key ones?",
+            f"{spread(is_used.sum(1), 1)} are used, {spread((is_used & is_key).sum(1), 1)} of them key "
+            f"ones; swapping those has {spread(np.sum(used, 1, where=is_key))} of the whole effect, "
+            f"and the others {spread(np.sum(used, 1, where=~is_key), 3)}",
+            (is_used == is_key).all(1),
+        ),
+        question(
+            "Are they all in use before test accuracy has made half its rise?",
+            f"the first from step {spread(runs['onsets'][:, 0], 0)}, and the last from "
+            f"{spread(runs['onsets'][:, 1], 0)}, with a lead of "
+            f"{spread(half['accuracy'] - runs['onsets'][:, 1], 0)} steps",
+            runs["onsets"][:, 1] < half["accuracy"],
+        ),
+        question(
+            "Does their use make half its rise before test accuracy does?",
+            f"its lead is {spread(half['accuracy'] - half['used'], 0)} steps, and "
+            f"{spread(half['cosines'] - half['used'], 0)} over the key cosines of the logits",
+            half["used"] < half["accuracy"],
+        ),
+        question(
             "Does routing see the circuit form?",
             f"share within a frequency {spread(runs['routed'][:, 1])}; untrained "
             f"{spread(runs['routed'][:, 0])}, shuffled {spread(runs['shuffled'], 3)}",
@@ -187,6 +227,7 @@ def claims(results: Results) -> list[Claim]:
 def _draw_run(axes: Axes, seed: str, run: Results) -> None:
     checkpoints = run["checkpoints"]
     axes.plot(run["steps"], run["test_accuracy"], "k", label="test accuracy")
+    axes.plot(checkpoints, run["used"].sum(1), "C5", label="key frequencies used")
     axes.plot(checkpoints, run["routed"], label="routed within a frequency")
     axes.plot(checkpoints, run["logits_alone"], "C0--", label="routed through the logits alone")
     axes.plot(checkpoints, run["cosines"], label="key cosines' share of the logits")
@@ -207,11 +248,11 @@ def draw(figure: Figure, results: Results) -> None:
     layers.legend()
 
     frequencies = 1 + np.arange(results["p"] // 2)
-    logits.bar(frequencies, results["shares"][0])
-    logits.set(title="First seed: share of the logits' variance", xlabel="frequency")
+    logits.bar(frequencies, results["swaps"]["used"][0])
+    logits.set(title="First seed: used, in its MLP units", xlabel="frequency")
     held = results["trained"]["polygons"][0, list(LAYERS).index(HIDDEN)]
     units.bar(frequencies, held, color=np.where(results["is_key"][0], "C0", "C1"))
-    units.set(title="Polygons' R² in its MLP units; key ones blue", xlabel="frequency")
+    units.set(title="Present there, as R²; key ones blue", xlabel="frequency")
 
     picture = results["picture"]
     views = {

@@ -66,6 +66,22 @@ def activations(model: Any, tokens: ArrayLike) -> dict[str, Array]:
     return rjax.models.capture(model, tokens, layers=[*model.hidden_layers, "logits"])
 
 
+def rest_of(model: Any, tokens: ArrayLike, layer: str, places: slice, at: int) -> Callable:
+    """A `downstream` from some positions of a layer to the logits at one position."""
+    graph, state = nnx.split(model)
+
+    def downstream(h: Array, rows: np.ndarray) -> Array:
+        return _patched(graph, state, np.asarray(tokens)[rows], h, layer, places.start)[:, at]
+
+    return downstream
+
+
+@jax.jit(static_argnums=(0, 4, 5))
+def _patched(graph: Any, state: Any, tokens: Array, h: Array, layer: str, start: int) -> Array:
+    replace = {layer: lambda old: old.at[:, start : start + h.shape[1]].set(h)}
+    return rjax.models.patch(nnx.merge(graph, state), tokens, replace=replace)
+
+
 def hidden(model: Any, tokens: Array) -> dict[str, Array]:
     found = activations(model, tokens)
     return {name: found[name] for name in model.hidden_layers}

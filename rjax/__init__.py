@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rjax import calculus, mechanics, processes, stats, stream
+from rjax import calculus, causal, mechanics, processes, stats, stream
 from rjax.calculus.bypass import bypass
 from rjax.calculus.comparison import compare
 from rjax.io.store import load, save
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from rjax.workflows.networks.next_token import train_on_process
     from rjax.workflows.networks.probe_model import probe_model
     from rjax.workflows.networks.route_model import model_views, route_model
+    from rjax.workflows.networks.trace import trace
 
 __all__ = [
     "CCA",
@@ -60,6 +61,7 @@ __all__ = [
     "WhitenedView",
     "bypass",
     "calculus",
+    "causal",
     "cca",
     "center",
     "compare",
@@ -84,6 +86,7 @@ __all__ = [
     "stats",
     "stream",
     "sweep",
+    "trace",
     "train_on_process",
     "validate",
     "whiten",
@@ -97,6 +100,7 @@ _WORKFLOWS = {
     "model_views": "route_model",
     "probe_model": "probe_model",
     "route_model": "route_model",
+    "trace": "trace",
     "train_on_process": "next_token",
 }
 

@@ -11,7 +11,7 @@ CHECK = """
 import sys, jax
 before = dict(jax.config.values)
 import rjax
-assert not {"flax", "matplotlib", "optax", "orbax"} & set(sys.modules)
+assert not {"flax", "matplotlib", "optax", "orbax", "torch"} & set(sys.modules)
 assert all(jax.config.values[name] == value for name, value in before.items())
 jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has started
 """
@@ -22,7 +22,8 @@ def test_importing_loads_nothing_heavy_and_changes_no_setting():
 
 
 @pytest.mark.parametrize(
-    "module", [rjax, rjax.processes, rjax.models, rjax.stats, rjax.mechanics, rjax.calculus]
+    "module",
+    [rjax, rjax.processes, rjax.models, rjax.stats, rjax.mechanics, rjax.calculus, rjax.causal],
 )
 def test_public_names_are_documented_and_options_are_keyword_only(module):
     for name in module.__all__:
@@ -34,7 +35,7 @@ def test_public_names_are_documented_and_options_are_keyword_only(module):
             loose = [
                 p.name for p in parameters if p.default is not p.empty and p.kind != p.KEYWORD_ONLY
             ]
-            assert loose in ([], ["others"], ["y"], ["b"]), name  # a view that may be left out
+            assert loose in ([], ["others"], ["y"], ["b"], ["downstream"]), name  # may be left out
 
 
 def section(doc, title):
@@ -58,7 +59,16 @@ def missing_from_docstring(function):
 
 @pytest.mark.parametrize(
     "module",
-    [rjax, rjax.stream, rjax.stats, rjax.calculus, rjax.mechanics, rjax.processes, rjax.models],
+    [
+        rjax,
+        rjax.stream,
+        rjax.stats,
+        rjax.calculus,
+        rjax.causal,
+        rjax.mechanics,
+        rjax.processes,
+        rjax.models,
+    ],
     ids=lambda module: module.__name__,
 )
 def test_public_functions_document_every_argument_their_result_and_an_example(module):

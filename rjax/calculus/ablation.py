@@ -69,6 +69,9 @@ def ablate(
 ) -> Ablation:
     """Ablate modes: regress them out of H, run the rest of the model, and measure its output.
 
+    That removes all that correlates with a mode, so damage does not show that the model reads the
+    mode itself. `causal.effects` holds the other variables fixed.
+
     Args:
         routing: A result of `route`.
         h: Any rows of H.
@@ -86,7 +89,7 @@ def ablate(
         An `Ablation`: the measure with H `intact`, with the `modes` ablated, and for each control.
 
     Example:
-        The model reads only the second column of H, so nothing is left without that mode.
+        Y is the second column of H, so nothing is left without that mode.
 
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))

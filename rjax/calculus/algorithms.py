@@ -24,6 +24,8 @@ Algorithm = tuple[Sequence[ArrayLike] | Mapping[str, ArrayLike], ArrayLike]
 class AlgorithmComparison:
     """An in-order pairing of two algorithms' steps, in which either may wait for the other.
 
+    Both start from X, so a step may also be paired with the other's X, and then has no mark here.
+
     Attributes:
         costs: [s, t] is the distance between step s of the first and step t of the second.
         distance: The largest cost in the pairing that makes it least. This Fréchet distance obeys
@@ -60,7 +62,10 @@ def compare_algorithms(
     A step is described by its operators uσ²uᵀ, uσRτvᵀ and vτ²vᵀ, over all modes. Two steps have
     equal operators exactly when a rotation of H turns the modes of one into those of the other, so
     the order, signs and ties of modes do not matter. The cost of pairing two steps is the
-    Frobenius distance between their operators.
+    Frobenius distance between their operators. X comes before the first step of both.
+
+    This compares what the states hold. Where the rest of a network can be run from each of them,
+    `causal.interchange` tests whether it uses them as an algorithm does.
 
     Args:
         x: The inputs that both algorithms were run on.
@@ -96,13 +101,13 @@ def compare_algorithms(
     inputs = whiten_as(rows, options, "x")
     z, flags = inputs.z, [inputs.diagnostics.resolved, pooled.diagnostics.resolved]
 
-    def signature(name: str, outputs: Array) -> Array:
-        view = whiten_as(rows, options, "h", name)
+    def signature(name: str | None, outputs: Array) -> Array:
+        view = inputs if name is None else whiten_as(rows, options, "h", name)
         flags.append(view.diagnostics.resolved)
         return _signature(z, view.z, outputs)
 
-    held = [signature(name, pooled.features[1]) for name in steps[1]]
-    found = [_costs(signature(name, pooled.features[0]), held) for name in steps[0]]
+    held = [signature(name, pooled.features[1]) for name in (None, *steps[1])]
+    found = [_costs(signature(name, pooled.features[0]), held) for name in (None, *steps[0])]
     costs, sizes = (jnp.stack(part) for part in zip(*found, strict=True))
     return _warp(costs, sizes.max(), jnp.stack(flags).all())
 
@@ -121,6 +126,7 @@ def _costs(step: Array, others: list[Array]) -> tuple[Array, Array]:
 
 @jax.jit
 def _warp(costs: Array, size: Array, resolved: Array) -> AlgorithmComparison:
+    """The first row and column of `costs` are those of X."""
     distance = _least_so_far(costs, jnp.maximum)[-1, -1]
     totals = _least_so_far(lax.stop_gradient(costs), jnp.add)
     moves = jnp.array([[1, 1], [1, 0], [0, 1]])
@@ -133,13 +139,13 @@ def _warp(costs: Array, size: Array, resolved: Array) -> AlgorithmComparison:
 
     last = jnp.array(costs.shape), jnp.zeros(costs.shape, bool).at[-1, -1].set(True)
     path = lax.fori_loop(0, sum(costs.shape) - 2, step_back, last)[1]
-    finite = jnp.isfinite(costs).all()
+    path, finite = path.at[0, 0].set(False), jnp.isfinite(costs).all()
     distance = jnp.where(finite, distance, np.nan)
     return AlgorithmComparison(
-        costs=costs,
+        costs=costs[1:, 1:],
         distance=distance,
         relative_distance=distance * linalg.safe_reciprocal(size),
-        path=path,
+        path=path[1:, 1:],
         mean_cost=jnp.sum(costs * path) / path.sum(dtype=costs.dtype),
         converged=resolved & finite,
     )

@@ -37,11 +37,11 @@ class Attribution:
 
 @pytree
 class Angles:
-    """Principal angles, in radians and rising, between the input features that two routings use.
+    """Principal angles, in radians and rising, between the input features that two routings carry.
 
     Attributes:
         angles: π/2 beyond the smaller of `ranks`.
-        ranks: The number of directions that each routing uses.
+        ranks: The number of directions that each routing carries.
         forced: This many angles must be 0, because there are too few encoder modes for the two to
             avoid each other. They are no finding: keep more encoder modes.
     """
@@ -64,7 +64,7 @@ def attribution(routing: Summary) -> Attribution:
         An `Attribution`: the `paths`, their squared `mass`, and each mode's share of it.
 
     Example:
-        Y reads only the weaker encoder mode.
+        Y shares only the weaker encoder mode.
 
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))
@@ -84,18 +84,18 @@ def attribution(routing: Summary) -> Attribution:
 def observable_angles(
     first: Summary, second: Summary, *, least_overlap: ArrayLike = LEAST_OVERLAP
 ) -> Angles:
-    """Measure the principal angles between the encoder modes that two observables read.
+    """Measure the principal angles between the encoder modes that two observables share with H.
 
     These are the angles between the column spaces of the two R.
 
     Args:
         first, second: Two routings, or their summaries, that share an encoder, as those from
             `observe` do.
-        least_overlap: A direction counts as read if its singular value in R exceeds this. Weaker
+        least_overlap: A direction counts if its singular value in R exceeds this. Weaker
             ones could point anywhere.
 
     Returns:
-        An `Angles`, in radians: 0 for a direction that both read, and π/2 for unrelated ones.
+        An `Angles`, in radians: 0 for a direction that both have, and π/2 for unrelated ones.
 
     Example:
         >>> import numpy as np, rjax

@@ -4,6 +4,7 @@ The plain estimate counts each row's product with itself, which in wide views is
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from jax import Array
@@ -51,6 +52,23 @@ def debiased_cka(kernels: list[BaseKernel], views: list[Array], shares: Array) -
     own = linalg.safe_sqrt(moments[1]) * linalg.safe_sqrt(moments[2])
     cka = xp.clip(moments[0] * linalg.safe_reciprocal(own), -1, 1)
     return nan_unless(xp.isfinite(moments.sum() + shares.sum()), cka)
+
+
+def cka_map(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> np.ndarray:
+    """The linear `debiased_cka` of each of some views with each of others, on few rows."""
+
+    def unit_gram(view: np.ndarray) -> np.ndarray:
+        centered = view - view.mean(0, dtype=float)
+        gram, rows = centered @ centered.T, max(len(view), 3)
+        np.fill_diagonal(gram, 0)
+        means = gram.sum(0) / (rows - 2)
+        gram += means.sum() / (rows - 1) - means - means[:, None]  # U-centring (Székely and Rizzo)
+        above = gram[np.triu_indices(len(view), 1)]
+        return (above / (np.linalg.norm(above) or 1)).astype(np.float32)
+
+    own = np.stack(list(map(unit_gram, first)))
+    others = own if second is first else np.stack(list(map(unit_gram, second)))
+    return np.clip(own @ others.T, -1, 1)
 
 
 def _unbiased(sums: Array, p: Array) -> Array:

@@ -113,7 +113,7 @@ def directions(
         the pattern along which to steer the mode. For a `cca`, `PairDirections`, with loadings.
 
     Example:
-        Y reads only the second column of H.
+        Y is the second column of H.
 
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))
@@ -162,7 +162,7 @@ def pca_baseline(
         A `PCABaseline`: each mode's correlation with each component, and the share explained.
 
     Example:
-        The top component is the louder column of H, and misses the one that Y reads.
+        The top component is the louder column of H, and misses the one that Y shares.
 
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))

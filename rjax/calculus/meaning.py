@@ -46,7 +46,7 @@ class FeatureProfiles:
         encoder, decoder: The covariance of the z-scored feature with each wⱼ and each w̃ₖ. The
             squares of a row sum to at most 1.
         from_input, to_output: The norms of those rows once weighted by σ and by τ: how strongly X
-            writes the feature, and how strongly Y reads it, through the kept modes.
+            writes the feature, and how strongly it goes with Y, through the kept modes.
     """
 
     encoder: Float[Array, "features k1"]
@@ -111,7 +111,7 @@ def feature_profiles(
     weights: ArrayLike | None = None,
     covariates: Any = None,
 ) -> FeatureProfiles:
-    """Measure how strongly X writes and Y reads given features of H, such as an autoencoder's.
+    """Measure how strongly given features of H, such as an autoencoder's, go with X and with Y.
 
     Give either `activations` or `directions`.
 
@@ -127,7 +127,7 @@ def feature_profiles(
         `from_input` and `to_output`.
 
     Example:
-        X writes both columns of H, and Y reads only the second.
+        X writes both columns of H, and Y is the second.
 
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))

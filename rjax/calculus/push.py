@@ -1,4 +1,4 @@
-"""A causal check of R: push H along each encoder mode, and measure the response of Y."""
+"""`push`: move H along each encoder mode, and measure the response of Y."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -16,7 +16,7 @@ from rjax.numerics.backend import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import any_scores, checked_routing
-from rjax.routing.results import Routing
+from rjax.routing.results import Routing, require_observed
 from rjax.stats.regression import center
 
 
@@ -51,6 +51,9 @@ def push(
     The two agree for a linear system, and differ where a skip connection carries the signal. They
     also differ where a mode is not linear in H: see `directions(...).encoder_r2`.
 
+    A push moves all that correlates with a mode, so a response does not show that the model reads
+    the mode itself. `causal.effects` holds the other variables fixed.
+
     Args:
         routing: A result of `route`, whose kernels on H and Y are not for labels.
         h: Any rows of H.
@@ -71,6 +74,7 @@ def push(
         1.0
     """
     scores, checked = any_scores(checked_routing(routing), {"h": h}, mask, weights, covariates)
+    require_observed(routing)
     shares = checked.all_shares()
     rows, kernel = numeric_rows(routing, checked), routing.kernels["y"]
     if kernel.compares_labels:

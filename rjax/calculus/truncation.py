@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,14 @@ from jaxtyping import Float, Int
 
 from rjax.inputs.arguments import checked_ranks
 from rjax.numerics import linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.backend import compiled, nan_unless, xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing, static
-from rjax.routing.fitted_rows import checked_routing, fitted_scores, frozen_options
+from rjax.routing.definition import route_rows
+from rjax.routing.fitted_rows import checked_routing, frozen_options, refittable_scores
 from rjax.routing.results import Routing, Summary
-from rjax.routing.whitened import pair_modes, whiten_as
+from rjax.routing.whitened import whiten_as
+from rjax.solvers.causal import Sensitivity
 
 _MOST_ENTRIES = 2**22  # subsets × modes, to enumerate
 _ALTERNATIONS = 8
@@ -57,7 +60,7 @@ def truncate(
     routing: Routing,
     x: ArrayLike,
     h: ArrayLike,
-    y: ArrayLike,
+    y: Any,
     *,
     keep: int | tuple[int, int],
     mask: ArrayLike | None = None,
@@ -66,7 +69,8 @@ def truncate(
 
     Args:
         routing: A result of `route`.
-        x, h, y: The rows that it was fitted on, in their order.
+        x, h, y: The rows that it was fitted on, in their order. For a causal routing, `y` is its
+            `downstream` or its `gradients`.
         keep: The number of modes to keep on each side, or (encoder, decoder).
         mask: That of the fit, which is remembered if it is not given.
 
@@ -75,7 +79,7 @@ def truncate(
         `top_error` of keeping the strongest modes instead.
 
     Example:
-        Y reads only the weaker encoder mode, so that is the one to keep.
+        Y shares only the weaker encoder mode, so that is the one to keep.
 
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))
@@ -85,32 +89,39 @@ def truncate(
         >>> print(t.encoder, t.decoder, t.error < 0.2 < 0.9 < t.top_error)
         [1] [0] True
     """
-    scores, rows = fitted_scores(checked_routing(routing), {"x": x, "h": h, "y": y}, mask)
+    scores, rows = refittable_scores(checked_routing(routing), {"x": x, "h": h, "y": y}, mask)
     kept = checked_ranks(keep, "keep")
     if kept[0] > len(routing.sigma) or kept[1] > len(routing.tau):
         raise ValueError(f"keep is {kept}, but the routing has {routing.R.shape} modes")
     options = frozen_options(routing)
-    inputs, hidden, outputs = (whiten_as(rows, options, role) for role in "xhy")
-    following = [
-        known[count] if count < len(known) else pair_modes(view, hidden, count + 1).correlations[-1]
-        for known, count, view in zip(
-            (routing.sigma, routing.tau), kept, (inputs, outputs), strict=True
-        )
-    ]
-    return _truncate(routing.summary, inputs.z, hidden.z, outputs.z, following, scores.w, kept)
+    inputs, hidden = (whiten_as(rows, options, role).z for role in "xh")
+    if routing.kind == "causal":
+        total = _causal_mass(inputs, hidden, rows.views["h"], rows.views["y"], rows.all_shares())
+    else:
+        total = _mass(inputs, hidden, whiten_as(rows, options, "y").z)
+    longer = routing
+    if kept[0] == len(routing.sigma) or kept[1] == len(routing.tau):
+        longer = route_rows(rows, options, (kept[0] + 1, kept[1] + 1))
+    following = [longer.sigma[kept[0]], longer.tau[kept[1]]]
+    return _truncate(routing.summary, total, following, scores.w, kept)
 
 
-@jax.jit(static_argnums=6)
+@compiled()
+def _mass(x: Array, h: Array, y: Array) -> Array:
+    return xp.sum(matmul(matmul(x.T, h), matmul(h.T, y)) ** 2)
+
+
+@compiled()
+def _causal_mass(x: Array, h: Array, states: Array, gradients: Array, shares: Array) -> Array:
+    """Here H G^½ stands for the whitened Y."""
+    own = Sensitivity.of_rows(states.astype(shares.dtype), gradients, shares, None, shares)
+    return xp.trace(own.between(matmul(matmul(x.T, h), matmul(h.T, own.states))))  # pyright: ignore[reportArgumentType]
+
+
+@jax.jit(static_argnums=4)
 def _truncate(
-    routing: Summary,
-    x: Array,
-    h: Array,
-    y: Array,
-    following: list[Array],
-    scores: Array,
-    kept: tuple[int, int],
+    routing: Summary, total: Array, following: list[Array], scores: Array, kept: tuple[int, int]
 ) -> Truncation:
-    total = jnp.sum(matmul(matmul(x.T, h), matmul(h.T, y)) ** 2)
     paths = routing.sigma[:, None] * routing.R * routing.tau
     mass = paths**2
     rows, columns, exhaustive = best_block(lax.stop_gradient(mass), kept)

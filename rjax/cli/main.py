@@ -22,7 +22,7 @@ from rjax.workflows.files.settings import KERNELS, Settings, named_options
 _MOST_MODES, _MOST_RESAMPLES, _MOST_IN_GRID = 512, 10_000, 64
 
 app = typer.Typer(
-    help="Show how a computation X -> H -> Y routes information through its hidden state.",
+    help="Show what a model uses, and how X -> H -> Y routes information through its layers.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -55,6 +55,53 @@ Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Chooses everything that
 Memory = Annotated[
     float | None, Option(min=0, metavar="GB", help="What to stay under; what is free by default.")
 ]
+
+
+@app.command()
+def trace(
+    model: Annotated[str, Argument(help="A Hugging Face name, or a folder.")],
+    file: Annotated[
+        str,
+        Argument(help="A .txt with a text on each line; or a .csv, .tsv or .jsonl with 'text'."),
+    ],
+    out: Out,
+    y: Annotated[
+        str, Option("--y", metavar="WHAT", help="logits; entropy; A-B, for two logits; or a layer.")
+    ] = "logits",
+    layers: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Such as '*.mlp' or 'heads.*'; the blocks by default."),
+    ] = None,
+    at: Annotated[Literal["all", "first", "last"], Option(help="Which positions.")] = "all",
+    variable: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A column to probe for and to swap.")
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="COLUMN", help="Counterfactual texts, to rank layers and heads.")
+    ] = None,
+    control: Annotated[
+        bool, Option("--control", help="Add the model with random weights.")
+    ] = False,
+    tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most tokens to take from the whole file.")
+    ] = None,
+    length: Annotated[
+        int | None, Option(min=2, metavar="N", help="The most tokens of one text; 256 by default.")
+    ] = None,
+    k: Ranks = "8",
+    seed: Seed = 0,
+) -> None:
+    """Find what each layer of a model holds and what the model uses, and write a report.
+
+    --layers and --variable may be repeated. After a kill, the same command goes on.
+    """
+    with terminal.working() as progress, reserved(out) as folder:
+        from rjax.workflows.networks.trace_texts import Request, trace_texts  # it loads Flax
+
+        chosen = y, layers or (), at, tuple(dict.fromkeys(variable or ())), against, control
+        request = Request(*chosen, tokens, length, _ranks(k), seed)
+        report = trace_texts(model, as_path(file), request, folder, progress)
+    terminal.show_trace(report, folder)
 
 
 @app.command()
@@ -158,6 +205,12 @@ def compare(
     landmarks: Landmarks = None,
     seed: Seed = 0,
     memory: Memory = None,
+    layers: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN", help="Arrays for the map of layers; those named like --h by default."
+        ),
+    ] = None,
 ) -> None:
     """Compare two systems that were run on the same inputs: spectra, modes and routing."""
     with terminal.working() as progress:
@@ -180,7 +233,9 @@ def compare(
         limit = memory and memory * 1e9
         with reserved(out) as folder:
             files = as_path(first), as_path(second)
-            report = compare_files(files, settings, folder, progress=progress, memory=limit)
+            report = compare_files(
+                files, settings, folder, progress=progress, memory=limit, layers=layers or ()
+            )
     terminal.show_comparison(report, folder)
 
 

@@ -1,8 +1,9 @@
 """What the command shows: progress, the summary table, and errors as one line."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import typer
@@ -14,7 +15,16 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from rjax.report.content import BeliefGeometry, ComparisonReport, GridView, Grokking, Layer, Report
+from rjax.numerics.words import shortened
+from rjax.report.content import (
+    BeliefGeometry,
+    ComparisonReport,
+    GridView,
+    Grokking,
+    Layer,
+    Report,
+    TraceReport,
+)
 from rjax.workflows.files.output import DOCUMENTS, PAGE, Progress
 
 _MOST_ROWS = 24
@@ -42,9 +52,10 @@ def show(report: Report, out: Path) -> None:
     console = _console(stderr=False)
     if report.findings is not None:
         console.print(_findings(report.findings))
+        console.print(_swaps(report.findings))
     for layer in [] if isinstance(report.findings, Grokking) else report.layers:
         title = f"{report.settings['x']} -> {layer.name} -> {report.settings['y']}"
-        console.print(_printable(title), style="bold")
+        console.print(_printable(f"Observed routing: {title}"), style="bold")
         console.print(_table(layer))
         _warn(console, layer.warnings)
     if report.grid is not None:
@@ -60,7 +71,7 @@ def show(report: Report, out: Path) -> None:
 
 def show_comparison(report: ComparisonReport, out: Path) -> None:
     console, found = _console(stderr=False), report.comparison
-    title = _printable(" against ".join(report.settings["sources"]))
+    title = _printable("Observed routings: " + " against ".join(report.settings["sources"]))
     table = Table(box=box.SIMPLE_HEAD, show_header=False)
     for name, value in {
         "d_IO": found.distance,
@@ -77,12 +88,37 @@ def show_comparison(report: ComparisonReport, out: Path) -> None:
     _name_files(console, report, out)
 
 
+def show_trace(report: TraceReport, out: Path) -> None:
+    console, found = _console(stderr=False), report.trace
+    layers = dict(zip(shortened(list(found.layers)), found.layers.values(), strict=True))
+    console.print(_printable(f"Causal routing of {found.settings['source']}"), style="bold")
+    whole = {name: (own.present, own.used, own.causal.tau[0]) for name, own in layers.items()}
+    console.print(_figures(["layer", "present", "used", "top tau"], whole))
+    for variable in next(iter(layers.values())).effects.used:
+        fields = "present", "used", "control"
+        own = {n: [getattr(e.effects, f)[variable] for f in fields] for n, e in layers.items()}
+        console.print(_figures([variable, "present", "used", "random"], own))
+    if checked := {name: own for name, own in found.contrasts.items() if own.swapped is not None}:
+        console.print(_figures(["share of the change", "from gradients", "by a swap"], checked))
+    _warn(console, report.warnings)
+    _name_files(console, report, out)
+
+
+def _figures(headings: list[str], rows: Mapping[str, Any]) -> Table:
+    table = Table(*map(_printable, headings), box=box.SIMPLE_HEAD)
+    for name, values in rows.items():
+        table.add_row(_printable(name), *(f"{float(value):z.3f}" for value in values))
+    return table
+
+
 def _warn(console: Console, warnings: list[str]) -> None:
     for warning in warnings:
         console.print(Text.assemble(("warning: ", "yellow"), _printable(warning)), soft_wrap=True)
 
 
-def _name_files(console: Console, report: Report | ComparisonReport, out: Path) -> None:
+def _name_files(
+    console: Console, report: Report | ComparisonReport | TraceReport, out: Path
+) -> None:
     text = f"Wrote {out / PAGE} and {out / DOCUMENTS[type(report)]}"
     console.print(_printable(text), soft_wrap=True)
 
@@ -111,6 +147,15 @@ def _findings(found: Grokking | BeliefGeometry) -> Table:
     for name, *values in rows:
         table.add_row(name, *(f"{float(value):z.3f}" for value in values))
     return table
+
+
+def _swaps(found: Grokking | BeliefGeometry) -> Table:
+    if isinstance(found, Grokking):
+        title, own = "frequency", {name: (found.effects, name) for name in found.effects.used}
+    else:
+        title, own = "belief in", {n: (e.effects, "belief") for n, e in found.trace.layers.items()}
+    rows = {n: (e.present[v], e.used[v], e.control[v]) for n, (e, v) in own.items()}
+    return _figures([title, "present", "used", "random"], rows)
 
 
 def _grid_table(view: GridView, names: list[str]) -> Table:

@@ -11,19 +11,20 @@ from jax import Array
 
 from rjax.inputs import tables
 from rjax.inputs.arguments import as_numbers, namespace
+from rjax.inputs.downstream import holds_gradients, side_by_side
 from rjax.inputs.sequences import flatten, layout_of
 from rjax.inputs.views import as_view
 from rjax.numerics import backend
 from rjax.numerics.backend import is_traced, nan_unless
 
 # Aligned arrays: the views, and any of "weights", "covariates" and "groups". A view is "x", "h" or
-# "y", or one of a dict of them, such as "h['block5']".
+# "y", or one of a dict of them, such as "h['block5']". "gradients" go with each view of h.
 Arrays = dict[str, Any]
 
 CHUNK_ROWS = 4096
 _FEWEST_ROWS = 128
 _BESIDE_VIEWS = ("weights", "covariates", "groups")
-_FIELDS = ("x", "h", "y", *_BESIDE_VIEWS, "mask")
+_FIELDS = ("x", "h", "y", *_BESIDE_VIEWS, "mask", "gradients")
 
 
 @dataclasses.dataclass
@@ -45,8 +46,12 @@ def as_batch(batch: Any, seen: Seen | None = None) -> Arrays:
     for name, data in views_of(given).items():
         columns = seen.columns[name] = seen.columns.get(name) or tables.columns_of(data)
         views[name] = tables.in_order(name, data, tables.plain(name, data), columns)
+    for name in filter(holds_gradients, views):
+        views[name] = side_by_side(name, views[name], views[_own_layer(name)].shape)
     views, shape = flatten(views, mask)
-    layout, valid = layout_of(views, shape, mask)
+    layout, valid = layout_of(
+        {name: view for name, view in views.items() if not holds_gradients(name)}, shape, mask
+    )
     if len(shape) > 1 and "groups" not in given:
         given["groups"] = seen.sequences + np.arange(shape[0])
         seen.sequences += shape[0]
@@ -84,6 +89,10 @@ def views_of(rows: Arrays) -> Arrays:
     return {name: array for name, array in rows.items() if name not in _BESIDE_VIEWS}
 
 
+def _own_layer(gradients: str) -> str:
+    return gradients.replace("gradients", "h", 1)
+
+
 def view_name(role: str, label: Any) -> str:
     if not isinstance(label, str | int | np.integer):
         raise ValueError(f"the views of {role} must be named by text or integers, not {label!r}")
@@ -92,14 +101,16 @@ def view_name(role: str, label: Any) -> str:
 
 def label_of(name: str) -> str | int:
     """What the user called a view."""
-    return ast.literal_eval(name[2:-1]) if name.endswith("]") else name
+    return ast.literal_eval(name.partition("[")[2][:-1]) if name.endswith("]") else name
 
 
 def as_given(rows: Arrays) -> dict[str, Any]:
     """The batch with its dicts of views put together again."""
     batch: dict[str, Any] = {}
     for name, array in rows.items():
-        holder: Any = batch.setdefault(name[0], {}) if name.endswith("]") else batch
+        holder: Any = batch.setdefault(name.partition("[")[0], {}) if name.endswith("]") else batch
+        if holds_gradients(name):
+            array = array.reshape(len(array), -1, rows[_own_layer(name)].shape[1])
         holder[label_of(name)] = array
     return batch
 
@@ -233,17 +244,22 @@ def _by_name(batch: Any) -> dict[str, Any]:
         found = f"{len(batch)} items" if isinstance(batch, tuple | list) else type(batch).__name__
         raise ValueError(f"a batch is (x, h, y), (x, h, y, weights) or a dict, not {found}")
     given = {name: batch[name] for name in _FIELDS if batch.get(name) is not None}
-    if not set("xhy") <= given.keys() or not batch.keys() <= set(_FIELDS):
+    is_whole = set("xh") <= given.keys() and given.keys() & {"y", "gradients"}
+    if not is_whole or not batch.keys() <= set(_FIELDS):
         raise ValueError(
-            "a batch has x, h and y, and may have weights, covariates, groups and a mask; "
-            f"this one has {', '.join(str(name) for name in batch if batch[name] is not None)}"
+            "a batch has x, h and y, and may have weights, covariates, groups and a mask, and "
+            "gradients beside y or in its place; this one has "
+            + ", ".join(str(name) for name in batch if batch[name] is not None)
         )
     flat = {}
     for name, value in given.items():
         if not isinstance(value, Mapping):
             flat[name] = value
-        elif name in ("h", "y") and value:
+        elif name in ("h", "y", "gradients") and value:
             flat |= {view_name(name, label): view for label, view in value.items()}
         else:
             raise ValueError(f"{name} must be an array; only h and y may be dicts of one or more")
+    layers = {name for name in flat if name[0] == "h"}
+    if "gradients" in given and layers != set(map(_own_layer, filter(holds_gradients, flat))):
+        raise ValueError("gradients must be a dict with the keys of h, or like h a single array")
     return flat

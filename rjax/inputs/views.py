@@ -37,6 +37,7 @@ class Expected:
         classes: The labels must be whole numbers below this.
         shiftable: A large offset may be taken off before rounding.
         names: The columns and the text labels of the fitted rows.
+        may_vanish: Values too small to square count as 0, as gradients do where a model saturates.
     """
 
     origin: Array | None = None
@@ -45,6 +46,7 @@ class Expected:
     classes: int | None = static(default=None)
     shiftable: bool = static(default=False)
     names: Names | None = None
+    may_vanish: bool = static(default=False)
 
 
 NUMBERS, SHIFTABLE = Expected(), Expected(shiftable=True)
@@ -91,7 +93,7 @@ def checked_view(
         rows = _stored(name, view, expected, origin)
         valid = _is_finite(rows, origin, first, reach)
         valid = valid if is_traced(valid) or valid else require_finite(name, rows, start)
-        if fit_in is not None and not expected.labels and is_float(view):
+        if fit_in is not None and not (expected.labels or expected.may_vanish) and is_float(view):
             valid &= _require_squarable(name, reach.max(), fit_in)
     if (classes := expected.classes) is not None:
         problem = f"a label that is not one of the classes 0 to {classes - 1}"

@@ -77,6 +77,8 @@ def from_format_2(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         added = {
             "shortfall": zeros("gaps", (2,), None),
             "too_few_landmarks": zeros("gaps", (), bool),
+            "total": None,
+            "noise": None,
         }
     elif node["kind"] in ("evaluation", "validation"):
         added = {"serial": zeros("encoder", (), bool), "repeats": zeros("encoder", (), np.int32)}

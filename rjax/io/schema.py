@@ -17,7 +17,7 @@ from rjax.inputs.sequences import Layout
 from rjax.inputs.tables import Names
 from rjax.inputs.views import Expected
 from rjax.io.checkpoint import Checkpoint, Digest
-from rjax.kernels import dot, labels, radial  # noqa: F401  (so that their kernels can be found)
+from rjax.kernels import dot, gradients, labels, radial  # noqa: F401  (so that their kernels can be found)
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.custom import Kernel
 from rjax.kernels.feature_maps import Explicit, Landmarks, Sections
@@ -50,7 +50,7 @@ KINDS: dict[str, tuple[type, str]] = {
     "validation": (Validation, f"{_EVIDENCE} routing fitted_rows held_out_rows"),
     "about a pair": (
         PairDiagnostics,
-        "converged residual floor gaps blocks splits_tie shortfall too_few_landmarks",
+        "converged residual floor gaps blocks splits_tie shortfall too_few_landmarks total noise",
     ),
     "about a view": (
         ViewDiagnostics,

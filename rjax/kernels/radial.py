@@ -269,7 +269,7 @@ def _squared_distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Arra
 def _gaussian_less_one(squared: Array) -> Array:
     if not on_host() or squared.dtype != np.float32 or squared.ndim != 2:
         return xp.expm1(-0.5 * squared)
-    # NumPy vectorises expm1 only with AVX-512. e⁻²ᵗ − 1 = −2 tanh t / (1 + tanh t) keeps its digits.
+    # NumPy vectorises expm1 only with AVX-512. e⁻²ᵗ − 1 = −2 tanh t / (1 + tanh t) is as exact.
     found, step = np.empty_like(squared), max(1, _CACHED // max(1, squared.shape[1]))
     for start in range(0, len(squared), step):
         part = np.multiply(squared[start : start + step], 0.25, out=found[start : start + step])

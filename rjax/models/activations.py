@@ -1,7 +1,6 @@
-"""Reading and replacing the activations of a Flax model."""
+"""Reading and replacing the activations of a Flax or a PyTorch model."""
 
 import functools
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,14 +8,11 @@ from typing import Any, NamedTuple
 import jax
 from flax import linen, nnx
 
-from rjax.models import hooks
+from rjax.models import hooks, torch_hooks
 from rjax.models.evaluation import asks_for_training
+from rjax.models.names import OUTPUT, OWN_OUTPUT, Address, address_of, shown
 from rjax.models.recording import Recorder, list_names, record
 from rjax.models.replacements import Replacement, checked_index, checked_part
-
-_OUTPUT = "output"
-_OWN_OUTPUT = ".output"  # how users name a submodule or sown value that is itself called `output`
-_INDICES = re.compile(r"(.*?)((?:\[-?\d+\])*)", re.DOTALL)
 
 
 def capture(
@@ -28,7 +24,7 @@ def capture(
     eval_mode: bool = True,
     **options: Any,
 ) -> dict[str, Any]:
-    """Run a Flax model in evaluation mode and return its activations by name.
+    """Run a model in evaluation mode and return its activations by name.
 
     The model is not changed. A name is the dotted path of a submodule, for its output; or of a
     value that the model sows as an intermediate; or "output", for what the model returns. A
@@ -36,9 +32,10 @@ def capture(
 
     A submodule that is called several times gives a tuple. Under a scan or a vmap it gives a
     stack, with the axes of the scans first. An index picks one call or step, as in "blocks.mlp[2]".
+    In PyTorch, activations are tensors, and head i of an attention module is "attn.heads.i".
 
     Args:
-        model: An NNX module, or a Linen module.
+        model: An NNX module, a Linen module or a PyTorch module.
         inputs: The model's positional arguments.
         layers: The names to return. None is all that there are.
         variables: For a Linen module, the result of `model.init`.
@@ -61,6 +58,10 @@ def capture(
     """
     if isinstance(layers, str):
         raise ValueError(f"layers must be a list of names, such as [{layers!r}]")
+    if torch_hooks.is_torch(model):
+        hooked = torch_hooks.Hooked(model, inputs, options, eval_mode)
+        layers = [OUTPUT, *map(shown, hooked.listed().sites)] if layers is None else layers
+        return hooked.run(inputs, options, layers, replace or {})
     return _run(_runner(model, variables, inputs, options, eval_mode), layers, replace or {})
 
 
@@ -72,7 +73,7 @@ def patch(
     eval_mode: bool = True,
     **options: Any,
 ) -> Any:
-    """Run a Flax model in evaluation mode, with the outputs of some submodules replaced.
+    """Run a model in evaluation mode, with the outputs of some submodules replaced.
 
     Args:
         model, inputs, variables, eval_mode, options: As for `capture`.
@@ -90,7 +91,14 @@ def patch(
         >>> print(rjax.models.patch(model, np.ones(3), replace={"hidden.0": 0}))  # only the bias
         [0. 0.]
     """
-    return _run(_runner(model, variables, inputs, options, eval_mode), [_OUTPUT], replace)[_OUTPUT]
+    given = {"variables": variables, "replace": replace, "eval_mode": eval_mode}
+    return capture(model, *inputs, layers=[OUTPUT], **given, **options)[OUTPUT]
+
+
+def order_of_names(model: Any, variables: Any, inputs: tuple, options: dict) -> list[str]:
+    """The activations of a Flax model that can be replaced, in the order that they finish."""
+    known = list_names(_runner(model, variables, inputs, options, True).call)
+    return [shown(name) for name in known.finished]
 
 
 class _Runner(NamedTuple):
@@ -98,13 +106,6 @@ class _Runner(NamedTuple):
 
     call: Callable[[Recorder], tuple[Any, dict]]
     stateful: list[Any]
-
-
-class _Address(NamedTuple):
-    """What a user's name means: a module's path, or None for the model's output, and indices."""
-
-    name: str | None
-    path: tuple[int, ...]
 
 
 def _runner(model: Any, variables: Any, inputs: tuple, options: dict, eval_mode: bool) -> _Runner:
@@ -118,7 +119,9 @@ def _runner(model: Any, variables: Any, inputs: tuple, options: dict, eval_mode:
         run = functools.partial(hooks.run_nnx, model)
         entry = model.to_nnx__module if isinstance(model, nnx.bridge.ToNNX) else model
     else:
-        raise ValueError(f"model must be a Flax NNX or Linen module, not {type(model).__name__}")
+        raise ValueError(
+            f"model must be a Flax NNX or Linen module, or PyTorch's, not {type(model).__name__}"
+        )
     if not isinstance(eval_mode, bool):
         raise ValueError(f"eval_mode must be True or False, not {eval_mode!r}")
     eval_mode = eval_mode and not asks_for_training(_method(entry, options), inputs, options)
@@ -156,7 +159,7 @@ def _method(model: Any, options: Mapping[str, Any]) -> Any:
 def _run(
     runner: _Runner, layers: Sequence[str] | None, replace: Mapping[str, Any]
 ) -> dict[str, Any]:
-    addresses = {key: _address(key) for key in (*(layers or ()), *replace)}
+    addresses = {key: address_of(key) for key in (*(layers or ()), *replace)}
     (output, changed), recorder = _record(runner, addresses, layers, replace)
     if any(not _is_reached(key, addresses[key], recorder, layers, replace) for key in addresses):
         known = list_names(runner.call)
@@ -170,10 +173,10 @@ def _run(
 
     if layers is None:
         for name, reason in recorder.hidden.items():
-            warnings.warn(f"capture leaves out {_shown(name)!r}: {reason}", stacklevel=3)
-        names = (_shown(call.name) for call in recorder.calls if call.name not in recorder.hidden)
-        layers = list(dict.fromkeys([_OUTPUT, *names]))
-        addresses = {key: _address(key)._replace(path=()) for key in layers}
+            warnings.warn(f"capture leaves out {shown(name)!r}: {reason}", stacklevel=3)
+        names = (shown(call.name) for call in recorder.calls if call.name not in recorder.hidden)
+        layers = list(dict.fromkeys([OUTPUT, *names]))
+        addresses = {key: address_of(key)._replace(path=()) for key in layers}
     found = {key: _pick(key, addresses[key], output, recorder) for key in layers}
     recorder.release()
     for place, state in changed.items():
@@ -181,21 +184,9 @@ def _run(
     return found
 
 
-def _address(key: str) -> _Address:
-    match = _INDICES.fullmatch(key) if isinstance(key, str) else None
-    if match is None:
-        raise ValueError(f"the name of an activation must be text, not {key!r}")
-    name = {_OUTPUT: None, _OWN_OUTPUT: _OUTPUT}.get(match[1], match[1])
-    return _Address(name, tuple(map(int, re.findall(r"-?\d+", match[2]))))
-
-
-def _shown(name: str) -> str:
-    return _OWN_OUTPUT if name == _OUTPUT else name
-
-
 def _record(
     runner: _Runner,
-    addresses: Mapping[str, _Address],
+    addresses: Mapping[str, Address],
     layers: Sequence[str] | None,
     replace: Mapping[str, Any],
 ) -> tuple[Any, Recorder]:
@@ -205,7 +196,7 @@ def _record(
         if name is None:
             raise ValueError(
                 f"{key!r} is what the model returns, which can be read but not replaced; "
-                f"a submodule of that name is {_OWN_OUTPUT!r}"
+                f"a submodule of that name is {OWN_OUTPUT!r}"
             )
         if new is None:
             raise ValueError(f"replace[{key!r}] must be an array, a function or a tuple, not None")
@@ -216,7 +207,7 @@ def _record(
 
 
 def _is_reached(
-    key: str, address: _Address, recorder: Recorder, layers: Sequence[str] | None, replace: Mapping
+    key: str, address: Address, recorder: Recorder, layers: Sequence[str] | None, replace: Mapping
 ) -> bool:
     name = address.name
     if name is None:
@@ -225,7 +216,7 @@ def _is_reached(
     return (read or key not in (layers or ())) and (recorder.visits[name] > 0 or key not in replace)
 
 
-def _resolve(key: str, address: _Address, known: Recorder, replace: Mapping[str, Any]) -> _Address:
+def _resolve(key: str, address: Address, known: Recorder, replace: Mapping[str, Any]) -> Address:
     """Turn a further name of a shared submodule, or of something inside it, into the first."""
     name = address.name
     if name is None or name in known.visits:
@@ -237,8 +228,8 @@ def _resolve(key: str, address: _Address, known: Recorder, replace: Mapping[str,
     for_all = key in replace and not address.path and not isinstance(replace[key], tuple)
     if for_all and known.visits[name] > 1:
         raise ValueError(
-            f"{key!r} is the same submodule as {_shown(name)!r}, and a call does not show which "
-            f"name it came by; in replace=, '{key}[i]' is call i, and {_shown(name)!r} is all calls"
+            f"{key!r} is the same submodule as {shown(name)!r}, and a call does not show which "
+            f"name it came by; in replace=, '{key}[i]' is call i, and {shown(name)!r} is all calls"
         )
     return address._replace(name=name)
 
@@ -250,11 +241,11 @@ def _why_not(key: str, name: Any, recorder: Recorder, known: Recorder) -> str:
         return f"{key!r} was not reached: the model did not call it on these inputs"
     if name in known.reducers:
         return f"{key!r} can be read but not replaced; it is no submodule's output"
-    names = sorted(map(_shown, {*known.visits, *known.reducers, *known.aliases}))
-    return f"the model has no activation {key!r}; it has {', '.join([*names, _OUTPUT])}"
+    names = sorted(map(shown, {*known.visits, *known.reducers, *known.aliases}))
+    return f"the model has no activation {key!r}; it has {', '.join([*names, OUTPUT])}"
 
 
-def _pick(key: str, address: _Address, output: Any, recorder: Recorder) -> Any:
+def _pick(key: str, address: Address, output: Any, recorder: Recorder) -> Any:
     """Return a name's activation, or the call, step and part of it that the indices pick."""
     name, path = address.name, list(address.path)
     calls = [call for call in recorder.calls if call.name == name]

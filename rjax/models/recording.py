@@ -42,6 +42,7 @@ class Recorder:
             `staging.evaluate`, and "blind" notes it as hidden.
         calls: The values that were read, in order.
         visits: How often each submodule's hook ran.
+        finished: The submodules whose hook ran, in that order.
         reducers: For each sown name, the function that combines its values.
         hidden: For each name that could not be read, the reason.
         aliases: For each further name of a shared submodule, its first.
@@ -53,6 +54,7 @@ class Recorder:
     calls: list[Call] = dataclasses.field(default_factory=list)
     visits: Counter[str] = dataclasses.field(default_factory=Counter)
     reducers: dict[str, Callable[[list], Any]] = dataclasses.field(default_factory=dict)
+    finished: dict[str, None] = dataclasses.field(default_factory=dict)
     hidden: dict[str, str] = dataclasses.field(default_factory=dict)
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     _tuples: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -96,6 +98,7 @@ class Recorder:
             return value
         number, replacements = self.visits[name], self.replacements.get(name, ())
         self.visits[name] += 1
+        self.finished[name] = None
         if all(one.is_uniform(value) for one in replacements):
             for one in replacements:
                 value = one.apply(value, ())

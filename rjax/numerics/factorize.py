@@ -48,6 +48,21 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
+def top_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
+    """At most `count` falling eigenvalues and their vectors. Carries no gradient."""
+    size = len(matrix)
+    if not on_host() or size <= 4 * count:
+        values, vectors = eigh(matrix)
+    else:
+        from scipy import linalg
+
+        with blas_threads_for(size**3):
+            top = size - count, size - 1
+            own = zero_unless_finite(matrix)
+            values, vectors = linalg.eigh(own, subset_by_index=top, driver="evx")  # pyright: ignore[reportArgumentType]
+    return xp.asarray(values[::-1][:count]), xp.asarray(vectors[:, ::-1][:, :count])
+
+
 def svd(matrix: Array) -> tuple[Array, Array, Array]:
     """The thin U, the falling values and Vᵀ. Carries no gradient."""
     matrix = zero_unless_finite(matrix)

@@ -66,7 +66,7 @@ def draw_intervals(figure: FigureBase, found: Intervals) -> None:
     (sigma, tau), (angles, routing) = figure.subplots(2, 2)
     for axes, label, ends, top in (
         (sigma, "σ", found.sigma, 1),
-        (tau, "τ", found.tau, 1),
+        (tau, "τ", found.tau, max(1.0, float(np.nan_to_num(found.tau).max()))),
         (angles, "principal angle, degrees", np.degrees(found.principal_angles), 90),
     ):
         low, high = np.asarray(ends)

@@ -1,11 +1,15 @@
 """What a report holds."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rjax.calculus.comparison import Comparison
 from rjax.calculus.depth import Depth
+from rjax.causal.swaps import Effects
+from rjax.causal.traces import Findings
+from rjax.routing.advice import spelled
 from rjax.solvers.interface import Relative
 from rjax.stats.controls import Probes
 from rjax.stats.evidence import Validation
@@ -28,6 +32,7 @@ class Example(NamedTuple):
     place: str
     score: float
     repeats: int
+    after: str = ""
 
 
 class Extremes(NamedTuple):
@@ -103,10 +108,13 @@ class Circuit(NamedTuple):
 
 
 class Grokking(NamedTuple):
+    """`effects` are those of each frequency of a + b in the trained network, by its number."""
+
     p: int
     curves: Curves
     cosines: CosineFit
     circuits: list[Circuit]
+    effects: Effects
 
 
 class BeliefGeometry(NamedTuple):
@@ -117,6 +125,7 @@ class BeliefGeometry(NamedTuple):
     layer: str
     beliefs: np.ndarray
     probed: dict[str, np.ndarray]
+    trace: Findings
 
 
 class Report(NamedTuple):
@@ -140,7 +149,29 @@ class Report(NamedTuple):
         )
 
 
+class LayerMap(NamedTuple):
+    """The linear CKA of each layer of one system with each of another, on this many `rows`."""
+
+    first: list[str]
+    second: list[str]
+    cka: np.ndarray
+    rows: int
+
+
 class ComparisonReport(NamedTuple):
     settings: dict[str, Any]
     comparison: Comparison
     warnings: list[str]
+    layers: LayerMap | None = None
+
+
+class TraceReport(NamedTuple):
+    """`tokens` has the text of each position of each sequence; `notes` are on reading the texts."""
+
+    trace: Findings
+    tokens: Any = None
+    notes: Sequence[str] = ()
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.notes, *spelled(self.trace.sentences(), command=True)]

@@ -6,16 +6,67 @@ from typing import Any
 
 import numpy as np
 
-from rjax.report.content import BeliefGeometry, ComparisonReport, GridView, Grokking, Layer, Report
+from rjax.causal.swaps import Effects
+from rjax.causal.traces import Findings, LayerTrace
+from rjax.report.content import (
+    BeliefGeometry,
+    ComparisonReport,
+    GridView,
+    Grokking,
+    Layer,
+    Report,
+    TraceReport,
+)
+from rjax.routing.advice import spelled
 
 FORMAT = 1
 _INTERVALS = "level", "sigma", "tau", "principal_angles", "R"
 
 
-def to_json(report: Report | ComparisonReport) -> str:
-    body = _routings(report) if isinstance(report, Report) else _comparison(report)
-    document = {"format": FORMAT, "settings": report.settings} | body
-    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+def to_json(report: Report | ComparisonReport | TraceReport) -> str:
+    if isinstance(report, TraceReport):
+        body = {"kind": "causal", "settings": report.trace.settings, "warnings": report.warnings}
+        body |= _trace(report.trace)
+    else:
+        body = {"kind": "observed", "settings": report.settings}
+        body |= _routings(report) if isinstance(report, Report) else _comparison(report)
+    return json.dumps({"format": FORMAT} | body, indent=1, allow_nan=False) + "\n"
+
+
+def _trace(found: Findings) -> dict[str, Any]:
+    tested = found.interchange
+    return {
+        "layers": [_traced_layer(name, layer) for name, layer in found.layers.items()],
+        "similarity": _plain(found.similarity),
+        "against": [{"name": n, **_estimates(own._asdict())} for n, own in found.contrasts.items()],
+        "interchange": tested
+        and _fields(tested, "verdict", "reason", "algorithm", "layer")
+        | {"trials": [{n: _plain(v) for n, v in row.items()} for row in tested.table()]},
+        "control": found.control and _trace(found.control),
+    }
+
+
+def _traced_layer(name: str, layer: LayerTrace) -> dict[str, Any]:
+    figures = {n: getattr(layer, n) for n in ("present", "used", "by_modes", "by_components")}
+    return {
+        "name": name,
+        **_fields(layer.causal, "sigma", "R", "tau", "noise", "converged"),
+        **_fields(layer.causal.decoder, "total"),
+        **_estimates(figures | {"unexplained": layer.effects.unexplained}),
+        "variables": _variables(layer.effects),
+        "warnings": spelled(layer.sentences(), command=True),
+        "observed": _fields(layer.observed, "R", "tau") | _fields(layer, "encoder", "decoder"),
+    }
+
+
+def _variables(found: Effects) -> dict[str, Any]:
+    fields = "present", "used", "control"
+    return {name: _estimates({f: getattr(found, f)[name] for f in fields}) for name in found.used}
+
+
+def _estimates(named: dict[str, Any]) -> dict[str, Any]:
+    ends = {name: _plain([own.low, own.high]) for name, own in named.items() if own is not None}
+    return {name: _plain(own) for name, own in named.items()} | {"intervals": ends}
 
 
 def _routings(report: Report) -> dict[str, Any]:
@@ -46,7 +97,8 @@ def _comparison(report: ComparisonReport) -> dict[str, Any]:
     shown = [
         field.name for field in dataclasses.fields(report.comparison) if field.name != "traits"
     ]
-    return _fields(report.comparison, *shown) | {"warnings": report.warnings}
+    layers = report.layers and _fields(report.layers, *report.layers._fields)
+    return _fields(report.comparison, *shown) | {"warnings": report.warnings, "layers": layers}
 
 
 def _layer(layer: Layer) -> dict[str, Any]:
@@ -91,9 +143,12 @@ def _findings(found: Grokking | BeliefGeometry) -> dict[str, Any]:
         )
         for name in ("beyond", "untrained_beyond"):
             probes[name] = {k: _plain(v) for k, v in getattr(found.probes, name).items()}
-        return {"training": training, "probes": {"layers": found.probes.layers} | probes}
+        swaps = {name: _variables(own.effects) for name, own in found.trace.layers.items()}
+        probes = {"layers": found.probes.layers} | probes
+        return {"training": training, "probes": probes, "swaps": swaps}
     return {
         "training": training,
+        "swaps": _variables(found.effects),
         "key_frequencies": found.cosines.key_frequencies().tolist(),
         "cosines": _fields(found.cosines, "amplitudes", "shares"),
         "networks": {
@@ -112,6 +167,8 @@ def _plain(value: Any) -> Any:
     """Lists and numbers, with null for NaN, which JSON lacks."""
     if value is None:
         return None
+    if np.asarray(value).dtype.kind == "U":
+        return value
     if dataclasses.is_dataclass(value):
         return _fields(value, *(field.name for field in dataclasses.fields(value)))
     array = np.asarray(value)

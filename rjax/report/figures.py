@@ -39,6 +39,12 @@ class Side(NamedTuple):
     significant: np.ndarray
 
     @property
+    def top(self) -> float:
+        """What a full bar stands for. A causal τ is no correlation, and may have any size."""
+        largest = float(np.nan_to_num(self.fitted).max())
+        return (largest or 1) if self.title.startswith("Causal") else 1
+
+    @property
     def colors(self) -> list[str]:
         return [STRONG if flag else GRAY for flag in self.significant]
 
@@ -49,7 +55,7 @@ def unvalidated(title: str, symbol: str, fitted: ArrayLike) -> Side:
 
 def sides(routing: Summary, evidence: Evaluation | None) -> tuple[Side, Side]:
     encoder = unvalidated("Encoder, X → H", "σ", routing.sigma)
-    decoder = unvalidated("Decoder, H → Y", "τ", routing.tau)
+    decoder = unvalidated(f"{routing.kind.capitalize()} decoder, H → Y", "τ", routing.tau)
     if evidence is None:
         return encoder, decoder
     first, second = map(np.asarray, evidence.significant())
@@ -64,12 +70,14 @@ def draw_flow(axes: Axes, routing: Summary, encoder: Side, decoder: Side) -> Non
     matrix = np.asarray(routing.R)
     heights = [-(np.arange(count) + 0.5) / count for count in matrix.shape]
     for side, height, edge, outward in ((encoder, heights[0], 0, -1), (decoder, heights[1], 1, 1)):
-        lengths = outward * 0.32 * side.fitted
+        lengths = outward * 0.32 * side.fitted / side.top
         thickness = 0.6 / max(len(height), 6)
         axes.barh(height, lengths, thickness, left=edge, color=side.colors, zorder=3)
         if len(height) <= _MOST_LABELED:
             for number, (level, value) in enumerate(zip(height, side.fitted, strict=True), 1):
-                label = f"{side.symbol}{number}  {value:.2f}"
+                label = (
+                    f"{side.symbol}{number}  {value:{'.2f' if 0.1 <= side.top < 100 else '.2g'}}"
+                )
                 align = "right" if outward < 0 else "left"
                 axes.text(edge + outward * 0.35, level, label, ha=align, va="center", fontsize=9)
 
@@ -142,7 +150,12 @@ def draw_spectrum(axes: Axes, side: Side) -> None:
         axes.legend(keys.values(), keys, frameon=False, fontsize=8.5, **placing)
         lowest = min(0.0, float(np.nan_to_num(side.held_out).min()) * 1.1)
     axes.axhline(0, color=INK, linewidth=0.8)
-    axes.set(title=side.title, xlabel="mode", xlim=(0.4, len(modes) + 0.6), ylim=(lowest, 1.03))
+    axes.set(
+        title=side.title,
+        xlabel="mode",
+        xlim=(0.4, len(modes) + 0.6),
+        ylim=(lowest, 1.03 * side.top),
+    )
     axes.xaxis.set_major_locator(whole_ticks())
     axes.spines[["top", "right"]].set_visible(False)
 

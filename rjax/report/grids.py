@@ -12,7 +12,7 @@ _MOST_LABELS = 24
 
 
 def draw_sweep(figure: FigureBase, found: Sweep) -> None:
-    sides = {"mean σ, in sample": found.sigma, "mean τ, in sample": found.tau}
+    sides = {"mean σ, in sample": found.sigma, f"mean {found.kind} τ, in sample": found.tau}
     for axes, (label, strengths) in zip(figure.subplots(2, 1), sides.items(), strict=True):
         means = np.where(found.converged, np.mean(strengths, -1), np.nan)
         _draw_grid(axes, means, np.asarray(found.scales), label)
@@ -22,9 +22,8 @@ def _draw_grid(axes: Axes, values: ArrayLike, scales: np.ndarray, label: str) ->
     """A row for each layer, and a block of ridges for each scale. NaN is grey."""
     layers, _, ridges = np.shape(values)
     table = np.reshape(values, (layers, -1))
-    heat_map(
-        axes, table, label, signed=False, written=bool(np.isfinite(table).all()), ylabel="layer"
-    )
+    style = {"signed": False, "written": bool(np.isfinite(table).all()), "ylabel": "layer"}
+    heat_map(axes, table, label, limit=None if "causal" in label else 1, **style)
     axes.set_facecolor(GRAY)
     step = -(-len(scales) // _MOST_LABELS)
     centers = np.arange(len(scales)) * ridges + (ridges + 1) / 2

@@ -1,18 +1,12 @@
 """A report as one HTML page that needs no other file, no network and no script."""
 
-import base64
-import io
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jinja2
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from rjax.report import comparisons, figures, networks, series
+from rjax.report import comparisons, figures, networks, series, usage
 from rjax.report.content import (
     TOP_ROWS,
     BeliefGeometry,
@@ -21,8 +15,11 @@ from rjax.report.content import (
     Grokking,
     Layer,
     Report,
+    TraceReport,
 )
 from rjax.report.grid_table import present_grid
+from rjax.report.images import figure, image
+from rjax.report.trace_page import present_trace
 from rjax.stats.evidence import SIGNIFICANCE
 
 _LONGEST_TEXT = 60
@@ -30,7 +27,7 @@ _LONGEST_TEXT = 60
 _VISIBLE = {code: 0x2400 + code for code in range(32)} | {10: ord("↵"), 9: ord("⇥"), 127: 0x2421}
 
 
-def to_html(report: Report | ComparisonReport) -> str:
+def to_html(report: Report | ComparisonReport | TraceReport) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rjax.report"),
         autoescape=True,
@@ -39,6 +36,8 @@ def to_html(report: Report | ComparisonReport) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "visible": _visible}
+    if isinstance(report, TraceReport):
+        return environment.get_template("trace.html").render(present_trace(report))
     if isinstance(report, ComparisonReport):
         return environment.get_template("comparison.html").render(_present_comparison(report))
     template, parts = "report.html", {"depth": _present_depth(report.depth, report.layers)}
@@ -61,16 +60,19 @@ def to_html(report: Report | ComparisonReport) -> str:
 
 
 def _present_comparison(report: ComparisonReport) -> dict[str, Any]:
-    found = report.comparison
+    found, layers = report.comparison, report.layers
     height = min(7.0, max(3.8, 0.27 * max(found.aligned_R.shape)))
     return {
         "settings": report.settings,
         "warnings": report.warnings,
         "found": found,
+        "map": layers,
+        "similarity": layers
+        and image(lambda axes: usage.draw_similarity(axes, layers.cka, *layers[:2]), 4.4),
         "angles": np.degrees(found.angles.angles)[: int(found.angles.ranks.min())],
-        "spectra": _figure(lambda figure: comparisons.draw_spectra(figure, found), 11, 3.4),
-        "overlaps": _figure(lambda figure: comparisons.draw_overlaps(figure, found), 11, height),
-        "routings": _figure(lambda figure: comparisons.draw_routings(figure, found), 11, height),
+        "spectra": figure(lambda own: comparisons.draw_spectra(own, found), 11, 3.4),
+        "overlaps": figure(lambda own: comparisons.draw_overlaps(own, found), 11, height),
+        "routings": figure(lambda own: comparisons.draw_routings(own, found), 11, height),
     }
 
 
@@ -81,14 +83,14 @@ def _present_depth(view: DepthView | None, layers: list[Layer]) -> dict[str, Any
     def held_out(side: str) -> str:
         values = np.array([getattr(layer.validation, side) for layer in layers])
         text = {"title": side.capitalize(), "ylabel": "held-out correlation"}
-        return _image(lambda axes: series.draw_by_layer(axes, values, **text), 3.2)
+        return image(lambda axes: series.draw_by_layer(axes, values, **text), 3.2)
 
     return {
         "rows": view.rows,
         "rotation": np.degrees(view.depth.rotation),
         "significant": [[int(side.sum()) for side in n.validation.significant()] for n in layers],
         "held_out": [held_out("encoder"), held_out("decoder")],
-        "spectra": _figure(lambda figure: series.draw_depth(figure, view.depth), 11, 6.8),
+        "spectra": figure(lambda own: series.draw_depth(own, view.depth), 11, 6.8),
     }
 
 
@@ -97,27 +99,29 @@ def _present_grokking(found: Grokking) -> dict[str, Any]:
     return {
         "keys": np.sort(keys),
         "explained": np.asarray(found.cosines.shares)[keys - 1].sum(),
-        "training": _image(lambda axes: networks.draw_accuracy(axes, found.curves), 3),
-        "cosines": _image(lambda axes: networks.draw_cosines(axes, found.cosines), 3),
-        "polygons": _figure(
-            lambda figure: networks.draw_polygons(figure, found.p, np.sort(keys), found.circuits),
+        "usage": image(lambda axes: usage.draw_effect_bars(axes, found.effects), 3.2, 11),
+        "training": image(lambda axes: networks.draw_accuracy(axes, found.curves), 3),
+        "cosines": image(lambda axes: networks.draw_cosines(axes, found.cosines), 3),
+        "polygons": figure(
+            lambda own: networks.draw_polygons(own, found.p, np.sort(keys), found.circuits),
             11,
             4.2,
         ),
-        "scores": _figure(
-            lambda figure: networks.draw_polygon_scores(figure.add_subplot(), found.circuits),
+        "scores": figure(
+            lambda own: networks.draw_polygon_scores(own.add_subplot(), found.circuits),
             11,
             2.6,
         ),
-        "blocks": _figure(lambda figure: networks.draw_blocks(figure, found.circuits), 11, 4.6),
+        "blocks": figure(lambda own: networks.draw_blocks(own, found.circuits), 11, 4.6),
     }
 
 
 def _present_beliefs(found: BeliefGeometry) -> dict[str, Any]:
     return {
-        "training": _image(lambda axes: networks.draw_loss(axes, found.curves), 3.6),
-        "controls": _image(lambda axes: networks.draw_probes(axes, found.probes), 3.6),
-        "fractals": _figure(lambda figure: networks.draw_beliefs(figure, found), 11, 3.7),
+        "usage": image(lambda axes: usage.draw_present_and_used(axes, found.trace, "belief"), 3.8),
+        "training": image(lambda axes: networks.draw_loss(axes, found.curves), 3.6),
+        "controls": image(lambda axes: networks.draw_probes(axes, found.probes), 3.6),
+        "fractals": figure(lambda own: networks.draw_beliefs(own, found), 11, 3.7),
     }
 
 
@@ -136,8 +140,8 @@ def _present(layer: Layer) -> dict[str, Any]:
         "routing": routing,
         "rows": layer.rows,
         "angles": np.degrees(routing.principal_angles)[:live],
-        "flow": _image(lambda axes: figures.draw_flow(axes, routing, encoder, decoder), height),
-        "matrix": _image(lambda axes: figures.draw_matrix(axes, routing, ends), height),
+        "flow": image(lambda axes: figures.draw_flow(axes, routing, encoder, decoder), height),
+        "matrix": image(lambda axes: figures.draw_matrix(axes, routing, ends), height),
         "sides": [
             {
                 "side": side,
@@ -145,7 +149,7 @@ def _present(layer: Layer) -> dict[str, Any]:
                 "coverage": coverage,
                 "ends": ends and np.asarray(getattr(ends, name)),
                 "examples": examples,
-                "image": _image(lambda axes, side=side: figures.draw_spectrum(axes, side), 3.3),
+                "image": image(lambda axes, side=side: figures.draw_spectrum(axes, side), 3.3),
             }
             for name, side, p, coverage, examples in (
                 ("sigma", encoder, evidence.p_encoder, None, layer.encoder_rows),
@@ -159,20 +163,6 @@ def _present(layer: Layer) -> dict[str, Any]:
             )
         ],
     }
-
-
-def _image(draw: Callable[[Axes], None], height: float) -> str:
-    return _figure(lambda figure: draw(figure.add_subplot()), 5.6, height)
-
-
-def _figure(draw: Callable[[Figure], None], width: float, height: float) -> str:
-    """A figure as the address of an SVG image, the same from run to run."""
-    svg = io.BytesIO()
-    with matplotlib.rc_context({"svg.hashsalt": "rjax", "text.usetex": False}):
-        figure = Figure(figsize=(width, height), layout="constrained")
-        draw(figure)
-        figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
 def _number(value: Any, digits: int = 3) -> str:

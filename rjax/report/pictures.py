@@ -16,7 +16,10 @@ from rjax.calculus.persistence import Persistence
 from rjax.calculus.push import Push
 from rjax.calculus.translation import Translation
 from rjax.calculus.truncation import Truncation
-from rjax.report import analyses, comparisons, figures, grids, networks, series
+from rjax.causal.swaps import Effects
+from rjax.causal.traces import Findings
+from rjax.causal.verdicts import Interchange
+from rjax.report import analyses, comparisons, figures, grids, networks, series, usage
 from rjax.routing.results import CCA, Summary
 from rjax.stats.blocks import BlockMass
 from rjax.stats.controls import Probes
@@ -66,6 +69,11 @@ _PICTURES: dict[type, tuple[Picture, int]] = {
 
 
 def picture_of(result: Any) -> Picture:
+    if isinstance(result, Findings):
+        count = len(next(iter(result.layers.values())).effects.used)
+        return usage.draw_trace, _GRID if count > 2 else _ROW if count else _ONE
+    if isinstance(result, Effects | Interchange):
+        return (usage.draw_effects if isinstance(result, Effects) else usage.draw_interchange), _ONE
     if isinstance(result, Probes):
         return (lambda figure, probes: networks.draw_probes(figure.add_subplot(), probes)), _ONE
     if isinstance(result, Ablation):

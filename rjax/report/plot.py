@@ -18,7 +18,7 @@ def plot(result: Any) -> "Figure":
 
     Args:
         result: From `route`, `validate`, `sweep`, `cca`, `compare`, `probe`, `intervals`,
-            `cross_validate` or most of `rjax.calculus`.
+            `cross_validate`, `trace`, `rjax.causal` or most of `rjax.calculus`.
 
     Returns:
         A new pyplot figure, to show or save. Its title warns if the result has not converged.

@@ -13,10 +13,11 @@ from rjax.routing.diagnostics import Traits
 from rjax.solvers.interface import PairDiagnostics
 
 COARSE = 0.005  # below this approximation error, σ and τ stayed within 1e-3 of the exact ones
-_LOW_COVERAGE = 0.5
+_LOW_COVERAGE, _NOISY = 0.5, 0.1
 _FOR_THE_COMMAND = (
     "{ The options are --relative-ridge and --landmarks; JAX_ENABLE_X64=1 turns on float64.|}"
 )
+ON_SINGLE_MODES = "Ties in", "The last", "Random cotangents", "Rounding hides"
 _RAISE_LANDMARKS = "Raise {--landmarks|m in method=Nystrom(m)}, or use {--method exact|Exact()}."
 
 
@@ -88,10 +89,27 @@ def about_pair(side: str, pair: PairDiagnostics, strengths: Any) -> Iterator[str
             f"The last {side} mode is tied with the next, so which of them is shown is arbitrary. "
             "Raise {--k|k} to keep the whole block."
         )
-    if not np.all(np.asarray(strengths)) and pair.floor > 0.05:
+    if pair.total is not None:
+        if not np.all(np.asarray(strengths)) and pair.floor > 0.05 * strengths[0] > 0:
+            yield (
+                f"Rounding hides causal strengths below {float(pair.floor):.2g}, and they show as "
+                "0. Use float64 to see them."
+            )
+    elif not np.all(np.asarray(strengths)) and pair.floor > 0.05:
         yield (
             f"At this ridge, rounding hides {side} strengths below {float(pair.floor):.2f}, and "
             "they show as 0. Raise the ridge to see them."
+        )
+
+
+def about_noise(noise: Any, tau: Any) -> Iterator[str]:
+    if (
+        noise is not None
+        and (noisy := np.flatnonzero(np.asarray(noise) > _NOISY * np.asarray(tau))).size
+    ):
+        yield (
+            f"Random cotangents may account for over {_NOISY:.0%} of τ in decoder {_modes(noisy)}, "
+            "counted from 1. Take more of them for each row, or bring more rows."
         )
 
 

@@ -110,7 +110,7 @@ class _Cells:
         self.valid = rows.valid & shared.options.valid
         self.covariates = statistics.white_covariates(rows)
         plan = Plan(len(rows), {"x": plans[0][0], "y": plans[0][2]})
-        self.outer = statistics.fit_views(rows.only(x="x", y="y"), shared.options, plan)
+        self.outer = statistics.fit_views(rows, shared.options, plan)
 
     def solve(self) -> list[Any]:
         outer, hidden = (

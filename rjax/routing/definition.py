@@ -34,6 +34,7 @@ from rjax.routing.options import (
 )
 from rjax.routing.results import CCA, Provenance, Readout, Routing
 from rjax.routing.statistics import Statistics, statistics
+from rjax.solvers.causal import Sensitivity
 from rjax.solvers.dual import DualView
 from rjax.solvers.interface import COARSEST_NOISE, LARGEST_SHORTFALL, Modes, Penalty
 from rjax.solvers.primal import PrimalView
@@ -46,7 +47,7 @@ class View:
     """A whitened view, in the dual or the primal `form`."""
 
     statistics: Statistics
-    form: DualView | PrimalView
+    form: DualView | PrimalView | Sensitivity
     diagnostics: ViewDiagnostics
 
     def readout(self, coefficients: Array, valid: Valid = True) -> Readout | None:

@@ -81,6 +81,7 @@ class ViewDiagnostics:
             for an exact view, and as a rule exceeds the error in σ and τ.
         rank: The directions kept by the primal solver; at ridge 0, the view's numerical rank.
         form: "gram" for the dual solver; "features", "nystrom" or "fourier" for the primal.
+            In a causal routing, that of y is "gradients".
         drift: For a stream, how it compares with its sample.
         traits: What `advice()` goes by.
     """

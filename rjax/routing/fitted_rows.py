@@ -16,6 +16,7 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.sharding import find_split
 from rjax.routing.covariates import regress_out
 from rjax.routing.definition import fingerprint
+from rjax.routing.gradients import linearized, with_decoder
 from rjax.routing.options import NoRidge, Nystrom, Options
 from rjax.routing.results import CCA, Provenance, Routing, Scores, new_rows
 
@@ -53,9 +54,9 @@ def checked_fit(fit: Any) -> Routing | CCA:
 
 def views_for(fit: Routing | CCA, x: Any, h: Any, y: Any) -> dict[str, Any]:
     """The views by their roles in this fit, of which a `cca` has two."""
-    if isinstance(checked_fit(fit), CCA) != (y is None):
+    if isinstance(checked_fit(fit), CCA) != (y is None) and getattr(fit, "kind", "") != "causal":
         raise ValueError("a result of route goes with three views, and one of cca with two")
-    return {"a": x, "b": h} if y is None else {"x": x, "h": h, "y": y}
+    return {"a": x, "b": h} if isinstance(fit, CCA) else {"x": x, "h": h, "y": y}
 
 
 def fitted_provenance(fit: Routing | CCA) -> Provenance:
@@ -101,6 +102,30 @@ def fitted_scores(
         message = f"{name} is not the rows that the routing was fitted on, in their order"
         given = *pair, rows.all_shares(), fit.converged
         valid &= require(evaluate_now(_agree, given), message)
+    return nan_unless(valid, scores), rows.but(valid=valid)
+
+
+def refittable_scores(
+    fit: Routing | CCA, views: Mapping[str, Any], mask: Any = None, groups: Any = None
+) -> tuple[CenteredScores, Rows]:
+    """`fitted_scores`, where the y of a causal routing is its `downstream` or its `gradients`."""
+    if not isinstance(fit, Routing) or fit.kind != "causal":
+        return fitted_scores(fit, views, mask, groups)
+    scores, rows = fitted_scores(fit, {"x": views["x"], "h": views["h"]}, mask, groups)
+    options = fit.provenance.options
+    is_function = getattr(options.kernels["y"], "metric", None) is not None
+    message = (
+        "routing is causal, so in the place of y it needs the "
+        f"{'downstream' if is_function else 'gradients'} that it was fitted with"
+    )
+    require(callable(views["y"]) == is_function, message)
+    try:
+        given = linearized(views["y"], views["h"]) if is_function else views["y"]
+        rows = with_decoder(rows, views["h"], given, options)[0]
+    except ValueError as error:
+        raise ValueError(f"{message}: {error}") from error
+    given = rows.views["h"], rows.views["y"], scores.w_tilde, rows.all_shares(), fit.tau
+    valid = rows.valid & require(evaluate_now(_gives_tau, given), message)
     return nan_unless(valid, scores), rows.but(valid=valid)
 
 
@@ -229,4 +254,13 @@ def _centered(scores: Scores, covariates: Array | None, shares: Array) -> Center
 def _agree(given: tuple[Array, ...]) -> Array:
     outer, inner, strengths, shares, converged = given
     error = xp.abs(matmul(shares, outer * inner) - strengths)
-    return ~converged | (error.max() < _STRENGTH_TOLERANCE)
+    return ~converged | (error.max() < _STRENGTH_TOLERANCE * xp.maximum(strengths[0], 1))
+
+
+@compiled()
+def _gives_tau(given: tuple[Array, ...]) -> Array:
+    states, gradients, modes, shares, tau = given
+    patterns = matmul((states - matmul(shares, states)).T * shares, modes)
+    moves = matmul(gradients.reshape(len(states), -1, len(patterns)), patterns)
+    found = xp.sqrt(matmul(shares, xp.sum(moves**2, 1)))
+    return xp.abs(found - tau).max() <= _STRENGTH_TOLERANCE * tau[0]

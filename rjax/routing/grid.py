@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from rjax.inputs.arguments import require_count
+from rjax.inputs.arguments import all_of, require_count
 from rjax.inputs.rows import Rows, checked_apart
 from rjax.kernels.base import BaseKernel
 from rjax.numerics.backend import compiled, eager, is_traced, on_host
@@ -36,17 +36,21 @@ def read_layers(
     y: Any,
     **given: Any,
 ) -> tuple[Rows, list[Choice]]:
-    """The checked rows, where layer i of (name, view, kernel) is "h[i]"; and their kernels."""
+    """The checked rows, where layer i of (name, view, kernel) is "h[i]"; and their kernels.
+
+    For a causal routing there is no `y` yet.
+    """
     labels = {f"h[{place}]": name for place, (name, *_) in enumerate(layers)}
-    views = {"x": x, "y": y} | {name: view for name, view, _ in layers}
+    outer = {"x": x} if options.is_causal else {"x": x, "y": y}
+    views = outer | {name: view for name, view, _ in layers}
     kernels = options.kernels | {name: kernel for name, _, kernel in layers}
     expected = {name: kernels[name].expected() for name in views}
     rows, valid = checked_apart(views, expected, **given)
-    rows = rows.only(x="x", y="y", **labels).but(
+    rows = rows.only(**{name: name for name in outer}, **labels).but(
         groups=rows.groups,
         group_count=rows.group_count,
         layout=rows.layout,
-        valid=rows.valid & valid["x"] & valid["y"],
+        valid=rows.valid & all_of(valid[name] for name in outer),
     )
     return rows, [Choice(kernel, valid[name] & kernel.check("h")) for name, _, kernel in layers]
 

@@ -19,6 +19,7 @@ from rjax.routing.diagnostics import announced
 from rjax.routing.fitted_rows import checked_routing, fitted_rows
 from rjax.routing.landmarks import refined
 from rjax.routing.options import (
+    DEFAULT_KERNEL,
     Exact,
     Method,
     Options,
@@ -57,7 +58,8 @@ def observe(
         routing: A result of `route`.
         h: The rows that it was fitted on, in their order.
         y: The new observable on those rows.
-        k, kernel, ridge: For the new view. Each defaults to what the old one was given.
+        k, kernel, ridge: For the new view. Each defaults to what the old one was given, and after a
+            causal routing the kernel to `RBF()`.
         mask: That of the fit, which is remembered if it is not given.
 
     Returns:
@@ -86,7 +88,7 @@ def with_output(
 ) -> tuple[Rows, Options]:
     """The fitted H beside a new "y", and the routing's options with those for the new view."""
     options = routing.provenance.options
-    kernel = options.kernels["y"] if kernel is None else kernel
+    kernel = kernel or (DEFAULT_KERNEL if options.is_causal else options.kernels["y"])
     options = options.using("y", kernel, options.ridges["y"] if ridge is AS_BEFORE else ridge)
     new = checked_rows(
         {name: data}, {name: kernel.expected()}, mask=fitted.layout, dtype=fitted.dtype

@@ -1,7 +1,7 @@
 """The options of a fit, and the plan that follows from them: the solver, and each view's form."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import Valid, one_each, require_count, require_scalar, seed_from
+from rjax.inputs.downstream import holds_gradients
 from rjax.inputs.rows import Rows, checked_rows
 from rjax.kernels.base import BaseKernel
+from rjax.kernels.gradients import Gradients
 from rjax.kernels.radial import RBF
 from rjax.numerics import backend
 from rjax.numerics.backend import is_traced, xp
@@ -22,7 +24,7 @@ from rjax.solvers.interface import Penalty, Relative, Ridge, penalty
 
 KernelOption = BaseKernel | Sequence[BaseKernel]
 RidgeOption = Ridge | Sequence[Ridge | None] | None
-Form = Literal["gram", "features", "nystrom", "fourier"]
+Form = Literal["gram", "features", "nystrom", "fourier", "gradients"]
 
 DEFAULT_KERNEL = RBF()
 # A role's place among the options. It is also its random stream, so that `cca` and `observe` draw
@@ -114,6 +116,19 @@ class Options:
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    @property
+    def is_causal(self) -> bool:
+        """The views in the role of y hold gradients."""
+        parts = self.kernels["y"].walk() if "y" in self.kernels else ()
+        return any(isinstance(part, Gradients) for part in parts)
+
+    def causal(self) -> Self:
+        return self.but(kernels=self.kernels | {"y": Gradients()})
+
+    def kernel_for(self, name: str) -> BaseKernel:
+        """A stream may hold gradients beside y."""
+        return Gradients() if holds_gradients(name) else self.kernels[role_of(name)]
+
     def using(self, role: str, kernel: BaseKernel, ridge: Any) -> Self:
         """With another kernel and ridge for one role."""
         if not isinstance(kernel, BaseKernel):
@@ -125,7 +140,7 @@ class Options:
 
     def read(self, views: Mapping[str, Any], **given: Any) -> Rows:
         """`checked_rows`, as the kernels of the roles in their names expect them."""
-        expected = {name: self.kernels[role_of(name)].expected() for name in views}
+        expected = {name: self.kernel_for(name).expected() for name in views}
         return checked_rows(views, expected, **given)
 
     def penalty(self, role: str, counted: Array | int, dtype: np.dtype) -> Penalty:
@@ -166,7 +181,14 @@ def checked_ridge(name: str, ridge: Any, *, finite: bool = True) -> tuple[Any, V
 
 def role_of(name: str) -> str:
     """A view is named for its role, as "h" is, or is one of several, as "h['block5']" is."""
-    return name.partition("[")[0].partition(" ")[0]
+    role = name.partition("[")[0].partition(" ")[0]
+    return "y" if role == "gradients" else role
+
+
+def layer_of(gradients: str, names: Iterable[str]) -> str:
+    """The view of H that a view of gradients goes with: that of its label, or the only one."""
+    own, layers = f"h[{gradients.partition('[')[2]}", [n for n in names if role_of(n) == "h"]
+    return own if own in layers else layers[0]
 
 
 def is_outer(name: str) -> bool:
@@ -235,20 +257,29 @@ def plan_for(rows: Rows, options: Options) -> Plan:
 
 def make_plan(rows: int, widths: Mapping[str, int], options: Options) -> Plan:
     """Only shapes and static options choose, so that `jit` and `vmap` choose alike."""
-    plans = {name: _plan_view(rows, name, width, options) for name, width in widths.items()}
-    unregularized = any(isinstance(options.ridges[role_of(name)], NoRidge) for name in widths)
+    causal = {
+        name: ViewPlan("gradients", *[widths[layer_of(name, widths)]] * 2)  # pyright: ignore[reportArgumentType]
+        for name in widths
+        if holds_gradients(name) or (options.is_causal and role_of(name) == "y")
+    }
+    plans = {
+        n: _plan_view(rows, n, width, options) for n, width in widths.items() if n not in causal
+    }
+    unregularized = any(isinstance(options.ridges[role_of(name)], NoRidge) for name in plans)
     forms = {plan.form for plan in plans.values()}
     if "gram" in forms and forms <= {"gram", "features"} and not unregularized:
-        return Plan(rows, dict.fromkeys(plans, ViewPlan("gram", rows, rows)))
-    every_row = ViewPlan("nystrom", rows, rows)
-    return Plan(rows, {n: every_row if plan.form == "gram" else plan for n, plan in plans.items()})
+        plans = dict.fromkeys(plans, ViewPlan("gram", rows, rows))
+    else:
+        every_row = ViewPlan("nystrom", rows, rows)
+        plans = {name: every_row if plan.form == "gram" else plan for name, plan in plans.items()}
+    return Plan(rows, {name: (plans | causal)[name] for name in widths})
 
 
 def stream_plan(rows: int, widths: Mapping[str, int], options: Options) -> Plan:
     """The plan for a stream of any length, with landmarks from a sample of `rows`."""
     plans = make_plan(ENDLESS, widths, options).views
     for name, plan in plans.items():
-        kernel = options.kernels[role_of(name)]
+        kernel = options.kernel_for(name)
         if plan.size == ENDLESS and kernel.feature_count(widths[name]) is None:
             raise ValueError(
                 f"method Exact needs all rows at once for {kernel!r} on {name}; "

@@ -28,6 +28,10 @@ from rjax.solvers.interface import PairDiagnostics
 from rjax.solvers.totals import Count
 
 _VIEW_OF = {"u": "x", "w": "h", "w_tilde": "h", "v": "y"}
+NOT_CAUSAL = (
+    "this does not apply to a causal routing, whose decoder comes from gradients and is no "
+    "function of y; use rjax.route, or test what is used with causal.effects"
+)
 
 
 @pytree
@@ -54,7 +58,7 @@ class Summary:
     Attributes:
         sigma: Encoder strengths, in falling order.
         R: R[j, k] is the overlap in H of encoder mode j and decoder mode k.
-        tau: Decoder strengths, in falling order.
+        tau: Decoder strengths, in falling order. They are correlations, unless `kind` is "causal".
         converged: False when the numbers should not be trusted; `problems()` says why.
         encoder, decoder: Convergence, gaps and ties of each pair.
         x, h, y: The effective dimension, ridge and approximation error of each view.
@@ -75,14 +79,26 @@ class Summary:
     def __repr__(self) -> str:
         return show(
             type(self).__name__,
+            kind=self.kind,
             sigma=self.sigma,
             R=self.R,
             tau=self.tau,
+            **({} if self.noise is None else {"noise": self.noise}),
             converged=self.converged,
             method=self.method,
             approximation_error=self.approximation_error if isinstance(self.R, Array) else None,
             **advice_to_show(self, self.converged),
         )
+
+    @property
+    def kind(self) -> str:
+        """It is "observed" if the decoder correlates H with Y, or else "causal"."""
+        return "causal" if self.y.form == "gradients" else "observed"
+
+    @property
+    def noise(self) -> Float[Array, " k2"] | None:
+        """For a causal routing, about how much of each τ is the noise of random cotangents."""
+        return self.decoder.noise
 
     @property
     def coverage(self) -> Float[Array, " k2"]:
@@ -125,15 +141,18 @@ class Summary:
         yield from advice.about_approximation(float(self.approximation_error), self.method)
         yield from advice.about_pair("encoder", self.encoder, self.sigma)
         yield from advice.about_pair("decoder", self.decoder, self.tau)
+        yield from advice.about_noise(self.noise, self.tau)
 
     def table(self) -> list[dict[str, Any]]:
         """The routing as rows, for `pandas.DataFrame` or `csv.DictWriter`.
 
         Returns:
             A dict for each `mode`, from 0, with `sigma`, `tau`, `coverage`, `converged` and
-            `approximation_error`. Where one side has fewer modes, its columns are NaN.
+            `approximation_error`. Where one side has fewer modes, its columns are NaN. A causal
+            routing has `noise` too.
         """
-        rows = by_mode({"sigma": self.sigma, "tau": self.tau, "coverage": self.coverage})
+        columns = {"sigma": self.sigma, "tau": self.tau, "coverage": self.coverage}
+        rows = by_mode(columns if self.noise is None else columns | {"noise": self.noise})
         whole = {"converged": bool(self.converged)}
         whole |= {"approximation_error": float(self.approximation_error)}
         return [row | whole for row in rows]
@@ -232,6 +251,10 @@ class Routing(Summary):
         )
 
     @property
+    def _view_of(self) -> dict[str, str]:
+        return _VIEW_OF | ({"v": "h"} if self.kind == "causal" else {})
+
+    @property
     def summary(self) -> Summary:
         """The numbers and diagnostics alone, without what it takes to score rows."""
         return Summary(*(getattr(self, field.name) for field in dataclasses.fields(Summary)))
@@ -256,13 +279,14 @@ class Routing(Summary):
 
         Returns:
             `u` for x, `w` and `w_tilde` for h, and `v` for y; None for a view that is not given.
-            Each keeps its view's axes of rows, and has the modes last.
+            Each keeps its view's axes of rows, and has the modes last. A causal routing takes no
+            y: its `v` is a function of h, the move of the output to first order.
         """
-        return Scores(**_scores_of_given(self, _VIEW_OF, {"x": x, "h": h, "y": y}, mask))
+        return Scores(**_scores_of_given(self, self._view_of, {"x": x, "h": h, "y": y}, mask))
 
     def scores_of(self, views: Mapping[str, Array], valid: Valid) -> Scores:
         """`scores` of rows that are already checked."""
-        return Scores(**_score(self.readouts, _VIEW_OF, views, valid))
+        return Scores(**_score(self.readouts, self._view_of, views, valid))
 
 
 @pytree
@@ -335,8 +359,15 @@ class CCA:
         return PairScores(**_scores_of_given(self, {"a": "a", "b": "b"}, {"a": a, "b": b}, mask))
 
 
+def require_observed(result: Summary | CCA) -> None:
+    if getattr(result, "kind", None) == "causal":
+        raise ValueError(NOT_CAUSAL)
+
+
 def new_rows(result: Routing | CCA, views: Mapping[str, Any], **given: Any) -> Rows:
     """`checked_rows` for scoring, read as the result's own were."""
+    if "y" in views:
+        require_observed(result)
     kernels = [result.kernels[name] for name in views]
     expected = {name: kernel.expected() for name, kernel in zip(views, kernels, strict=True)}
     return checked_rows(views, expected, dtype=np.dtype(kernels[0].dtype), to_fit=False, **given)

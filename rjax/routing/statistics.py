@@ -13,6 +13,7 @@ from rjax.inputs.rows import Rows
 from rjax.inputs.tables import Names
 from rjax.kernels import feature_maps
 from rjax.kernels.base import BaseKernel
+from rjax.kernels.dot import Linear
 from rjax.kernels.feature_maps import Explicit, FeatureMap, Landmarks, Sections
 from rjax.kernels.sample import Sample
 from rjax.kernels.wrappers import FittedKernel, Rescaling
@@ -23,8 +24,18 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.covariates import covariate_basis
 from rjax.routing.diagnostics import Drift, Traits
-from rjax.routing.options import PLACES, NoRidge, Options, Plan, ViewPlan, is_outer, role_of
+from rjax.routing.options import (
+    PLACES,
+    NoRidge,
+    Options,
+    Plan,
+    ViewPlan,
+    is_outer,
+    layer_of,
+    role_of,
+)
 from rjax.solvers import moments
+from rjax.solvers.causal import Sensitivity, gradient_moments
 from rjax.solvers.dual import Gram
 from rjax.solvers.moments import COVARIATES, Centered, Moments
 from rjax.solvers.primal import Covariance
@@ -100,7 +111,7 @@ class FittedView:
 class Statistics:
     """All that whitening needs of one view. Its modes are sums over `functions` of a row."""
 
-    sums: Gram | Covariance
+    sums: Gram | Covariance | Sensitivity
     kernel: FittedKernel | None
     functions: FeatureMap | Sections | None
     valid: Valid
@@ -130,13 +141,17 @@ def statistics(rows: Rows, options: Options, plan: Plan) -> dict[str, Statistics
 
 
 def fit_views(rows: Rows, options: Options, plan: Plan) -> dict[str, FittedView]:
-    fitted = in_parallel(lambda n: fit_view(rows, n, options, plan.views[n]), list(rows.views))
-    return dict(zip(rows.views, fitted, strict=True))
+    fitted = in_parallel(lambda n: fit_view(rows, n, options, plan.views[n]), list(plan.views))
+    return dict(zip(plan.views, fitted, strict=True))
 
 
 def fit_view(rows: Rows, name: str, options: Options, plan: ViewPlan) -> FittedView:
     role, sample, features = role_of(name), Sample.of(rows, name), None
-    given, width = options.kernels[role], rows.views[name].shape[1]
+    given, width = options.kernel_for(name), rows.views[name].shape[1]
+    if plan.form == "gradients":  # its features are H itself
+        states = Sample.of(rows, layer_of(name, rows.views))
+        frozen = FittedKernel.of(given.fit(sample), rows, name)
+        return FittedView(frozen, Explicit(Linear()), SignReference.fit(states), None, plan)
     is_ridged = not isinstance(options.ridges[role], NoRidge)
     kernel = (given.fit if is_ridged else given.fit_span)(sample)
     if plan.form == "features":
@@ -194,6 +209,10 @@ def gram_statistics(
 ) -> Statistics:
     """`gram` is the view's reduced Gram matrix, if that is already known."""
     data, shares = rows.views[name], rows.all_shares()
+    if view.plan.form == "gradients":
+        states = xp.asarray(rows.views[layer_of(name, rows.views)], rows.dtype)
+        own = Sensitivity.of_rows(states, data, shares, covariates, view.reference(states)[:, 0])  # pyright: ignore[reportOptionalCall]
+        return Statistics(own, view.kernel, view.features, valid, view.plan)
     gram = view.kernel.gram(data, data, rows.dtype, reduced=True) if gram is None else gram
     reference = view.reference and view.reference(data)[:, 0]
     sums = Gram.of(xp.asarray(gram), shares, Sample.of(rows, name).varies(), covariates, reference)
@@ -204,11 +223,23 @@ def gram_statistics(
 def feature_statistics(
     name: str, views: Mapping[str, FittedView], sums: Moments, varies: Array, valid: Valid
 ) -> Statistics:
-    view, outers = views[name], [] if is_outer(name) else list(filter(is_outer, views))
+    view = views[name]
+    if view.plan.form == "gradients":
+        return Statistics(Sensitivity.of(sums, name), view.kernel, view.features, valid, view.plan)
+    outers = [] if is_outer(name) else partners_of(name, views)
     own = Covariance.of(sums, name, outers, varies, from_gram=view.plan.form == "nystrom")
     return Statistics(
         own, view.kernel, view.features, valid, view.plan, view.fourier_error, view.traits
     )
+
+
+def partners_of(inner: str, views: Mapping[str, FittedView]) -> list[str]:
+    """The outer views that an inner one is paired with: all but the gradients of other layers."""
+    return [
+        name
+        for name in filter(is_outer, views)
+        if views[name].plan.form != "gradients" or layer_of(name, views) == inner
+    ]
 
 
 def fold(
@@ -237,8 +268,12 @@ def batch_moments(
     given = {} if covariates is None else {COVARIATES: moments.center(covariates, weights)}
     parts, partners = [], dict(given)
     for name in sorted(views, key=is_outer, reverse=True):
-        paired = given if is_outer(name) else partners
-        sums, centered = view_moments(name, views[name], rows[name], weights, paired)
+        others = [] if is_outer(name) else partners_of(name, views)
+        paired, data = given | {other: partners[other] for other in others}, rows[name]
+        if views[name].plan.form == "gradients":
+            data = rows[layer_of(name, rows)]
+            parts.append(gradient_moments(name, rows[name], weights, data.shape[1]))
+        sums, centered = view_moments(name, views[name], data, weights, paired)
         parts.append(sums)
         partners |= {name: centered} if is_outer(name) else {}
     return moments.union(parts), partners
@@ -262,7 +297,7 @@ def view_moments(
     else:
         values, missed = view.features.features(rows, weights.dtype)
     blocks = {name: values, moments.missed_block(name): missed[:, None]}
-    pairs = [(other, name) for other in (name, *partners)]
+    pairs = [(other, name) for other in (name, *partners)][view.plan.form == "gradients" :]
     if view.reference is not None:
         blocks[reference := moments.reference_block(name)] = view.reference(rows)
         pairs += [(reference, name), *((other, reference) for other in partners)]

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid, all_of, checked_ranks, namespace, require
 from rjax.inputs.batches import Arrays, Seen, as_batch, label_of, length, views_of
+from rjax.inputs.downstream import holds_gradients
 from rjax.inputs.reservoir import SAMPLE_ROWS
 from rjax.inputs.rows import Rows
 from rjax.inputs.tables import Names
@@ -68,8 +69,9 @@ class State:
 def init(
     x: ArrayLike,
     h: Views,
-    y: Views,
+    y: Views | None = None,
     *,
+    gradients: Views | None = None,
     kernel: KernelOption = DEFAULT_KERNEL,
     ridge: RidgeOption = None,
     method: Method | None = None,
@@ -82,6 +84,8 @@ def init(
 
     Args:
         x, h, y: The sample. `h` and `y` may each be a dict of views.
+        gradients: For a causal routing, beside `y` or in its place: as for `causal.route`, for each
+            view of `h`.
         kernel, ridge, method, mask, weights, covariates, key: As for `route`, but `method=None` is
             exact only for finite features, and `covariates` are floats.
 
@@ -95,7 +99,7 @@ def init(
         State(rows=0, method=Nystrom(m=16))
     """
     given, seen = {"mask": mask, "weights": weights, "covariates": covariates}, Seen()
-    sample = as_batch({"x": x, "h": h, "y": y, **given}, seen)
+    sample = as_batch({"x": x, "h": h, "y": y, "gradients": gradients, **given}, seen)
     return start(sample, checked_options(kernel, ridge, method, key), seen.columns)
 
 
@@ -103,8 +107,9 @@ def update(
     state: State,
     x: ArrayLike,
     h: Views,
-    y: Views,
+    y: Views | None = None,
     *,
+    gradients: Views | None = None,
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     covariates: Any = None,
@@ -113,7 +118,8 @@ def update(
 
     Args:
         state: From `init`, `update` or `merge`.
-        x, h, y, mask, weights, covariates: Laid out like the sample, with any number of rows.
+        x, h, y, gradients, mask, weights, covariates: Laid out like the sample, with any number of
+            rows.
 
     Returns:
         The state with these rows added.
@@ -130,7 +136,9 @@ def update(
     """
     given = {"mask": mask, "weights": weights, "covariates": covariates}
     seen = Seen(_checked(state).frame.columns)
-    return add_batch(state, as_batch({"x": x, "h": h, "y": y, **given}, seen))
+    return add_batch(
+        state, as_batch({"x": x, "h": h, "y": y, "gradients": gradients, **given}, seen)
+    )
 
 
 def merge(first: State, second: State) -> State:
@@ -169,8 +177,9 @@ def finalize(state: State, *, k: int | tuple[int, int] = 8) -> Any:
         k: As for `route`.
 
     Returns:
-        A `Routing`; or if `h` or `y` was a dict of views, one for each (h name, y name). If the
-        stream is unlike its sample, `converged` is False, and an eager call warns.
+        A `Routing`; or if `h` or `y` was a dict of views, one for each (h name, y name), where a
+        causal one has the y name "gradients". If the stream is unlike its sample, `converged` is
+        False, and an eager call warns.
 
     Example:
         >>> import numpy as np, rjax
@@ -190,9 +199,12 @@ def finalize(state: State, *, k: int | tuple[int, int] = 8) -> Any:
             "a traced step was given a bad value, or merged states with different feature maps"
         )
     found, pairs = _solve(state, ranks), _pairs(state.frame)
-    if pairs == [("h", "y")]:
-        return announced(found["h", "y"])
-    return {(label_of(h), label_of(y)): announced(found[h, y]) for h, y in pairs}
+    if len(pairs) == 1 and "[" not in "".join(pairs[0]):
+        return announced(found[pairs[0]])
+    return {
+        (label_of(h), "gradients" if holds_gradients(y) else label_of(y)): announced(found[h, y])
+        for h, y in pairs
+    }
 
 
 def sample_size(options: Options) -> int:
@@ -243,7 +255,7 @@ def _plan(rows: Rows, options: Options) -> Plan:
 
 def _pairs(frame: Frame) -> list[tuple[str, str]]:
     layers, outputs = ([n for n in frame.names if role_of(n) == role] for role in "hy")
-    return [(h, y) for h in layers for y in outputs]
+    return [(h, y) for h in layers for y in outputs if y in statistics.partners_of(h, frame.views)]
 
 
 @compiled()
@@ -262,6 +274,7 @@ def _empty(frame: Frame, sampled: Tally, valid: Valid) -> State:
     baselines = {
         name: baseline(name, sums, sampled.varies[name], rows, plan.size * (plan.form == "nystrom"))
         for name, plan in ((name, view.plan) for name, view in frame.views.items())
+        if plan.form != "gradients"
     }
     nothing = dataclasses.replace(jax.tree.map(xp.zeros_like, sampled), valid=xp.asarray(valid))
     return State(nothing, frame, baselines)
@@ -274,12 +287,9 @@ def _solve(state: State, k: tuple[int, int]) -> dict[tuple[str, str], Routing]:
     valid = tally.valid & (present >= 2)
     sums, found = nan_unless(valid, tally.totals.moments).with_white_covariates(), {}
     for name, view in frame.views.items():
-        own = statistics.feature_statistics(
-            name, frame.views, sums, tally.varies[name].any(), valid
-        )
-        moved = drift(
-            name, sums, tally.varies[name], state.baselines[name], options, view.plan.form
-        )
+        varies, before = tally.varies[name], state.baselines.get(name)
+        own = statistics.feature_statistics(name, frame.views, sums, varies.any(), valid)
+        moved = before and drift(name, sums, varies, before, options, view.plan.form)
         found[name] = dataclasses.replace(own, drift=moved)
     # The default ridge goes by the whole stream's N, counted as `route` counts it.
     counted = xp.maximum(tally.totals.weight, present)
@@ -292,11 +302,11 @@ def _solve(state: State, k: tuple[int, int]) -> dict[tuple[str, str], Routing]:
     )
     modes = dict(zip(sides, solved, strict=True))
     covariates = frame.covariates and xp.zeros((0, frame.covariates.width), frame.dtype)
-    provenance = Provenance(options, None, covariates, xp.zeros(0, frame.dtype), 0, tally.rows)
+    rest = None, covariates, xp.zeros(0, frame.dtype), 0, tally.rows
     return {
         (h, y): dataclasses.replace(
             definition.joined(modes[h, "x"], modes[h, y], [views[name] for name in ("x", h, y)]),
-            provenance=provenance,
+            provenance=Provenance(options.causal() if holds_gradients(y) else options, *rest),
         )
         for h, y in pairs
     }

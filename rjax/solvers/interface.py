@@ -93,6 +93,9 @@ class PairDiagnostics:
         shortfall: For the outer view and the inner one, an estimate of how far any correlation
             would still rise with endless landmarks; 0 for a view that has none.
         too_few_landmarks: The default method chose them, and their shortfalls sum to over 0.02.
+        total: For a causal decoder, Σ τ² over all of its modes, kept or not.
+        noise: For a causal decoder, about how far random cotangents leave each τ from what exact
+            Jacobians give on these rows. There `residual` and `shortfall` are shares of τ₁.
     """
 
     converged: Bool[Array, ""]
@@ -103,6 +106,8 @@ class PairDiagnostics:
     splits_tie: Bool[Array, ""]
     shortfall: Float[Array, " 2"]
     too_few_landmarks: Bool[Array, ""]
+    total: Float[Array, ""] | None = None
+    noise: Float[Array, " k"] | None = None
 
 
 class Modes(NamedTuple):

@@ -15,7 +15,7 @@ from rjax.solvers.interface import Modes, Penalty, Scaled, diagnose, pad_modes, 
 from rjax.solvers.moments import Moments, missed_block, reference_block
 from rjax.solvers.svd import top_triplets
 
-_CONVERGED_BELOW = 3e-3
+CONVERGED_BELOW = 3e-3
 _MOST_DOUBLINGS, _ABOVE_CHANCE = 2, 1.15
 # With more rows, no landmarks are spent on modes at the level of chance: they would only overfit.
 _FEW_ROWS = 8192
@@ -142,7 +142,7 @@ class PrimalView:
             floor=floor,
             blur=blur + 32 * eps,
             residual=error,
-            converged=error < _CONVERGED_BELOW,
+            converged=error < CONVERGED_BELOW,
             shortfall=self._shortfalls(inner, values, left, right),
         )
         return Modes(values[:count], *coefficients, right, right, diagnostics)
@@ -158,12 +158,7 @@ class PrimalView:
         is_real = sigma > _ABOVE_CHANCE * by_chance
 
         def of(view: PrimalView, vectors: Array, own: Array, other: Array) -> Array:
-            # Landmarks and whitening are both triangular, so the first half of a mode's coordinates
-            # are what half of the landmarks give. The last two doublings go on as a series.
-            squares = vectors**2
-            quarter, half = (xp.sqrt(squares[: len(squares) // parts].sum(0)) for parts in (4, 2))
-            last, before = sigma * (1 - half), sigma * (half - quarter)
-            series = last * xp.minimum(last / xp.maximum(before - last, 1e-9), _MOST_DOUBLINGS)
+            series = landmark_gains(vectors, sigma)
             # What the landmarks miss also lets each row fit a part of its own residual.
             missed, residual = view.missed_share, xp.maximum(other - sigma**2 * (2 - own), 0)
             fitted = missed / linalg.nonzero(missed + rows * view.ridge.relative)
@@ -187,6 +182,16 @@ class PrimalView:
         """The top correlation of a lost direction with whitened features, from their `cross`."""
         lost, cross = stop_gradient((self.lost, cross))
         return xp.sqrt(linalg.squared_norms(matmul(lost.T, cross)).max())
+
+
+def landmark_gains(vectors: Array, strengths: Array) -> Array:
+    """How far endless landmarks would raise the strength of each of these whitened modes."""
+    # Landmarks and whitening are both triangular, so the first half of a mode's coordinates are
+    # what half of the landmarks give. The last two doublings go on as a series.
+    squares = vectors**2
+    quarter, half = (xp.sqrt(squares[: len(squares) // parts].sum(0)) for parts in (4, 2))
+    last, before = strengths * (1 - half), strengths * (half - quarter)
+    return last * xp.minimum(last / xp.maximum(before - last, 1e-9), _MOST_DOUBLINGS)
 
 
 @pytree

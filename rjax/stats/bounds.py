@@ -15,7 +15,7 @@ from rjax.numerics import linalg
 from rjax.numerics.backend import nan_unless
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import checked_routing, fitted_provenance
-from rjax.routing.results import Routing
+from rjax.routing.results import Routing, require_observed
 
 
 @pytree
@@ -61,6 +61,7 @@ def perturbation_bounds(routing: Routing, *, error: ArrayLike | None = None) -> 
     checked_routing(routing)
     valid = error is None or require_scalar("error", error, zero_ok=True)
     if error is None:
+        require_observed(routing)
         before = fitted_provenance(routing)
         shares = row_shares(before.weights, before.rows, routing.R.dtype)
         roots = [linalg.safe_sqrt(v.effective_dimension) for v in (routing.x, routing.y, routing.h)]

@@ -26,6 +26,8 @@ from rjax.stats.evidence import Evaluation, PairEvaluation, PairValidation, Vali
 from rjax.stats.splits import FEWEST_GROUPS, Design, Split, by_shifts, design_for, hold_out
 
 PERMUTATIONS = 999
+# A shift cuts each sequence against two others, which leaves a product ⅔ of its variance.
+_MISALIGNED = math.sqrt(2 / 3)
 
 
 @eager
@@ -201,8 +203,9 @@ def evidence_in_scores(
             null = nulls.by_rows(live, order_seed)
         else:
             null = nulls.by_groups(groups, scored.group_count, live)
-        seeds = random.split(seed, permutations)
-        return nulls.p_values(*stop_gradient((outer, inner, room)), null, seeds)
+        seeds, in_sequences = random.split(seed, permutations), design.serial | (groups is not None)
+        factor = room * xp.where(in_sequences & shifts, _MISALIGNED, 1).astype(room.dtype)
+        return nulls.p_values(*stop_gradient((outer, inner, factor)), null, seeds)
 
     if design.shifts is None:
         p_values = xp.where(design.serial, p_values_by(True), p_values_by(False))

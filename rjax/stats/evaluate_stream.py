@@ -28,7 +28,7 @@ from rjax.numerics import linalg
 from rjax.numerics.backend import compiled, eager, evaluate_now, xp
 from rjax.numerics.hashing import row_hashes
 from rjax.routing.fitted_rows import checked_routing
-from rjax.routing.results import Routing
+from rjax.routing.results import Routing, require_observed
 from rjax.routing.tally import stream_rows
 from rjax.solvers import moments
 from rjax.solvers.moments import COVARIATES, Moments
@@ -113,6 +113,7 @@ class HeldOut:
         design: Design | None = None,
     ) -> None:
         require_concrete("stream.evaluate", (checked_routing(routing), seed))
+        require_observed(routing)
         self.routing, self.seed, self.shifts = routing, seed, bool(shifts)
         capacity = require_count("tested_rows", tested_rows, minimum=128)
         self.kept = KeptRows(capacity, seed, series=self.shifts)

@@ -31,8 +31,8 @@ from rjax.routing.diagnostics import announce
 from rjax.routing.fitted_rows import (
     CenteredScores,
     centered_scores,
-    fitted_scores,
     frozen_options,
+    refittable_scores,
     views_for,
 )
 from rjax.routing.options import Options
@@ -120,7 +120,7 @@ def intervals(
     routing: Routing | CCA,
     x: ArrayLike,
     h: ArrayLike,
-    y: ArrayLike | None = None,
+    y: Any = None,
     *,
     level: float = 0.9,
     resamples: int | None = None,
@@ -136,7 +136,8 @@ def intervals(
     Args:
         routing: The result of `route` or of `cca` on these rows. Its weights and covariates are
             used again. Each row is one observation, whatever its weight.
-        x, h, y: The fitted rows, in their order; for a `cca`, its two views.
+        x, h, y: The fitted rows, in their order; for a `cca`, its two views. For a causal routing,
+            `y` is its `downstream` or its `gradients`.
         level: The intended coverage of each interval by itself.
         resamples: The number of refits. None is 32, or 12 beyond 4,096 rows. Fewer give wider
             intervals, not less coverage.
@@ -159,7 +160,7 @@ def intervals(
         >>> print(low < 0.5**0.5 < high)
         True
     """
-    scores, fitted = fitted_scores(routing, views_for(routing, x, h, y), mask, groups)
+    scores, fitted = refittable_scores(routing, views_for(routing, x, h, y), mask, groups)
     rows = len(fitted)
     if not isinstance(level, float) or not 0 < level < 1:
         raise ValueError(f"level must be a static share between 0 and 1, not {level!r}")
@@ -285,12 +286,14 @@ def _ends(routing: Summary, draws: Entries, ratio: float, width: Array) -> Entri
     spread = linalg.safe_sqrt(((draws.principal_angles - angles) ** 2).mean(0))
     reach = width * linalg.safe_sqrt(((draws.R - routing.R) ** 2).mean(0))
     # As a fit overfits, its angles and those of its halves close alike, and hide their spread.
-    strengths, drawn = xp.append(routing.sigma, routing.tau), xp.hstack([draws.sigma, draws.tau])
+    is_causal, strengths, drawn = routing.kind == "causal", routing.sigma, draws.sigma
+    if not is_causal:
+        strengths, drawn = xp.append(strengths, routing.tau), xp.hstack([drawn, draws.tau])
     overfit = xp.clip(_information_bias(strengths, drawn, ratio)[1].mean(), 0, _MOST_OVERFIT)
     margin = width * spread / (1 - overfit) + xp.abs(center - angles) / 2
     return Entries(
         _strength_ends(routing.sigma, draws.sigma, ratio, width),
-        _strength_ends(routing.tau, draws.tau, ratio, width),
+        (_causal_ends if is_causal else _strength_ends)(routing.tau, draws.tau, ratio, width),
         xp.clip(center + sides[:, None] * margin, 0, np.pi / 2),
         xp.clip(routing.R + sides[:, None, None] * reach, -1, 1),
     )
@@ -319,6 +322,13 @@ def _strength_ends(fitted: Array, draws: Array, ratio: float, width: Array) -> F
     return (fitted != 0).astype(fitted.dtype) * xp.tanh(
         xp.stack([xp.maximum(center - margin - rest, 0), high])
     )
+
+
+def _causal_ends(fitted: Array, draws: Array, ratio: float, width: Array) -> Float[Array, "2 k"]:
+    """τ has no upper limit. Bias adds to its square."""
+    center = linalg.safe_sqrt(fitted**2 - ratio * ((draws**2).mean(0) - fitted**2))
+    margin = width * _deviation(draws) + xp.abs(fitted - center) / 2
+    return xp.where(fitted == 0, 0, xp.stack([xp.maximum(center - margin, 0), center + margin]))
 
 
 def _deviation(draws: Array) -> Array:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import as_layers, checked_ranks, require_count, require_scalar
+from rjax.inputs.downstream import side_by_side
 from rjax.inputs.rows import Rows
 from rjax.kernels.base import BaseKernel
 from rjax.numerics.backend import compiled, eager, is_traced, xp
@@ -18,6 +19,7 @@ from rjax.numerics.pytree import pytree, show, static
 from rjax.routing import advice
 from rjax.routing.cells import Choice
 from rjax.routing.diagnostics import warn
+from rjax.routing.gradients import with_gradients
 from rjax.routing.grid import Block, cell_at, read_layers, solve_grid
 from rjax.routing.options import (
     DEFAULT_KERNEL,
@@ -62,6 +64,7 @@ class Sweep(Summary):
         held_out = {} if self.held_out is None else {"held_out": self.held_out}
         return show(
             "Sweep",
+            kind=self.kind,
             shape=self.converged.shape,
             scales=self.scales,
             sigma=self.sigma,
@@ -143,8 +146,9 @@ class Sweep(Summary):
 def sweep(
     x: ArrayLike,
     hs: Sequence[ArrayLike] | Mapping[Any, ArrayLike] | ArrayLike,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
+    gradients: Sequence[ArrayLike] | Mapping[Any, ArrayLike] | ArrayLike | None = None,
     scales: Sequence[ArrayLike] | ArrayLike = (1.0,),
     ridges: Sequence[Ridge | None] | Ridge = (None,),
     held_out: float | None = None,
@@ -166,6 +170,7 @@ def sweep(
     Args:
         x, y: Views, as for `route`.
         hs: A list or a dict of layers, whose widths may differ, or one array of them.
+        gradients: In the place of `y`, for causal routings: as for `causal.route`, for each layer.
         scales: Each multiplies the bandwidth on H.
         ridges: Each is a `ridge` of `route`, for all three views.
         held_out: The share of the rows to test every cell on. None fits all rows, and tests none.
@@ -192,6 +197,13 @@ def sweep(
         raise ValueError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}")
     if held_out is None and (groups is not None or shifts):
         raise ValueError("groups and shifts say how to hold rows out, so they need held_out")
+    if (y is None) == (gradients is None):
+        raise ValueError("give either y, or gradients for causal routings")
+    if gradients is not None and held_out is not None:
+        raise ValueError(
+            "held_out tests correlations with y; test what is used with causal.effects"
+        )
+    options = options if gradients is None else options.causal()
     named = [(name, view, options.kernels["h"]) for name, view in as_layers("hs", hs).items()]
     given = {"mask": mask, "weights": weights, "covariates": covariates, "groups": groups}
     rows, layers = read_layers(options, x, named, y, **given)
@@ -205,7 +217,15 @@ def sweep(
         split, rows, grid["tested"] = hold_out(rows, options.seed, shifts, held_out)
         options = options.but(seed=split.fit_seed)
         keep = _Kept(split.design, split.test_seed, keep.permutations)
-    blocks, _ = solve_grid(rows, layers, options, ranks, keep, chunk=chunk, mesh=mesh, **grid)
+    grid |= {"chunk": chunk, "mesh": mesh}
+    if gradients is None:
+        blocks, _ = solve_grid(rows, layers, options, ranks, keep, **grid)
+    else:
+        blocks = [
+            block._replace(layers=[place])
+            for place, own in enumerate(_causal_layers(rows, hs, gradients))
+            for block in solve_grid(own, [layers[place]], options, ranks, keep, **grid)[0]
+        ]
 
     values = xp.asarray([each.value for each in factors] if factors else [1], rows.dtype)
     result = _assemble(blocks, values, tuple(hs if isinstance(hs, Mapping) else range(len(named))))
@@ -215,6 +235,16 @@ def sweep(
     if not is_traced(result) and (failed := np.count_nonzero(~np.asarray(result.converged))):
         warn(f"{failed} of {result.converged.size} cells did not converge: {result.problems()[0]}")
     return result
+
+
+def _causal_layers(rows: Rows, hs: Any, gradients: Any) -> Iterator[Rows]:
+    """The rows of each layer alone, with its own gradients."""
+    layers, given = as_layers("gradients", hs), as_layers("gradients", gradients)
+    if layers.keys() != given.keys():
+        raise ValueError("gradients must have an entry for each layer of hs, under the same key")
+    for place, (name, layer) in enumerate(layers.items()):
+        own = rows.only(**{"x": "x", "h[0]": f"h[{place}]"}).but(layout=rows.layout)
+        yield with_gradients(own, side_by_side(name, given[name], np.shape(layer)), name)
 
 
 def checked_scales(scales: Any, kernel: BaseKernel) -> list[Choice] | None:

@@ -23,6 +23,7 @@ from rjax.workflows.networks.next_token import train_on_process
 from rjax.workflows.networks.probe_model import probe_model
 from rjax.workflows.networks.route_model import model_views, route_views
 from rjax.workflows.networks.sequences import activations_by_position, filter_batch, sample_batch
+from rjax.workflows.networks.trace import trace
 
 _MODULUS, _TRAIN_SHARE, _RELUS = 31, 0.6, 128
 _LENGTH, _WIDTH, _PAST, _FUTURE, _SEQUENCES = 10, 64, 4, 2, 2048
@@ -64,6 +65,8 @@ def grokking(seed: int, progress: Progress) -> Report:
         notes = [f"The {name} network's routing did not converge: {p}" for p in routing.problems()]
         layers.append(Layer(name, _untested(routing, len(hidden)), notes, [], []))
 
+    progress("Swapping each frequency")
+    effects = task.frequency_effects(run.model, "hidden.0")
     if (accuracy := run.history["test_accuracy"][0, -1]) < 0.99:
         layers[0].warnings.append(f"The network has not grokked: test accuracy is {accuracy:.0%}.")
     settings = {
@@ -76,7 +79,7 @@ def grokking(seed: int, progress: Progress) -> Report:
         "train_share": _TRAIN_SHARE,
         "seed": seed,
     }
-    return Report(settings, layers, Grokking(task.p, _curves(run), cosines, circuits))
+    return Report(settings, layers, Grokking(task.p, _curves(run), cosines, circuits, effects))
 
 
 def mess3(seed: int, progress: Progress) -> Report:
@@ -101,6 +104,10 @@ def mess3(seed: int, progress: Progress) -> Report:
         fit = stats.linear_probe(hidden[layer], beliefs, tokens)
         probed[f"probed, {name} network"] = np.asarray(fit.predictions).reshape(-1, 3)
 
+    progress("Swapping the belief in every layer")
+    given = {"variables": {"belief": beliefs}, "untrained": run.at(0), "metric": "logits"}
+    traced = trace(run.model, tokens, layers=probes.layers, swapped=4096, key=probe_key, **given)
+
     progress(f"Routing past -> {layer} -> future")
     views = model_views(
         run.model, process, layer, past=_PAST, future=_FUTURE, sequences=_SEQUENCES, key=view_key
@@ -121,7 +128,9 @@ def mess3(seed: int, progress: Progress) -> Report:
         "future": _FUTURE,
         "seed": seed,
     }
-    found = BeliefGeometry(_curves(run), probes, layer, np.asarray(beliefs).reshape(-1, 3), probed)
+    found = BeliefGeometry(
+        _curves(run), probes, layer, np.asarray(beliefs).reshape(-1, 3), probed, traced
+    )
     return Report(settings, [routed], found)
 
 

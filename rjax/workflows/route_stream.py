@@ -48,8 +48,8 @@ def route_stream(
     Args:
         batches: Each is (x, h, y), (x, h, y, weights), or a dict with those names, which may also
             hold a `mask` and float `covariates`. They may have any number of rows or sequences.
-            `h` and `y` may each be a
-            dict of views, which share the pass and the work on X.
+            `h` and `y` may each be a dict of views, which share the pass and the work on X. With
+            `gradients` for each `h`, beside `y` or in its place, there is a causal routing.
         sample: One batch to choose bandwidths and landmarks from, such as `stream.sample` draws.
             None is the first 8,192 rows, or four for each landmark if that is more. If the stream
             turns out unlike it, `converged` is False and a warning says so.
@@ -62,7 +62,7 @@ def route_stream(
 
     Returns:
         A `Routing`; or if `h` or `y` is a dict of views, one for each (h name, y name). A view
-        that is not in a dict is named "h" or "y".
+        that is not in a dict is named "h" or "y". A causal routing has the y name "gradients".
 
     Example:
         >>> import numpy as np, rjax

@@ -3,17 +3,21 @@
 import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from rjax.calculus.cka import cka_map
 from rjax.calculus.comparison import compare
 from rjax.inputs.sequences import without_padding
 from rjax.io.arrays import Header, Loaded, open_arrays
 from rjax.numerics.memory import free_bytes, too_large
-from rjax.report.content import ComparisonReport
+from rjax.report.content import ComparisonReport, LayerMap
 from rjax.routing import advice
 from rjax.routing.diagnostics import unannounced
 from rjax.routing.options import make_plan
@@ -21,6 +25,7 @@ from rjax.workflows.files.file_rows import FileRows, as_text, mask_name, row_sha
 from rjax.workflows.files.output import Progress, require_writable, write_report
 from rjax.workflows.files.settings import Settings
 
+_MAP_ROWS = 1024
 _SAME_INPUT = 1e-4  # of the inputs' spread: what recomputing them may change
 
 
@@ -31,8 +36,9 @@ def compare_files(
     *,
     progress: Progress,
     memory: float | None = None,
+    layers: Sequence[str] = (),
 ) -> ComparisonReport:
-    """`settings.h` names one hidden state for each of the two files."""
+    """`settings.h` names one hidden state for each of the two files. `layers` are patterns."""
     require_writable(out)
     sources = [open_arrays(path) for path in paths]
     each = [dataclasses.replace(settings, h=(name,)) for name in settings.h]
@@ -40,6 +46,7 @@ def compare_files(
         {n: s.header(n) for n in own.array_names()} for s, own in zip(sources, each, strict=True)
     ]
     rows = _require_comparable(paths, headers, each)
+    mapped = [_layers_in(s, h, layers) for s, h in zip(sources, settings.h, strict=True)]
     _require_room(headers, settings, rows, memory or free_bytes())
     arrays = [{n: s.read(n) for n in named} for s, named in zip(sources, headers, strict=True)]
     for source, own, named in zip(sources, each, arrays, strict=True):
@@ -88,9 +95,38 @@ def compare_files(
     ]
     padding = advice.about_padding(max(file.found_padding for file in files))
     notes = advice.spelled([*comparison.sentences(shown), *padding], command=True)
-    report = ComparisonReport(described, comparison, notes)
+    report = ComparisonReport(described, comparison, notes, _layer_map(sources, mapped, real))
     write_report(report, out, progress)
     return report
+
+
+def _layers_in(source: Any, h: str, patterns: Sequence[str]) -> list[str]:
+    """The float arrays with the rows of `h` that match, or else differ from it only by numbers."""
+    like = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", h))))
+    names = [n for n in source.names if any(fnmatchcase(n, p) for p in patterns)]
+    rows, found = source.header(h).shape[:-1] or source.header(h).shape, []
+    for name in names if patterns else filter(like.fullmatch, source.names):
+        header = source.header(name)
+        if header.shape[: len(rows)] == rows and jnp.issubdtype(header.dtype, jnp.floating):
+            found.append(name)
+    if patterns and not found:
+        raise ValueError(f"--layers matches no float array with the rows of {h}")
+    return sorted(
+        found, key=lambda n: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", n))]
+    )
+
+
+def _layer_map(
+    sources: Sequence[Any], names: Sequence[list[str]], real: np.ndarray
+) -> LayerMap | None:
+    if max(map(len, names)) < 2 or not all(names):
+        return None
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(real))[:_MAP_ROWS]
+    views = [
+        [source.read(name).reshape(len(real), -1)[rows].astype(float) for name in own]
+        for source, own in zip(sources, names, strict=True)
+    ]
+    return LayerMap(names[0], names[1], cka_map(*views), len(rows))
 
 
 @contextlib.contextmanager

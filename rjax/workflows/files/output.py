@@ -10,11 +10,12 @@ import filelock
 
 from rjax.inputs.paths import as_path, is_bucket, writing
 from rjax.io.atomic import write_files
-from rjax.report.content import ComparisonReport, Report
+from rjax.report.content import ComparisonReport, Report, TraceReport
 from rjax.report.document import to_json
 
 Progress = Callable[[str], None]
-PAGE, DOCUMENTS = "report.html", {Report: "routing.json", ComparisonReport: "comparison.json"}
+PAGE = "report.html"
+DOCUMENTS = {Report: "routing.json", ComparisonReport: "comparison.json", TraceReport: "trace.json"}
 LOCK = ".rjax-lock"
 
 _claims: dict[Path, bytes] = {}  # the mark that this process left in each folder of a bucket
@@ -53,7 +54,9 @@ def require_writable(out: Path) -> None:
         raise PermissionError(f"cannot write to {out}: {nearest} is not writable")
 
 
-def write_report(report: Report | ComparisonReport, out: Path, progress: Progress) -> None:
+def write_report(
+    report: Report | ComparisonReport | TraceReport, out: Path, progress: Progress
+) -> None:
     # Matplotlib takes a second to load, which a refused job should not wait for.
     from rjax.report.page import to_html
 

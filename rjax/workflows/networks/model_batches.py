@@ -1,8 +1,9 @@
-"""A Flax model's activations, batch by batch."""
+"""A model's activations, batch by batch."""
 
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax import Array
 
 from rjax import models
 from rjax.inputs.batches import Arrays, as_given, in_numpy, length, select, view_name, weights_of
+from rjax.models.torch_hooks import first_tensor, is_torch, map_tensors, to_numpy
 from rjax.numerics.backend import is_traced
 from rjax.workflows.networks.sequences import checked_mask
 
@@ -43,7 +45,7 @@ def model_batches(
     in evaluation mode, and is not changed.
 
     Args:
-        model: An NNX module, or a Linen module.
+        model: An NNX module, a Linen module or a PyTorch module.
         inputs: Each is the model's argument, or a tuple of its arguments.
         x, h, y: A name for `models.capture`, or a function of the model's arguments. For one
             pass over several, `h` and `y` may each be a list of names, or a dict.
@@ -74,6 +76,10 @@ def model_batches(
     for name, source in sources.items():
         if not isinstance(source, str) and not callable(source):
             raise ValueError(f"{name} must be a layer's name or a function, not {source!r}")
+    if is_torch(model):
+        return ModelBatches(
+            _torch_views(model, sources, eval_mode, options), inputs, tuple(sources)
+        )
     # Parameters are arguments, so that they are not compiled into the program.
     is_nnx = isinstance(model, nnx.Module)
     graph, keys, state = nnx.split(model, nnx.RngKey, ...) if is_nnx else (None, None, None)
@@ -114,7 +120,7 @@ class ModelBatches:
         return self.from_row(0)
 
     def from_row(self, start: int) -> Iterator[Arrays]:
-        """Iterate over the batches from one row on, without running the model on earlier inputs.
+        """Iterate over the batches from one row on, without running a Flax model on earlier inputs.
 
         Args:
             start: The number of rows to skip, of those that `mask` keeps.
@@ -136,6 +142,27 @@ class ModelBatches:
                 if length(rows):
                     yield as_given(select(in_numpy(rows), slice(start, None)) if start else rows)
             start, sequences = max(0, start - count), sequences + shape[0]
+
+
+def _torch_views(
+    model: Any, sources: Mapping[str, Source], eval_mode: bool, options: Mapping[str, Any]
+) -> Callable[..., Arrays]:
+    """PyTorch tells shapes only by running, so the last batch is kept for the next question."""
+    layers, last = [source for source in sources.values() if isinstance(source, str)], [None, {}]
+
+    def views(names: tuple, number: int, arguments: tuple, *, shapes: bool = False) -> Arrays:
+        if last[0] is not arguments:
+            with sys.modules["torch"].no_grad():
+                found = models.capture(
+                    model, *arguments, layers=layers, eval_mode=eval_mode, **options
+                )
+                own = {
+                    n: found[s] if isinstance(s, str) else s(*arguments) for n, s in sources.items()
+                }
+            last[:] = arguments, map_tensors(to_numpy, {n: first_tensor(v) for n, v in own.items()})
+        return {name: last[1][name] for name in names}
+
+    return views
 
 
 def _with_fresh_keys(tree: Any, number: Array) -> Any:

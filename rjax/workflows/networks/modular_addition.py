@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 
 from rjax import models
+from rjax.causal.swaps import Effects, effects
 from rjax.inputs.arguments import require_count, require_scalar
 from rjax.numerics.words import all_words
 
@@ -56,6 +58,32 @@ class ModularAddition:
         """
         found = models.capture(model, self.pairs, layers=layers, **_options(model))
         return {name: _last(value) for name, value in found.items()}
+
+    def frequency_effects(
+        self, model: Any, layer: str, *, frequencies: Sequence[int] | None = None, **options: Any
+    ) -> Effects:
+        """Measure how present each frequency of a + b is in a layer, and how much it is used.
+
+        Args:
+            model: An NNX module that reads pairs of tokens and gives p logits.
+            layer: A name for `models.capture`, whose last position is swapped.
+            frequencies: None is all of them, from 1 to ⌊p/2⌋.
+            options: Passed to `causal.effects`.
+
+        Returns:
+            The `Effects` on the logits, less their mean, of variables such as "7": the cosine and
+            the sine of that frequency.
+        """
+        chosen = range(1, self.p // 2 + 1) if frequencies is None else frequencies
+        angles = {str(each): 2 * np.pi * each * self.sums / self.p for each in chosen}
+        waves = {name: np.c_[np.cos(own), np.sin(own)] for name, own in angles.items()}
+        graph, state = nnx.split(model)
+
+        def downstream(h: Array, rows: np.ndarray) -> Array:
+            return _patched_logits(graph, state, layer, self.pairs[rows], h)
+
+        given = {"metric": "identity", "groups": np.arange(len(self.pairs))} | options
+        return effects(waves, self.capture(model, [layer])[layer], downstream, **given)
 
     def train(
         self,
@@ -111,6 +139,14 @@ class ModularAddition:
             settings=settings | dict(options.pop("settings", None) or {}),
             **options,
         )
+
+
+@jax.jit(static_argnums=(0, 2))
+def _patched_logits(graph: Any, state: Any, layer: str, pairs: Array, h: Array) -> Array:
+    model = nnx.merge(graph, state)
+    replace = {layer: lambda old: old.at[:, -1].set(h) if old.ndim == 3 else h}
+    logits = _last(models.patch(model, pairs, replace=replace, **_options(model)))
+    return logits - logits.mean(1, keepdims=True)
 
 
 def _options(model: Any) -> dict[str, Any]:

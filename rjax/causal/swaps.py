@@ -1,0 +1,251 @@
+"""`effects`: how present each variable is in a layer, and how much the output uses it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from rjax.causal.distances import Metric
+from rjax.causal.estimates import BLOCKS, Estimate, Sums, checked_level
+from rjax.causal.experiment import Batch, Experiment
+from rjax.causal.networks import from_arrays
+from rjax.causal.variables import Probes, Swap, checked_variables
+from rjax.inputs.downstream import Downstream
+from rjax.numerics.pytree import show
+from rjax.routing import advice
+from rjax.routing.gradients import checked_request
+from rjax.routing.results import Routing
+
+_LEAST_CHANGE = 0.01  # of a variable's variance, or of the effect of unrelated rows
+_MUCH_UNEXPLAINED = 0.1
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Effects:
+    """What swaps in one layer do to the output, on held-out rows.
+
+    Each figure is a float with an interval, `low` to `high`. Effects are E‖Δy‖²_M, as a share of
+    that between unrelated rows.
+
+    Attributes:
+        present: By variable, the R² of a ridge probe on H.
+        used: The effect of swapping the variable, with the others held fixed.
+        control: The effect of changes of the same size, in random directions.
+        layer: The effect of swapping all of H.
+        unexplained: The effect of swapping what the variables leave of H, as a share of `layer`.
+        alike: Groups of variables that are too alike to tell apart.
+        tau: If the variables are the modes of a routing, their strengths.
+        serial: Whether neighbouring rows were found alike, and so held out in stretches.
+    """
+
+    present: dict[str, Estimate]
+    used: dict[str, Estimate]
+    control: dict[str, Estimate]
+    layer: Estimate
+    unexplained: Estimate
+    alike: tuple[tuple[str, ...], ...]
+    tau: dict[str, float] | None = None
+    serial: bool = False
+
+    def __repr__(self) -> str:
+        names = "tau", "present", "used", "control", "layer", "unexplained"
+        fields = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return show("Effects", **fields, **({"advice": found} if (found := self.advice()) else {}))
+
+    def table(self) -> list[dict[str, Any]]:
+        """The effects as rows, for `pandas.DataFrame` or `csv.DictWriter`.
+
+        Returns:
+            A dict for each `variable`, with `present`, `used` and `control`, the `_low` and `_high`
+            end of each, and for a mode its `tau`.
+        """
+        return [
+            {"variable": name, **({"tau": self.tau[name]} if self.tau else {})}
+            | self.present[name].columns("present")
+            | self.used[name].columns("used")
+            | self.control[name].columns("control")
+            for name in self.present
+        ]
+
+    def advice(self) -> list[str]:
+        """What to know before reading these figures.
+
+        Returns:
+            A sentence or two for each thing, with its remedy.
+        """
+        return advice.spelled(self.sentences())
+
+    def sentences(self) -> Iterator[str]:
+        """The advice before its options are spelled."""
+        if math.isnan(self.layer):
+            yield "The output is the same for every pair of held-out rows, so no swap can show."
+            return
+        if math.isnan(self.layer.low):
+            yield "The held-out rows or sequences are too few for intervals. Bring 16 or more."
+        for group in self.alike:
+            yield (
+                f"The variables {', '.join(map(repr, group))} are too alike to tell apart, so one "
+                "may get the credit for another. Bring rows on which they differ."
+            )
+        for name in (name for name, used in self.used.items() if math.isnan(used)):
+            yield (
+                f"The variable {name!r} is the same at matching positions of all sequences, so a "
+                "swap never changes it. Pass the positions as separate rows."
+            )
+        if self.used and self.unexplained > _MUCH_UNEXPLAINED and self.layer > _LEAST_CHANGE:
+            yield (
+                f"The variables leave {self.unexplained:.0%} of the layer's effect unexplained. "
+                "One that only correlates with what is missing can look used; name that too."
+            )
+        if self.serial:
+            yield (
+                "Neighbouring rows are alike, so they were held out in stretches. If you know "
+                "which rows belong together, give groups=."
+            )
+
+
+def effects(
+    variables: Mapping[str, ArrayLike] | Routing,
+    h: ArrayLike,
+    downstream: Downstream,
+    *,
+    metric: str | ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    groups: Any = None,
+    held_out: float = 0.5,
+    level: float = 0.9,
+    key: Array | None = None,
+) -> Effects:
+    """Measure how present each variable is in H, and how much the output uses it.
+
+    A ridge probe reads the variable, and its coefficients in the regression of H on all the
+    variables write it. On held-out rows, the swap is h ← h + write · read(h′ − h), where h′ is
+    another row, or the matching position of another sequence. It needs no derivative, and does not
+    run under `jit`.
+
+    Args:
+        variables: By name, a value or a vector for each row or each sequence. Floats are
+            quantities; integers, booleans and text are categories. Or a routing, whose decoder
+            modes are then the variables "mode 0", "mode 1" and so on.
+        h, downstream, metric, mask: As for `causal.route`. For "logits", effects are KL
+            divergences. If `downstream` has an argument `rows`, it gets only `h[rows]`.
+        groups: A label for each row or sequence, where those of one group depend on each other.
+        held_out: The share of the rows to swap. The probes are fitted to the others.
+        level: The intended coverage of each interval, given those probes.
+        key: Chooses the split, the pairs and the controls. None is a fixed key.
+
+    Returns:
+        `Effects`: `present`, `used` and `control` by variable, and what they leave `unexplained`.
+
+    Raises:
+        ValueError: If a variable is constant or has the wrong length, or if `downstream` gives NaN
+            or the wrong rows.
+
+    Example:
+        H holds b as clearly as a, and b correlates with Y at 0.9. But Y reads only a.
+
+        >>> import numpy as np, rjax
+        >>> a, noise = np.random.default_rng(0).normal(size=(2, 2000))
+        >>> b = 0.9 * a + 0.44 * noise
+        >>> e = rjax.causal.effects({"a": a, "b": b}, np.stack([a, b], 1), lambda h: h[:, 0])
+        >>> print(f"{e.present['b']:.2f} {e.used['b']:.2f} {e.used['a']:.2f}")
+        1.00 0.00 1.00
+    """
+    request, level, tau = checked_request(metric, None), checked_level(level), None
+    if isinstance(h, Mapping):
+        raise ValueError("h must be one layer; for all the layers of a model, use rjax.trace")
+    network = from_arrays(h, downstream, mask, logits=request.metric == "logits")
+    if isinstance(variables, Routing):
+        scores = np.asarray(variables.scores(h=h, mask=network.real).w_tilde)
+        tau = {f"mode {j}": float(t) for j, t in enumerate(np.asarray(variables.tau)) if t > 0}
+        variables = {name: scores[..., j] for j, name in enumerate(tau)}
+    named = checked_variables(variables, network.real)
+    experiment = Experiment(network, named, groups, held_out, key)
+    totals = EffectTotals(experiment, experiment.probes(), experiment.metric(request), Sums())
+    for batch in experiment.batches():
+        totals.add(batch)
+    return dataclasses.replace(totals.result("h", level), tau=tau)
+
+
+class EffectTotals:
+    """The effects in every layer, batch by batch."""
+
+    def __init__(
+        self, experiment: Experiment, probes: Mapping[str, Probes], metric: Metric, sums: Sums
+    ) -> None:
+        self._experiment, self._probes, self._metric = experiment, probes, metric
+        self._names, self.sums = list(experiment.variables), sums
+        self._swaps = {
+            layer: (
+                {name: own.swap(name, self._names) for name in self._names},
+                own.together(self._names),
+            )
+            for layer, own in probes.items()
+        }
+
+    def add(self, batch: Batch) -> None:
+        y, columns = batch.run.y, self._experiment.columns(batch.index, batch.real)
+        self.sums.add(
+            "unrelated", self._metric(y, y, batch.y_blocks >= 0, batch.y_sources), batch.y_blocks
+        )
+        for name, own in columns.items():
+            self.sums.add(
+                (name, "change"), np.sum((own[batch.sources] - own) ** 2, 1), batch.blocks
+            )
+        for layer, states in batch.run.states.items():
+            self.measure(batch, layer, "layer", whole := batch.differences(layer))
+            if not columns:
+                continue
+            swaps, together = self._swaps[layer]
+            self.measure(batch, layer, "rest", whole - batch.change(layer, together))
+            for name, swap in swaps.items():
+                error, variance = self._probes[layer].errors(name, states, columns[name])
+                self.sums.add((layer, name, "error"), error, batch.blocks)
+                self.sums.add((layer, name, "variance"), variance, batch.blocks)
+                self.measure(batch, layer, (name, "used"), change := batch.change(layer, swap))
+                self.measure(
+                    batch, layer, (name, "control"), self._turned(batch, whole, swap, change)
+                )
+
+    def measure(self, batch: Batch, layer: str, name: Any, change: np.ndarray) -> None:
+        y = batch.changed(layer, change, logits=self._metric.logits)
+        self.sums.add(
+            (layer, name), self._metric(batch.run.y, y, batch.y_blocks >= 0), batch.y_blocks
+        )
+
+    def result(self, layer: str, level: float) -> Effects:
+        def effect(name: str, kind: str) -> Estimate:
+            variance = self.sums.total((layer, name, "variance"))
+            if self.sums.total((name, "change")) <= _LEAST_CHANGE * variance:
+                return Estimate()
+            return self.sums.ratio((layer, (name, kind)), "unrelated", level)
+
+        present = {
+            name: self.sums.ratio(
+                (layer, name, "error"), (layer, name, "variance"), level
+            ).from_one()
+            for name in self._names
+        }
+        return Effects(
+            present,
+            *({name: effect(name, kind) for name in self._names} for kind in ("used", "control")),
+            self.sums.ratio((layer, "layer"), "unrelated", level),
+            self.sums.ratio((layer, "rest" if self._names else "layer"), (layer, "layer"), level),
+            self._probes[layer].alike(self._names) if self._names else (),
+            serial=self._experiment.serial,
+        )
+
+    def _turned(
+        self, batch: Batch, differences: np.ndarray, swap: Swap, change: np.ndarray
+    ) -> np.ndarray:
+        """The change at its own size in each row, but written along each block's own directions."""
+        values, turned = differences @ swap.read, np.zeros_like(change)
+        for block in np.unique(batch.blocks[batch.blocks >= 0]):
+            directions = self._experiment.generator(BLOCKS + block).normal(size=swap.write.shape)
+            turned[batch.blocks == block] = values[batch.blocks == block] @ directions
+        sizes = [np.linalg.norm(each, axis=1, keepdims=True) for each in (change, turned)]
+        return turned * sizes[0] / np.where(sizes[1] == 0, 1, sizes[1])

@@ -1,0 +1,150 @@
+"""What a trace finds: each layer's two routings, and what is present there beside what is used."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rjax.causal.estimates import Estimate
+from rjax.causal.swaps import Effects
+from rjax.causal.verdicts import Interchange
+from rjax.numerics.pytree import show
+from rjax.routing import advice
+from rjax.routing.results import Routing
+
+
+class Extreme(NamedTuple):
+    """A held-out row that scores high or low on a mode."""
+
+    sequence: int
+    position: int
+    score: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LayerTrace:
+    """One layer. Each figure has an interval, `low` to `high`.
+
+    Attributes:
+        observed, causal: The two routings, on the fitted rows. They share their encoder.
+        encoder, decoder: The held-out correlation of each mode of the observed routing.
+        effects: Those of the variables, and of the whole layer.
+        by_modes, by_components: The effect of swapping only the causal modes, or only as many
+            principal components.
+        highest, lowest: For each causal mode, the held-out rows at that end.
+    """
+
+    observed: Routing
+    causal: Routing
+    encoder: list[Estimate]
+    decoder: list[Estimate]
+    effects: Effects
+    by_modes: Estimate
+    by_components: Estimate
+    highest: list[list[Extreme]]
+    lowest: list[list[Extreme]]
+
+    def __repr__(self) -> str:
+        shown = {"present": self.present, "used": self.used, "tau": self.causal.tau}
+        return show("LayerTrace", **shown, variables=list(self.effects.used))
+
+    @property
+    def present(self) -> Estimate:
+        """How well Y can be read here: the held-out correlation of the first observed mode."""
+        return self.decoder[0]
+
+    @property
+    def used(self) -> Estimate:
+        """The effect of swapping the whole layer, as a share of that between unrelated rows."""
+        return self.effects.layer
+
+    def sentences(self) -> Iterator[str]:
+        """The advice before its options are spelled."""
+        if problems := list(dict.fromkeys(self.causal.problems() + self.observed.problems())):
+            yield f"No convergence, so do not trust the routings: {'; '.join(problems)}."
+        if (traits := self.causal.h.traits) is not None and traits.constant:
+            yield "The layer is the same in every row, so it has no modes."
+        yield from advice.about_pair("encoder", self.causal.encoder, self.causal.sigma)
+        yield from advice.about_pair("decoder", self.causal.decoder, self.causal.tau)
+        yield from advice.about_noise(self.causal.noise, self.causal.tau)
+        yield from self.effects.sentences()
+
+
+class Contrast(NamedTuple):
+    """How much of the change in Y from the inputs to their counterfactuals goes through one site.
+
+    Attributes:
+        estimate: g·(h′ − h), from one backward pass, as a share of the whole change.
+        swapped: The same share by a real swap, for the sites with the largest estimates.
+    """
+
+    estimate: Estimate
+    swapped: Estimate | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Findings:
+    """The fields of a `Trace`."""
+
+    layers: dict[str, LayerTrace]
+    interchange: Interchange | None
+    contrasts: dict[str, Contrast]
+    similarity: np.ndarray
+    control: "Findings | None"
+    settings: dict[str, Any]
+
+    def __repr__(self) -> str:
+        fields = {
+            name: {layer: getattr(own, name) for layer, own in self.layers.items()}
+            for name in ("present", "used")
+        }
+        return show("Trace", **fields, **({"verdict": self.verdict} if self.verdict else {}))
+
+    @property
+    def verdict(self) -> str | None:
+        """That of `interchange`, if algorithms were given."""
+        return self.interchange and self.interchange.verdict
+
+    def table(self) -> list[dict[str, Any]]:
+        """The trace as rows, for `pandas.DataFrame` or `csv.DictWriter`.
+
+        Returns:
+            For each `layer`, a dict for all of it, whose `variable` is None, and one for each
+            variable. They have `present`, `used` and `control`, with the `_low` and `_high` ends.
+        """
+        rows = []
+        for name, layer in self.layers.items():
+            whole = layer.present.columns("present") | layer.used.columns("used")
+            rows.append({"layer": name, "variable": None} | whole | Estimate().columns("control"))
+            rows += [{"layer": name} | row for row in layer.effects.table()]
+        return rows
+
+    def advice(self) -> list[str]:
+        """What to know before reading the trace.
+
+        Returns:
+            A sentence or two for each thing, after the layers that it holds for unless that is all.
+        """
+        return advice.spelled(self.sentences())
+
+    def sentences(self) -> Iterator[str]:
+        """The advice before its options are spelled. That on single modes stays with its layer."""
+        if self.settings["loud_start"]:
+            yield (
+                "The first token of each sequence has huge activations, which would take over the "
+                "layers, so it is neither fitted nor swapped."
+            )
+        places: dict[str, list[str]] = {}
+        for name, layer in self.layers.items():
+            for sentence in dict.fromkeys(layer.sentences()):
+                if not sentence.startswith(advice.ON_SINGLE_MODES):
+                    places.setdefault(sentence, []).append(name)
+        for sentence, names in places.items():
+            yield sentence if len(names) == len(self.layers) else f"{', '.join(names)}: {sentence}"
+        if all(math.isclose(layer.used, 1, abs_tol=0.02) for layer in self.layers.values()):
+            yield (
+                "All of the computation passes through each of these layers, so swapping a whole "
+                "one changes everything. Variables, single positions, MLPs or heads say more."
+            )
