@@ -138,10 +138,10 @@ def claims(results: Results) -> list[Claim]:
         *(
             question(
                 f"{name}: does the network use a few polygons, and not the whole simplex?",
-                f"{spread((own['used'] > 2 * own['random']).sum(1), 1)} of {own['used'].shape[1]} are "
-                f"used twice as much as a random direction; a swap needs {spread(_needed(own), 1)} "
-                f"to come near the simplex's accuracy, {spread(own['accuracy'][:, -1])}; two give "
-                f"{spread(own['accuracy'][:, 1])}",
+                f"{spread((own['used'] > 2 * own['random']).sum(1), 1)} of "
+                f"{own['used'].shape[1]} have twice a random direction's effect; a swap needs "
+                f"{spread(_needed(own), 1)} to come near the simplex's accuracy, "
+                f"{spread(own['accuracy'][:, -1])}; two give {spread(own['accuracy'][:, 1])}",
                 2 * _needed(own) < own["used"].shape[1],
             )
             for name, own in (("SRRMod", soft["swaps"]), ("RRMod", hard["swaps"]))

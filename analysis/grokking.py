@@ -61,7 +61,7 @@ def _at_the_end(task: rjax.ModularAddition, run: Run) -> Results:
 
 
 def _swaps(task: rjax.ModularAddition, model: Any, frequencies: Any) -> Results:
-    """In the MLP's units. What is used surely has 1% of the effect, and twice a random direction's."""
+    """What is used in the MLP's units surely has 1% of the effect, and twice its control's."""
     share = min(0.5, _SWAPPED_PAIRS / len(task.pairs))
     found = task.frequency_effects(model, HIDDEN, frequencies=frequencies, held_out=share)
     return {
@@ -185,9 +185,9 @@ def claims(results: Results) -> list[Claim]:
         ),
         question(
             "Are the frequencies that it uses just the key ones?",
-            f"{spread(is_used.sum(1), 1)} are used, {spread((is_used & is_key).sum(1), 1)} of them key "
-            f"ones; swapping those has {spread(np.sum(used, 1, where=is_key))} of the whole effect, "
-            f"and the others {spread(np.sum(used, 1, where=~is_key), 3)}",
+            f"{spread(is_used.sum(1), 1)} are used, {spread((is_used & is_key).sum(1), 1)} of them "
+            f"key ones; swapping those has {spread(np.sum(used, 1, where=is_key))} of the whole "
+            f"effect, and the others {spread(np.sum(used, 1, where=~is_key), 3)}",
             (is_used == is_key).all(1),
         ),
         question(

@@ -7,13 +7,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import checked_ranks
-from rjax.inputs.downstream import Downstream
+from rjax.inputs.downstream import Downstream, Linearized, linearized
 from rjax.kernels.dot import Linear
 from rjax.kernels.gradients import Gradients
 from rjax.numerics.backend import eager, nan_unless, xp
 from rjax.routing.definition import route_rows
 from rjax.routing.diagnostics import announced
-from rjax.routing.gradients import Linearized, checked_request, linearized, with_decoder
+from rjax.routing.gradients import checked_request, with_decoder
 from rjax.routing.options import (
     DEFAULT_KERNEL,
     KernelOption,
@@ -51,7 +51,8 @@ def route(
     Args:
         x, h: Views, as for `rjax.route`.
         downstream: Maps all of `h`, in the shape given, to Y, and holds fixed whatever does not
-            pass through H. Y has a row for each row of `h`, or one for each sequence.
+            pass through H. Y has a row for each row of `h`, or one for each sequence. It is
+            written in JAX, or in PyTorch if `h` is a tensor.
         gradients: In the place of `downstream`, rows g with E[g gᵀ] = G, from any framework. They
             are shaped like `h`, or (..., r, width) for r in each row, whose squares add.
         metric: M. None is (C_Y + λ)⁻¹, with Y's ridge. "logits" is the Fisher metric of a softmax

@@ -5,14 +5,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-import jax.numpy as jnp
 import numpy as np
 
 from rjax.inputs.arguments import require_concrete
-from rjax.inputs.downstream import as_states, checked_downstream, output_axes
+from rjax.inputs.downstream import as_states, called, checked_downstream, linearized, output_axes
 from rjax.inputs.rows import checked_rows
 from rjax.inputs.views import NUMBERS
-from rjax.routing.gradients import linearized
 
 
 class Run(Protocol):
@@ -80,7 +78,7 @@ def from_arrays(h: Any, downstream: Any, mask: Any, *, logits: bool) -> Network:
 class _Layer:
     def __init__(self, h: Any, downstream: Any, real: np.ndarray, logits: bool) -> None:
         self.whole, self.real, self.logits = np.asarray(as_states(h)), real, logits
-        self.downstream = checked_downstream(downstream)
+        self.downstream, self.given = checked_downstream(downstream), h
         self.takes_rows = "rows" in getattr(_signature(downstream), "parameters", ())
 
     def flat(self, index: np.ndarray) -> np.ndarray:
@@ -120,11 +118,12 @@ class _Run:
 
     def changed(self, layer: str, change: Any) -> np.ndarray:
         function, states, places = self._layers[layer].call(self._index, change)
-        return self._layers[layer].outputs(function(jnp.asarray(states)), len(states), places)
+        y = called(function, states, self._layers[layer].given)
+        return self._layers[layer].outputs(y, len(states), places)
 
     def linearized(self, layer: str, change: np.ndarray) -> tuple[np.ndarray, Callable[..., Any]]:
         function, states, places = self._layers[layer].call(self._index, change)
-        forward = linearized(function, states)
+        forward = linearized(function, states, self._layers[layer].given)
 
         def pull(cotangent: np.ndarray) -> np.ndarray:
             whole = np.zeros(forward.y.shape, forward.y.dtype)

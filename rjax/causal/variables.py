@@ -65,7 +65,8 @@ def _checked(name: str, given: Any, real: np.ndarray) -> Variable:
     values = np.asarray(plain(name, given))
     axes = real.ndim if values.shape[: real.ndim] == real.shape else 1
     # One position more or less is a slip, rather than a vector for each sequence.
-    is_shifted = real.ndim > 1 and values.ndim > 1 and abs(values.shape[1] - real.shape[1]) == 1
+    lengths = real.shape[1:2] + values.shape[1:2]
+    is_shifted = len(lengths) == 2 and min(lengths) > 2 and np.ptp(lengths) == 1
     if (
         values.shape[:1] != real.shape[:1]
         or values.ndim > axes + 1

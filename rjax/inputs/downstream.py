@@ -1,14 +1,17 @@
 """A user's function from H to Y, or the gradients that stand for it: what they take and give."""
 
+import functools
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import as_numbers, require
-from rjax.inputs.tables import in_order, plain
+from rjax.inputs.tables import plain
 from rjax.numerics import factorize
 from rjax.numerics.backend import compiled, evaluate_now, is_float, xp
 
@@ -25,10 +28,76 @@ def checked_downstream(downstream: Any) -> Downstream:
     return downstream
 
 
-def as_states(h: Any, columns: tuple[str, ...] | None = None) -> Array:
-    """All of `h` as `downstream` gets it: in the shape given, and as floats."""
-    array = as_numbers("h", in_order("h", h, plain("h", h), columns))
+class Linearized(NamedTuple):
+    """A forward pass. Only with this can `eager` tell whether `downstream` holds traced values."""
+
+    downstream: Downstream
+    states: Array
+    y: Array
+    pull: Callable[..., Any]
+
+
+def as_states(h: Any) -> Array:
+    """All of `h` in the shape given, and as floats."""
+    array = as_numbers("h", h)
     return jnp.asarray(array, None if is_float(array) else np.float32)
+
+
+def called(downstream: Downstream, states: Any, like: Any) -> Any:
+    """Y. If H was given as a PyTorch tensor, `like`, then `downstream` gets one too."""
+    if not _is_tensor(like):
+        return downstream(jnp.asarray(states))
+    with sys.modules["torch"].no_grad():
+        return plain(OUTPUT, downstream(_tensor(states, like)))
+
+
+def linearized(downstream: Any, h: Any, like: Any = None) -> Linearized:
+    """By JAX, or for a tensor `h` or `like` by PyTorch."""
+    downstream, states, like = (
+        checked_downstream(downstream),
+        as_states(h),
+        h if like is None else like,
+    )
+    plainly = functools.partial(called, downstream, like=like)
+    advice = "write it with jax.numpy, pass gradients=, or swap with causal.effects"
+    if _is_tensor(like):
+        return Linearized(plainly, states, *_by_autograd(downstream, _tensor(states, like)))
+    try:
+        y, pull = jax.vjp(downstream, states)
+    except Exception as error:
+        downstream(states)  # an error of its own is the user's to see
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"downstream is not differentiable by JAX; {advice} ({cause})") from error
+    if hasattr(y, "dtype") and not is_float(y):
+        raise ValueError(f"downstream gives {y.dtype}, which is not differentiable; {advice}")
+    return Linearized(plainly, states, y, pull)
+
+
+def _by_autograd(downstream: Downstream, states: Any) -> tuple[Any, Callable[..., Any]]:
+    torch = sys.modules["torch"]
+    with torch.enable_grad():
+        y = downstream(states.requires_grad_())
+    if not getattr(y, "requires_grad", False):
+        raise ValueError(
+            "h is a tensor, so downstream must give one that PyTorch can differentiate"
+        )
+
+    def pull(cotangent: Any) -> tuple[Any]:
+        found = torch.autograd.grad(y, states, _tensor(cotangent, y), True, materialize_grads=True)
+        return (as_states(found[0]),)
+
+    return as_states(y), pull
+
+
+def _is_tensor(data: Any) -> bool:
+    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+
+
+def _tensor(array: Any, like: Any) -> Any:
+    found = sys.modules["torch"].from_numpy(
+        np.array(array, np.result_type(array.dtype, np.float32))
+    )
+    return found.to(like if like.is_floating_point() else like.device)
 
 
 def output_axes(y: Any, shape: tuple[int, ...], *, logits: bool) -> int:

@@ -40,7 +40,9 @@ class Pretrained(NamedTuple):
         """The same architecture with random weights."""
         torch = _libraries()[0]
         with torch.random.fork_rng([]):
-            torch.manual_seed(seed)
+            torch.manual_seed(
+                2**31 + seed
+            )  # no seed that the model itself may have been drawn with
             fresh = type(self.model)(copy.deepcopy(self.model.config))
         return fresh.to(self.model.device, self.model.dtype)
 

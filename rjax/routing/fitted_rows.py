@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import require
+from rjax.inputs.downstream import linearized
 from rjax.inputs.rows import Rows
 from rjax.inputs.sequences import Layout
 from rjax.kernels.base import BaseKernel
@@ -16,7 +17,7 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.sharding import find_split
 from rjax.routing.covariates import regress_out
 from rjax.routing.definition import fingerprint
-from rjax.routing.gradients import linearized, with_decoder
+from rjax.routing.gradients import with_decoder
 from rjax.routing.options import NoRidge, Nystrom, Options
 from rjax.routing.results import CCA, Provenance, Routing, Scores, new_rows
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,8 +12,7 @@ from rjax.inputs.arguments import Valid, require, require_count
 from rjax.inputs.downstream import (
     OUTPUT,
     Downstream,
-    as_states,
-    checked_downstream,
+    Linearized,
     checked_metric,
     output_axes,
     require_width,
@@ -25,7 +23,7 @@ from rjax.inputs.views import NUMBERS, SHIFTABLE, Expected
 from rjax.kernels.dot import Linear
 from rjax.kernels.gradients import Gradients
 from rjax.numerics import factorize, random
-from rjax.numerics.backend import compiled, evaluate_now, is_float, is_traced, xp
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, xp
 from rjax.numerics.linalg import matmul
 from rjax.routing import definition
 from rjax.routing.options import Options, Plan, ViewPlan
@@ -41,15 +39,6 @@ class _Taken(NamedTuple):
     gradients: Array
     noise: Any
     valid: Valid
-
-
-class Linearized(NamedTuple):
-    """A forward pass. Only with this can `eager` tell whether `downstream` holds traced values."""
-
-    downstream: Downstream
-    states: Array
-    y: Array
-    pull: Callable[..., Any]
 
 
 def checked_request(metric: Any, cotangents: Any) -> Gradients:
@@ -132,20 +121,6 @@ def cotangent(
         drawn = matmul(drawn, root.T.astype(dtype))
     kept = True if real is None else real.reshape(rows + (1,) * (y.ndim - axes))
     return xp.where(kept, drawn.reshape(y.shape).astype(y.dtype), xp.zeros_like(y))
-
-
-def linearized(downstream: Any, h: Any) -> Linearized:
-    downstream, states = checked_downstream(downstream), as_states(h)
-    advice = "write it with jax.numpy, pass gradients=, or swap with causal.effects"
-    try:
-        y, pull = jax.vjp(downstream, states)
-    except Exception as error:
-        downstream(states)  # an error of its own is the user's to see
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"downstream is not differentiable by JAX; {advice} ({cause})") from error
-    if hasattr(y, "dtype") and not is_float(y):
-        raise ValueError(f"downstream gives {y.dtype}, which is not differentiable; {advice}")
-    return Linearized(downstream, states, y, pull)
 
 
 def _require_flat(downstream: Downstream, states: Array, y: Array) -> None:

@@ -1,0 +1,147 @@
+import csv
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from typer.testing import CliRunner
+
+import rjax
+from rjax.cli.main import app
+from tests import tiny_models
+from tests.causal.test_trace import figures
+
+ROWS = list(tiny_models.texts(60))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr("rjax.report.trace_page.image", lambda *_, **__: "")
+
+    def run(kind, *arguments, rows=ROWS, fails=False):
+        with (file := tmp_path / "texts.csv").open("w", newline="") as table:
+            csv.writer(table).writerows([("text", "mood", "other"), *rows])
+        model = tiny_models.saved(kind, tmp_path / kind) if kind in tiny_models.KINDS else kind
+        out = tmp_path / "out"
+        result = CliRunner().invoke(app, ["trace", model, str(file), "--out", str(out), *arguments])
+        assert result.exit_code == fails, (result.output, result.exception)
+        assert not fails or isinstance(result.exception, SystemExit), result.exception
+        return result.output if fails else json.loads((out / "trace.json").read_bytes())
+
+    return run
+
+
+@pytest.mark.parametrize("kind", tiny_models.KINDS)
+def test_each_architecture_by_default_and_its_heads_against_real_swaps(kind, run):
+    found = run(kind, "--variable", "MOOD", "--against", "other", "--control")
+    assert [layer["name"][-2:] for layer in found["layers"]] == [".0", ".1"]
+    assert len(found["control"]["layers"]) == 2
+    assert found["control"]["layers"][0]["tau"] != found["layers"][0]["tau"]
+    for layer in found["layers"]:
+        assert layer["tau"][0] > 0
+        assert 0 < layer["variables"]["MOOD"]["used"] < 2 * layer["used"]
+    ranked = {own["name"]: own["swapped"] for own in found["against"]}
+    assert sum(".heads." in name for name in ranked) == 4
+    # All of the change passes through each block.
+    assert_allclose([ranked[layer["name"]] for layer in found["layers"]], 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "BertForSequenceClassification"])
+def test_padding_on_either_side_changes_nothing(kind):
+    model, rng = tiny_models.tiny(kind), np.random.default_rng(0)
+    ids, real = rng.integers(2, 40, (40, 8)), np.arange(8) < rng.integers(3, 9, (40, 1))
+    right = {"input_ids": np.where(real, ids, 0), "attention_mask": real}
+    wider = {name: np.pad(own, ((0, 0), (0, 3))) for name, own in right.items()}
+    left = {
+        n: np.array(
+            [np.roll(row, (~m).sum()) for row, m in zip(own, wider["attention_mask"], strict=True)]
+        )
+        for n, own in wider.items()
+    }
+    left["input_ids"] = np.where(left["attention_mask"], left["input_ids"], 7)
+    for at in ("all", "last"):
+        found = [rjax.trace(model, inputs, at=at, layers="0") for inputs in (right, left)]
+        assert_allclose(*map(figures, found), atol=1e-4)
+        assert_allclose(*([*t.layers.values()][0].causal.tau for t in found), atol=1e-4)
+
+
+def test_a_heads_part_is_what_enters_the_projection():
+    model, tokens = tiny_models.tiny("GPT2LMHeadModel"), np.arange(12).reshape(2, 6)
+    names = [f"transformer.h.1.attn.heads.{head}" for head in (0, 1)]
+    *heads, (whole, _) = rjax.models.capture(model, tokens, layers=[*names, names[0][:-8]]).values()
+    assert torch.allclose(model.transformer.h[1].attn.c_proj(torch.cat(heads, -1)), whole)
+    cut = rjax.models.patch(model, tokens, replace={names[1]: 0}).logits
+    model.transformer.h[1].attn.c_proj.weight.data[8:] = 0
+    assert torch.allclose(cut, model.eval()(torch.tensor(tokens)).logits, atol=1e-6)
+
+
+def test_a_loud_first_token_is_left_out():
+    model, tokens = (
+        tiny_models.tiny("GPT2LMHeadModel"),
+        np.random.default_rng(0).integers(40, size=(40, 8)),
+    )
+    assert not rjax.trace(model, tokens).settings["loud_start"]
+    model.transformer.wpe.weight.data[0, 3] = 3000
+    found = rjax.trace(model, tokens)
+    assert found.settings["rows"]["fitted"] == 20 * 7
+    assert "first token" in found.advice()[0]
+    assert found.layers["transformer.h.0"].observed.h.effective_dimension > 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "names", "modes"),
+    [
+        ("BertForSequenceClassification", ["--y", "yes-NO", "--at", "first"], 2, 1),
+        ("GPT2LMHeadModel", ["--y", "good-bad", "--layers", "*.mlp"], 2, 1),
+        ("GPT2LMHeadModel", ["--y", "mood,w3", "--at", "last", "--layers", "heads.*"], 4, 1),
+        ("LlamaForCausalLM", ["--y", "entropy", "--layers", "layers.1"], 1, 1),
+        ("LlamaForCausalLM", ["--y", "model.norm", "--layers", "layers.0"], 1, 8),
+    ],
+)
+def test_other_outputs_and_layers(kind, arguments, names, modes, run):
+    found = run(kind, *arguments)["layers"]
+    assert len(found) == names
+    assert np.count_nonzero(found[-1]["observed"]["tau"]) == modes
+
+
+def test_cut_and_repeated_texts_are_counted_and_a_budget_is_kept(run, tmp_path):
+    plain = run("GPT2LMHeadModel")
+    assert run("GPT2LMHeadModel", rows=ROWS * 3)["layers"] == plain["layers"]
+    found = run("GPT2LMHeadModel", rows=[*ROWS, ROWS[0], ("w1 " * 30, "bad", "")])
+    assert found["settings"]["texts"] == {"cut": 1, "repeated": 1, "blank": 0, "beyond_tokens": 0}
+    assert "1 texts were cut to their first 16" in (tmp_path / "out/report.html").read_text("utf-8")
+    assert 190 < run("GPT2LMHeadModel", "--tokens", "200")["settings"]["tokens"] <= 200
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rows", "message"),
+    [
+        (["--variable", "tone"], ROWS, "no column 'tone'; its columns are 'text', 'mood', 'other'"),
+        (["--against", "mood"], ROWS, "line up token for token, but in line 2"),
+        (["--y", "good-"], ROWS, "must be A-B"),
+        (["--layers", "blocks.*"], ROWS, "transformer.h.*.mlp"),
+        (["--tokens", "9"], ROWS, "--length cuts each"),
+        (["--length", "99"], ROWS, "takes 16 tokens"),
+        ([], ROWS[:3] * 9, "takes 8 different texts"),
+    ],
+)
+def test_bad_input_is_named(arguments, rows, message, run):
+    assert message in run("GPT2LMHeadModel", *arguments, rows=rows, fails=True)
+
+
+def test_a_model_that_cannot_be_loaded_says_what_to_do(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "check the spelling" in run("no-such/model", fails=True)
+    (folder := tmp_path / "own").mkdir()
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "needs code of its own" in run(str(folder), fails=True)
+    assert not (tmp_path / "ran").exists()
+    tiny_models.saved("GPT2LMHeadModel", folder)
+    tiny_models.tiny("GPT2LMHeadModel").transformer.save_pretrained(folder)
+    assert "not a causal, masked or classifier" in run(str(folder), fails=True)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert 'pip install ".[hf]"' in run(str(folder), fails=True)
