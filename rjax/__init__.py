@@ -28,6 +28,7 @@ from rjax.workflows.route_stream import route_stream
 
 if TYPE_CHECKING:
     from rjax import models
+    from rjax.workflows.networks.contrasts import contrast
     from rjax.workflows.networks.model_batches import model_batches
     from rjax.workflows.networks.modular_addition import ModularAddition
     from rjax.workflows.networks.next_token import train_on_process
@@ -65,6 +66,7 @@ __all__ = [
     "cca",
     "center",
     "compare",
+    "contrast",
     "cross_covariance",
     "evaluate",
     "fit_kernel",
@@ -96,6 +98,7 @@ __all__ = [
 # Flax takes a second to load, so these wait until they are used.
 _WORKFLOWS = {
     "ModularAddition": "modular_addition",
+    "contrast": "contrasts",
     "model_batches": "model_batches",
     "model_views": "route_model",
     "probe_model": "probe_model",

@@ -51,7 +51,7 @@ class Algorithm(NamedTuple):
             for name, own in self.variables.items()
         }
         given |= {"rows": batch.index} if self.takes_rows else {}
-        found, (rows, width) = np.asarray(self.function(**given)), batch.run.y.shape
+        found, (rows, width) = np.asarray(self.function(**given)), batch.run.y_shape
         counted, name = batch.y_blocks >= 0, f"the algorithm {self.name!r}"
         fits = found.shape[:1] == batch.index.shape and found.dtype.kind not in "USO"
         if fits and width > 1 and found.size == rows and found.dtype.kind in "iub":

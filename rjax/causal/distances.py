@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from rjax.inputs.downstream import require_width
 from rjax.kernels.gradients import Gradients
 from rjax.numerics import backend
 from rjax.numerics.backend import compiled, xp
@@ -24,6 +25,7 @@ class Metric(NamedTuple):
     @staticmethod
     def of(request: Gradients, outputs: np.ndarray) -> "Metric":
         """The default whitens these real rows of Y, with the default ridge of `route`."""
+        require_width(request.metric or "", request.matrix, outputs.shape[1])
         if request.metric == "covariance":
             return Metric(np.asarray(_whitener(outputs)), False)
         root = None if request.matrix is None else np.linalg.cholesky(np.asarray(request.matrix))

@@ -12,7 +12,6 @@ from rjax.causal.networks import Network, Run, require_finite
 from rjax.causal.variables import Probes, Swap, Variable, joint_moments
 from rjax.inputs.arguments import seed_from
 from rjax.inputs.categories import group_codes
-from rjax.inputs.downstream import require_width
 from rjax.inputs.rows import checked_rows
 from rjax.inputs.views import NUMBERS
 from rjax.kernels.gradients import Gradients
@@ -25,7 +24,7 @@ from rjax.stats.splits import held_out_units
 _STRETCHES = 32  # of the tested rows of a series
 _MOST_UNSEEN = 0.1
 _METRIC_ROWS = 8192
-_SORTED_TOGETHER, _FEWEST_UNITS = 64, 8
+_FEWEST_UNITS = 8
 
 
 class Batch(NamedTuple):
@@ -128,18 +127,6 @@ class Experiment:
         other.network = network
         return other
 
-    def parts(self, index: np.ndarray) -> list[np.ndarray]:
-        """Batches of these sequences. Among a few at a time, like lengths go together."""
-        lengths, budget, found = self.network.lengths, self.network.batch, []
-        window = max(_SORTED_TOGETHER, 4 * budget // int(lengths.mean()))
-        for start in range(0, len(index), window):
-            rest = index[start : start + window]
-            rest = rest[np.argsort(-lengths[rest], stable=True)]
-            while len(rest):
-                part, rest = np.split(rest, [max(1, budget // lengths[rest[0]])])
-                found.append(part)
-        return found
-
     def first(self, positions: int) -> np.ndarray:
         """As many of the tested sequences as have this many positions, but enough for intervals."""
         count = np.searchsorted(np.cumsum(self.network.lengths[self.tested]), positions, "right")
@@ -147,27 +134,21 @@ class Experiment:
         return self.tested[: max(count, firsts[:_FEWEST_UNITS][-1] + 1)]
 
     def runs(self, index: np.ndarray) -> Iterator[tuple[np.ndarray, Run]]:
-        return ((part, self.network.run(part)) for part in self.parts(index))
+        return ((part, self.network.run(part)) for part in self.network.parts(index))
 
     def metric(self, request: Gradients) -> Metric:
         """The default is fitted to the first of the fitted rows."""
-        logits, parts = request.metric == "logits", []
-        for index, run in self.runs(self.fitted):
-            counted = self.counted(index, run)
-            require_finite(run.y, counted, logits=logits)
+        parts, is_fitted = [], request.metric == "covariance"
+        for index, run in self.runs(self.fitted if is_fitted else self.fitted[:2]):
+            counted = self.network.counted(index, run)
+            require_finite(run.y, counted, logits=request.metric == "logits")
             parts.append(run.y[counted])
-            require_width(request.metric or "", request.matrix, run.y.shape[1])
-            if request.metric != "covariance" or sum(map(len, parts)) >= _METRIC_ROWS:
+            if run.y.shape[1] > _METRIC_ROWS or sum(map(len, parts)) >= _METRIC_ROWS:
                 break
         return Metric.of(request, np.concatenate(parts))
 
     def real_in(self, index: np.ndarray, run: Run) -> np.ndarray:
         return self.real[index, : run.positions]
-
-    def counted(self, index: np.ndarray, run: Run) -> np.ndarray:
-        """Which rows of Y are real."""
-        is_pooled = len(run.y) == len(index)
-        return np.ones(len(index), bool) if is_pooled else self.real_in(index, run).ravel()
 
     def columns(self, index: np.ndarray, real: np.ndarray) -> dict[str, np.ndarray]:
         return {name: own.columns(index, real) for name, own in self.variables.items()}
@@ -242,7 +223,7 @@ class Experiment:
         own = np.arange(real.size).reshape(real.shape)
         sources = np.where(real, own[partners, :1] + positions, own).ravel()
         by_row = np.where(real, blocks[:, None], -1).ravel()
-        of_y = (partners, blocks) if len(run.y) == len(index) else (sources, by_row)
+        of_y = (partners, blocks) if run.y_shape[0] == len(index) else (sources, by_row)
         return Batch(run, index, real, partners, sources, by_row, *of_y)
 
     def _has_new_categories(self, fitted: np.ndarray, tested: np.ndarray) -> bool:

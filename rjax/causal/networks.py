@@ -1,5 +1,6 @@
 """What a swap needs of a network, and that for one given as arrays and functions."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -12,6 +13,8 @@ from rjax.inputs.downstream import as_states, called, checked_downstream, linear
 from rjax.inputs.rows import checked_rows
 from rjax.inputs.views import NUMBERS
 
+_SORTED_TOGETHER = 64
+
 
 class Run(Protocol):
     """A network on some sequences. Rows are flat, with padding in its place.
@@ -19,12 +22,18 @@ class Run(Protocol):
     Attributes:
         positions: How many of each sequence were run. Any later ones are padding.
         states: By layer, (sequences × positions, width).
-        y: (sequences × positions, columns), or (sequences, columns).
     """
 
     positions: int
     states: dict[str, np.ndarray]
-    y: np.ndarray
+
+    @property
+    def y(self) -> np.ndarray:
+        """(sequences × positions, columns), or (sequences, columns)."""
+        ...
+
+    @property
+    def y_shape(self) -> tuple[int, ...]: ...
 
     def changed(self, layer: str, change: np.ndarray) -> np.ndarray:
         """Y, with this added to a layer."""
@@ -51,6 +60,23 @@ class Network(NamedTuple):
     summary: np.ndarray
     lengths: np.ndarray
     batch: int
+
+    def parts(self, index: np.ndarray) -> list[np.ndarray]:
+        """Batches of these sequences. Among a few at a time, like lengths go together."""
+        lengths, budget, found = self.lengths, self.batch, []
+        window = max(_SORTED_TOGETHER, 4 * budget // int(lengths.mean()))
+        for start in range(0, len(index), window):
+            rest = index[start : start + window]
+            rest = rest[np.argsort(-lengths[rest], stable=True)]
+            while len(rest):
+                part, rest = np.split(rest, [max(1, budget // lengths[rest[0]])])
+                found.append(part)
+        return found
+
+    def counted(self, index: np.ndarray, run: Run) -> np.ndarray:
+        """Which rows of a run's Y are real."""
+        real = self.real[index].reshape(len(index), -1)[:, : run.positions]
+        return np.ones(len(index), bool) if run.y_shape[0] == len(index) else real.ravel()
 
 
 def from_arrays(h: Any, downstream: Any, mask: Any, *, logits: bool) -> Network:
@@ -79,6 +105,7 @@ class _Layer:
     def __init__(self, h: Any, downstream: Any, real: np.ndarray, logits: bool) -> None:
         self.whole, self.real, self.logits = np.asarray(as_states(h)), real, logits
         self.downstream, self.given = checked_downstream(downstream), h
+        self.each_y: tuple[int, int] | None = None  # the rows and columns for one sequence
         self.takes_rows = "rows" in getattr(_signature(downstream), "parameters", ())
 
     def flat(self, index: np.ndarray) -> np.ndarray:
@@ -98,6 +125,7 @@ class _Layer:
     def outputs(self, y: Any, count: int, places: Any) -> np.ndarray:
         require_concrete("a swap", y)
         axes = output_axes(y, (count, *self.real.shape[1:]), logits=self.logits)
+        self.each_y = math.prod(y.shape[1:axes]), math.prod(y.shape[axes:])
         return flat_outputs(np.asarray(y)[places], axes)
 
 
@@ -105,16 +133,27 @@ class _Run:
     def __init__(self, layers: Mapping[str, _Layer], index: np.ndarray) -> None:
         self._layers, self._index = layers, index
         self.states = {name: layer.flat(index) for name, layer in layers.items()}
-        first, *others = layers
-        self.positions = layers[first].real[0].size
-        self.y = self.changed(first, None)
+        self._first = next(iter(layers.values()))
+        self.positions = self._first.real[0].size
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        """Known from any earlier run, so that a fit spends no pass on it."""
+        each = self._first.each_y
+        return self.y.shape if each is None else (len(self._index) * each[0], each[1])
+
+    @functools.cached_property
+    def y(self) -> np.ndarray:
+        first, *others = self._layers
+        y = self.changed(first, None)
         for name in others:
-            own, reach = self.changed(name, None), np.ptp(self.y[np.isfinite(self.y)])
-            if own.shape != self.y.shape or not np.allclose(own, self.y, 1e-2, 1e-2 * reach, True):
+            own, reach = self.changed(name, None), np.abs(y[np.isfinite(y)]).max(initial=0)
+            if own.shape != y.shape or not np.allclose(own, y, 0, 1e-2 * reach, True):
                 raise ValueError(
                     f"downstream[{name!r}] and downstream[{first!r}] give different outputs, so "
                     "they are not layers of one network"
                 )
+        return y
 
     def changed(self, layer: str, change: Any) -> np.ndarray:
         function, states, places = self._layers[layer].call(self._index, change)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from rjax.causal.distances import Metric
 from rjax.causal.estimates import BLOCKS, Estimate, Sums, checked_level
 from rjax.causal.experiment import Batch, Experiment
-from rjax.causal.networks import from_arrays
+from rjax.causal.networks import from_arrays, require_finite
 from rjax.causal.variables import Probes, Swap, checked_variables
 from rjax.inputs.downstream import Downstream
 from rjax.numerics.pytree import show
@@ -189,6 +189,7 @@ class EffectTotals:
 
     def add(self, batch: Batch) -> None:
         y, columns = batch.run.y, self._experiment.columns(batch.index, batch.real)
+        require_finite(y, batch.y_blocks >= 0, logits=self._metric.logits)
         self.sums.add(
             "unrelated", self._metric(y, y, batch.y_blocks >= 0, batch.y_sources), batch.y_blocks
         )

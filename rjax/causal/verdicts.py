@@ -14,7 +14,7 @@ from rjax.causal.algorithms import CANNOT_TELL, NEITHER, Algorithm, checked_algo
 from rjax.causal.distances import Metric
 from rjax.causal.estimates import Estimate, Sums, checked_level
 from rjax.causal.experiment import Batch, Experiment
-from rjax.causal.networks import from_arrays
+from rjax.causal.networks import from_arrays, require_finite
 from rjax.causal.refinement import refined
 from rjax.causal.variables import Probes, checked_variables
 from rjax.inputs.arguments import require_count
@@ -201,6 +201,7 @@ class TrialTotals:
 
     def add(self, batch: Batch) -> None:
         blocks, counted = batch.y_blocks, batch.y_blocks >= 0
+        require_finite(batch.run.y, counted, logits=self._metric.logits)
         for own in self.algorithms:
             intact = own.target(batch, self._metric)
             for name in own.variables:

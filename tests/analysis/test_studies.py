@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 import rjax
 from analysis import circuits
 from analysis.findings import study
-from tests.analysis.tiny_gpt2 import write_tiny_gpt2
 
 pytestmark = pytest.mark.slow
 
@@ -100,6 +99,8 @@ def test_beliefs_and_the_ehmm_for_the_same_networks(quick):
     assert_controlled(found["probes"])
     assert found["probes"]["next_token"] > 0.999  # it is a linear image of the belief
     assert 0 < found["excess_loss"] < 0.05
+    at_once = found["swaps"]["position"]
+    assert at_once["score"][0, 0] > 0.75 > at_once["untrained"][0, 0]
 
     learned = quick("mess3_ehmm")
     assert_controlled(learned["probes"])
@@ -122,6 +123,9 @@ def test_ehmm(quick):
     for name in ("srrmod", "rrmod"):
         held = found[name]["trained"]
         assert_allclose(held["simplex"], held["polygons"].mean(1), atol=1e-3)
+        assert (
+            found[name]["swaps"]["used"].shape == found[name]["swaps"]["accuracy"].shape == (1, 3)
+        )
 
 
 def test_grokking_and_its_routing_term(quick):
@@ -148,20 +152,13 @@ def test_the_hidden_state_stands_in_for_a_delta_kernel_on_the_pairs():
     )
 
 
-def test_gpt2(quick, invoke, tmp_path):
-    write_tiny_gpt2(tmp_path)
-    model = "--model", str(tmp_path)
-    found = quick("gpt2", *model, "--token", "e")
-    for weights in ("trained", "random"):
-        last = found[weights]["stream"]  # the logits are linear in it, but for one normalisation
-        assert last["logits"]["decoder"] > 0.9
-        assert last["token"]["p_decoder"] == 1 / 200
-        lost = found[weights]["ablation"]["token"]
-        assert lost["modes"] > 2 * lost["isotropic"]
-    assert "has results for other settings" in invoke("gpt2", *model).output
-    model += "--out", str(tmp_path)
-    assert "must be one token" in invoke("gpt2", *model).output
-    assert "these folds need" in invoke("gpt2", *model, "--token", "e", "--fold", "99999").output
+def test_gpt2(quick):
+    pytest.importorskip("torch")
+    found = quick("gpt2")
+    ranked, patched = (own[0] for own in found["heads"].values())
+    assert np.corrcoef(ranked, patched)[0, 1] > 0.95
+    assert found["swaps"]["repeated"]["pca"] < 0.2 < found["swaps"]["repeated"]["closed"]
+    assert found["swaps"]["repeated"]["scores"][0, 1] < 0.2
 
 
 @pytest.mark.parametrize(
@@ -170,7 +167,6 @@ def test_gpt2(quick, invoke, tmp_path):
         ("beliefs", ["--processes", "even"], "processes must be among mess3, rrxor"),
         ("routing_loss", ["--terms", "other"], "terms must be among"),
         ("transducers", ["--seeds", "1", "--seeds", "1"], "seeds must be different"),
-        ("gpt2", ["--folds", "1"], "two or more folds"),
         ("two_state", ["--lags", "1"], "two different lags"),
         ("estimation", ["--gaps", "0.2"], "two sizes and two gaps"),
     ],

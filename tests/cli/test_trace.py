@@ -4,14 +4,15 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
 import rjax
 from rjax.cli.main import app
-from tests import tiny_models
 from tests.causal.test_trace import figures
+
+torch = pytest.importorskip("torch")
+tiny_models = pytest.importorskip("tests.tiny_models")
 
 ROWS = list(tiny_models.texts(60))
 
@@ -64,7 +65,7 @@ def test_padding_on_either_side_changes_nothing(kind):
     for at in ("all", "last"):
         found = [rjax.trace(model, inputs, at=at, layers="0") for inputs in (right, left)]
         assert_allclose(*map(figures, found), atol=1e-4)
-        assert_allclose(*([*t.layers.values()][0].causal.tau for t in found), atol=1e-4)
+        assert_allclose(*(next(iter(t.layers.values())).causal.tau for t in found), atol=1e-4)
 
 
 def test_a_heads_part_is_what_enters_the_projection():

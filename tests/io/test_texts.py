@@ -18,7 +18,8 @@ def read(tmp_path, content, suffix=".csv"):
         (CLEAN, ".csv"),
         ("\ufeff" + CLEAN.replace("\n", "\r\n"), ".CSV"),
         (
-            'Reviews, in text\n\n Text ;STARS;\nGood, "very" good;4,5;\n;;\n"Two\nlines; dull";1,25\n\n',
+            'Reviews, in text\n\n Text ;STARS;\nGood, "very" good;4,5;\n;;\n'
+            '"Two\nlines; dull";1,25\n\n',
             ".csv",
         ),
         (
@@ -27,7 +28,8 @@ def read(tmp_path, content, suffix=".csv"):
         ),
         ('text\tstars\nGood, "very" good\t4.5\n"Two\nlines; dull"\t1.25\n', ".tsv"),
         (
-            '{"Text": "Good, \\"very\\" good", "stars": 4.5}\r\n\r\n{"stars": "1.25", "text": "Two\\nlines; dull"}',
+            '{"Text": "Good, \\"very\\" good", "stars": 4.5}\r\n\r\n'
+            '{"stars": "1.25", "text": "Two\\nlines; dull"}',
             ".jsonl",
         ),
     ],

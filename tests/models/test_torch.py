@@ -2,14 +2,15 @@ import copy
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
-from torch import nn
 
 import rjax
 from rjax.models import capture, patch
 from tests.causal import planted
 from tests.causal.test_trace import VARIABLES, Stack, X, collections, figures
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
 
 
 def twin(weights):

@@ -24,7 +24,7 @@ from rjax.routing.gradients import checked_request
 from rjax.routing.options import KernelOption, Method, RidgeOption, checked_options
 from rjax.workflows.files.output import reserved, write_report
 from rjax.workflows.networks.contexts import input_view
-from rjax.workflows.networks.contrasts import contrasts, require_aligned
+from rjax.workflows.networks.contrasts import CHECKED, aligned_with, contrasts
 from rjax.workflows.networks.trace_passes import Job, Passes
 from rjax.workflows.networks.traced_model import At, Data, TracedModel
 
@@ -112,7 +112,7 @@ def trace(
             of a Linen module go here too, as `model.init` gives them, unless it is bound to them.
         algorithms, refine: As for `causal.interchange`.
         against: Counterfactual inputs, which line up with `inputs`. Layers and attention heads are
-            ranked by how much of the change in Y they carry.
+            ranked by how much of the change in Y they carry, as by `contrast`.
         untrained: The same architecture with random weights, which is traced as a control.
         metric: As for `causal.route`. None is "logits" for an output that has `logits`.
         cotangents: The backward passes for each batch.
@@ -150,9 +150,7 @@ def trace(
     given = dict((variables or {}).items())
     collections = {name: own for name, own in given.items() if isinstance(own, Mapping)}
     data = Data.of(inputs, mask)
-    if against is not None:
-        own_mask = None if isinstance(against, Mapping) and "attention_mask" in against else mask
-        require_aligned(data, against := Data.of(against, own_mask, "against"))
+    against = None if against is None else aligned_with(data, against, mask)
 
     def traced(model: Any, collections: Any, layers: Any, logits: bool | None) -> TracedModel:
         chosen = {"layers": layers, "y": y, "at": at, "logits": logits, "batch_size": batch_size}
@@ -208,7 +206,7 @@ def trace(
         ranking = (
             {}
             if against is None or own is not subject
-            else contrasts(own, against, placed, distance, level, note)
+            else contrasts(own, against, placed.units, request, level, CHECKED, note)
         )
         return Findings(layers, None, ranking, passes.similarity(), None, settings), trials
 
@@ -225,7 +223,7 @@ def trace(
 
 def _identity(model: TracedModel, experiment: Experiment, job: Job, settings: Mapping) -> str:
     """A digest of the job, in which the outputs of one batch stand for the model and for y."""
-    index = experiment.parts(experiment.fitted)[0]
+    index = experiment.network.parts(experiment.fitted)[0]
     run = model.run(index)
     values = [own.values for own in experiment.variables.values()]
     arrays = (

@@ -120,7 +120,7 @@ class Passes:
 
     def _fit(self) -> None:
         """Batches are gathered into chunks, since adding to a stream costs as much for few rows."""
-        model, parts = self._model, self._experiment.parts(self._experiment.fitted)
+        model, parts = self._model, self._experiment.network.parts(self._experiment.fitted)
         most = min(
             _CHUNK_ROWS, _CHUNK_NUMBERS // sum(model.widths.values()) // (1 + self._job.cotangents)
         )
@@ -150,7 +150,10 @@ class Passes:
 
     def _fitted_rows(self, index: np.ndarray, number: int) -> Arrays:
         run, job = self._model.run(index, linearize=True), self._job
-        real, counted = self._experiment.real_in(index, run), self._experiment.counted(index, run)
+        real, counted = (
+            self._experiment.real_in(index, run),
+            self._experiment.network.counted(index, run),
+        )
         require_finite(run.y, counted, logits=job.metric.logits)
         self._experiment.add_moments(self.kept["moments"], index, run)
         draws = []
@@ -195,7 +198,9 @@ class Passes:
 
     def _score(self, routings: Mapping[str, tuple[Routing, Routing]]) -> None:
         experiment = self._experiment
-        for index in self._remaining("scored", "Scoring", experiment.parts(experiment.tested)):
+        for index in self._remaining(
+            "scored", "Scoring", experiment.network.parts(experiment.tested)
+        ):
             run = self._model.run(index)
             rows, (sequences, positions) = (
                 self._views(index, run),

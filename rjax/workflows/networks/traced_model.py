@@ -1,6 +1,7 @@
 """A model and its inputs as a `Network`: its layers, its rows, and its Y."""
 
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -142,7 +143,7 @@ class TracedModel:
         self._count = int(np.clip(self.batch // each, 2, max(2, len(data))))
         self._run = self.runner(self.layers)
 
-    @property
+    @functools.cached_property
     def network(self) -> Network:
         summary = self.data.first.reshape(len(self.data), -1)
         if self.data.mask is not None and self.data.mask.shape == summary.shape:
@@ -251,6 +252,7 @@ class ModelRun:
         self.positions = len(next(iter(self.states.values()))) // len(index)
         self._y_axes = 1 if self._places is not None else model._y_axes
         self.y = flat_outputs(self._intact.y, self._y_axes)
+        self.y_shape = self.y.shape
         real = model.real.reshape(len(model.real), -1)[index, : self.positions].ravel()
         for name, own in self.states.items():
             own[~real] = 0

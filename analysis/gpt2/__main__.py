@@ -1,3 +1,0 @@
-from analysis.gpt2.study import STUDY
-
-STUDY.app()

@@ -1,0 +1,150 @@
+"""Traces of pretrained models, beside their peers: python -m benchmarks.tracing [ROW ...]
+
+It needs ".[hf]". The row `heads` also needs nnsight, and `swaps` pyvene.
+"""
+
+import contextlib
+import importlib
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from analysis import indirect_objects as ioi
+from analysis.gpt2 import passages
+from benchmarks.timing import describe_machine, seconds
+from rjax.cli.main import app
+from rjax.models.torch_hooks import Hooked
+from tests import tiny_models
+
+GPT2, TOKENS, LENGTH, PAIRS, PROMPTS = "openai-community/gpt2", 8192, 64, 16, 512
+
+
+def command(*arguments: str) -> None:
+    """Run `rjax trace` here, and print the seconds in the model's passes and the peak memory."""
+    spent = [0.0]
+
+    @contextlib.contextmanager
+    def timed(owner: Any, name: str) -> Iterator[None]:
+        inner = getattr(owner, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start, found = time.perf_counter(), inner(*args, **kwargs)
+            spent[0] += time.perf_counter() - start
+            return found
+
+        with mock.patch.object(owner, name, call):
+            yield
+
+    with timed(Hooked, "_call"), timed(torch.autograd, "grad"):
+        app(["trace", *arguments], standalone_mode=False)
+    print(spent[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+
+
+def measured(model: str, texts: list[str], folder: Path) -> tuple[float, float, float]:
+    """The seconds of a fresh process, imports included; those in the model; and its bytes."""
+    (file := folder / "texts.txt").write_text("\n".join(texts), encoding="utf-8")
+    arguments = [sys.executable, "-m", "benchmarks.tracing", "--", model, file, "--out", folder]
+    start, printed = time.perf_counter(), subprocess.run(arguments, capture_output=True, check=True)
+    return time.perf_counter() - start, *map(float, printed.stdout.split()[-2:])  # pyright: ignore[reportReturnType]
+
+
+def gpt2(folder: Path) -> None:
+    tokenizer = ioi.load(GPT2)[1]
+    texts = [
+        " ".join(t.split())
+        for t in tokenizer.batch_decode(passages(tokenizer, TOKENS // LENGTH, LENGTH, 0))
+    ]
+    whole, model, peak = measured(GPT2, texts, folder)
+    print(
+        f"GPT-2, {sum(map(len, tokenizer(texts)['input_ids'])):,} tokens: {whole:.0f} s and "
+        f"{peak / 1e9:.1f} GB; {model:.0f} s in the model, and {whole - model:.0f} s in all else"
+    )
+
+
+def scaling(folder: Path) -> None:
+    model, found = tiny_models.saved("GPT2LMHeadModel", folder / "model"), []
+    for count in (4000, 40_000):
+        texts = [text for text, *_ in tiny_models.texts(count, 15)]
+        found.append(measured(model, texts, folder))
+        tokens = sum(len(text.split()) for text in texts)
+        print(
+            f"a tiny GPT-2, {tokens:,} tokens: {found[-1][0]:.1f} s and {found[-1][2] / 1e6:.0f} MB"
+        )
+    print("  {:.1f}x the time, {:.2f}x the memory".format(*np.divide(*found[::-1])[::2]))
+
+
+def heads(_: Path) -> None:
+    model, tokenizer = ioi.load(GPT2)
+    given, rows = ioi.prompts(tokenizer, PAIRS, 0), np.arange(PAIRS)
+    found: dict[str, Any] = {}
+
+    def by_nnsight() -> np.ndarray:
+        peer = importlib.import_module("nnsight").NNsight(model)
+        tokens, flipped = torch.tensor(given.tokens), torch.tensor(given.flipped)
+        saved, patched = [], []
+        with peer.trace(flipped, logits_to_keep=1):
+            for block in peer.transformer.h:
+                saved.append(block.attn.c_proj.input.clone())
+        for block, head in np.ndindex(12, 12):
+            columns = slice(64 * head, 64 * (head + 1))
+            with peer.trace(tokens, logits_to_keep=1):
+                peer.transformer.h[block].attn.c_proj.input[..., columns] = saved[block][
+                    ..., columns
+                ]
+                patched.append(given.difference(peer.output, rows).mean().item())
+        return -np.array(patched)
+
+    jobs = {"rjax": lambda: ioi.ranked_heads(model, given), "nnsight": by_nnsight}
+    times = {n: seconds(lambda n=n: found.update({n: jobs[n]()})) for n in ("rjax", "nnsight")}
+    print(
+        f"144 heads, {PAIRS} pairs: rjax {times['rjax']:.1f} s, nnsight {times['nnsight']:.0f} s, "
+        f"{times['nnsight'] / times['rjax']:.0f}x; r = {np.corrcoef(*found.values())[0, 1]:.3f}"
+    )
+
+
+def swaps(_: Path) -> None:
+    """Both get the same cached activations, and the same function from them to the logits."""
+    rotated = importlib.import_module("pyvene.models.interventions").LowRankRotatedSpaceIntervention
+    model, tokenizer = ioi.load(GPT2)
+    given, blocks = ioi.prompts(tokenizer, PROMPTS, 0), (9, 11)
+    own, control = (ioi.LastToken(each, given, blocks) for each in (model, ioi.untrained(model, 0)))
+    importlib.import_module("optax")
+    for (name, variable), block in zip(ioi.variables(given).items(), blocks, strict=True):
+        start, own.passes = time.perf_counter(), 0
+        swap = ioi.das(
+            own, block, variable, 150, 0, rotated(embed_dim=768, low_rank_dimension=variable.rank)
+        )
+        accuracy = ioi.subspace_accuracy(own, block, variable, swap)
+        print(
+            f"{name}, DAS: {accuracy:.2f} in {time.perf_counter() - start:.1f} s, "
+            f"{own.passes:,} passes"
+        )
+        for steps in (0, 8):
+            start, own.passes = time.perf_counter(), 0
+            found = ioi.interchange(own, control if steps else None, block, variable, refine=steps)
+            print(
+                f"  refine={steps}: {found.accuracy['value']:.2f} in "
+                f"{time.perf_counter() - start:.1f} s"
+                f"{', with the control' * bool(steps)}; {own.passes:,} passes of the trained model"
+            )
+
+
+ROWS = {row.__name__: row for row in (gpt2, scaling, heads, swaps)}
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--"]:
+        command(*sys.argv[2:])
+    else:
+        describe_machine("jax", "torch", "transformers")
+        for chosen in sys.argv[1:] or ROWS:
+            with tempfile.TemporaryDirectory() as scratch:
+                ROWS[chosen](Path(scratch))
