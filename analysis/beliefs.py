@@ -92,10 +92,10 @@ def _one_seed(config: Config, process: Process, run: Run, seed: int) -> Results:
     }
 
 
-def _swaps(process: Process, run: Run, seed: int, tokens: Array, kind: str) -> Results:
+def _swaps(process: Any, run: Run, seed: int, tokens: Any, kind: str) -> Results:
     """By lag: take the belief from another sequence, and score the predictions by Bayes' rule."""
     tokens, beliefs = np.asarray(tokens), np.asarray(jax.vmap(process.beliefs)(tokens))
-    now, matrices = tokens.shape[1] - max(_LAGS), np.asarray(process.transitions)  # pyright: ignore
+    now, matrices = tokens.shape[1] - max(_LAGS), np.asarray(process.transitions)
     places = slice(now if kind == "position" else 1, now + 1)
 
     def scored(lag: int) -> Results:
@@ -109,7 +109,7 @@ def _swaps(process: Process, run: Run, seed: int, tokens: Array, kind: str) -> R
 
         def network(step: int | None) -> tuple[dict, dict]:
             model = run.at(step, seed=seed)
-            hs = {name: h[:, places] for name, h in networks.hidden(model, tokens).items()}  # pyright: ignore
+            hs = {name: h[:, places] for name, h in networks.hidden(model, tokens).items()}
             return hs, {
                 name: networks.rest_of(model, tokens, name, places, now + lag) for name in hs
             }

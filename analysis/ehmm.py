@@ -79,9 +79,7 @@ def _swaps(task: rjax.ModularAddition, model: Any) -> Results:
     used = np.array(list(found.used.values()))
     h, rest = (
         networks.hidden(model, task.pairs)[layer][:, -1:],
-        networks.rest_of(  # pyright: ignore
-            model, task.pairs, layer, slice(task.pairs.shape[1], None), -1
-        ),
+        networks.rest_of(model, task.pairs, layer, slice(task.pairs.shape[1], None), -1),
     )
 
     def accuracy(count: int) -> float:

@@ -90,12 +90,12 @@ def measure(config: Config, _: Path, progress: Progress) -> Results:
         }
         progress(f"Seed {seed}: swapping the variables")
         given = ioi.prompts(tokenizer, config.prompts, seed)
-        networks = [ioi.LastToken(each, given, config.swap_blocks) for each in (model, control)]
+        last, fresh = (ioi.LastToken(each, given, config.swap_blocks) for each in (model, control))
         chosen = zip(ioi.variables(given).items(), config.swap_blocks, strict=True)
         swaps = {
-            n: ioi.accuracies(*networks, block, own, config.refine, config.das_steps, seed)
+            n: ioi.accuracies(last, fresh, block, own, config.refine, config.das_steps, seed)
             for (n, own), block in chosen
-        }  # pyright: ignore[reportCallIssue]
+        }
         return {"text": text, "heads": heads, "swaps": swaps}
 
     return {"blocks": config.blocks, "modes": config.modes} | stacked(map(one_seed, config.seeds))
@@ -114,11 +114,12 @@ def _on_text(
         progress=progress,
         key=jax.random.key(seed),
     )
+    assert found.control is not None
     names = "present", "by_modes", "by_components"
     return {
         weights: stacked(
             {name: getattr(own, name) for name in names} for own in trace.layers.values()
-        )  # pyright: ignore[reportOptionalMemberAccess]
+        )
         for weights, trace in (("trained", found), ("random", found.control))
     }
 
@@ -128,7 +129,8 @@ def claims(results: Results) -> list[Claim]:
     both = list(zip(heads["ranked"], heads["patched"], strict=True))
     agreement = np.array([np.corrcoef(*pair)[0, 1] for pair in both])
     tops = [
-        len(np.intersect1d(*(np.argsort(-np.abs(own))[:_TOP] for own in pair))) for pair in both
+        len(set.intersection(*(set(np.argsort(-np.abs(own))[:_TOP]) for own in pair)))
+        for pair in both
     ]
     modes, components = trained["by_modes"].mean(1), trained["by_components"].mean(1)
     return [

@@ -124,7 +124,8 @@ class LastToken:
             keys = torch.stack([torch.stack([own.keys, own.values], 1) for own in cache], 1)
             parts.append([keys[..., :-1, :], *(stream[:, -1] for stream in found.values())])
         self._past, *streams = map(torch.cat, zip(*parts, strict=True))
-        self.streams, self._first = dict(zip(blocks, streams, strict=True)), min(blocks)
+        self.streams: dict[int, Any] = dict(zip(blocks, streams, strict=True))
+        self._first = min(blocks)
 
     def rest(self, block: int) -> Callable[..., Any]:
         """From the stream before a block to the logits of the names."""
@@ -133,7 +134,8 @@ class LastToken:
             self.passes += len(rows) * (1 + h.requires_grad)
             cache, stream = DynamicCache(), h[:, None]
             for number in range(block, len(self._core.h)):
-                cache.update(*self._past[rows, number - self._first].unbind(1), number)
+                keys, values = self._past[rows, number - self._first].unbind(1)
+                cache.update(keys, values, number)
                 stream = self._core.h[number](stream, cache)
             return self._core.ln_f(stream[:, 0]) @ self._table.T
 

@@ -82,7 +82,7 @@ def _patched(graph: Any, state: Any, tokens: Array, h: Array, layer: str, start:
     return rjax.models.patch(nnx.merge(graph, state), tokens, replace=replace)
 
 
-def hidden(model: Any, tokens: Array) -> dict[str, Array]:
+def hidden(model: Any, tokens: ArrayLike) -> dict[str, Array]:
     found = activations(model, tokens)
     return {name: found[name] for name in model.hidden_layers}
 

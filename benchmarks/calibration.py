@@ -82,8 +82,8 @@ def level() -> None:
         "independent rows": noise,
         "64 sequences of 32": lambda: sequences(32),
         "16 sequences of 128": lambda: sequences(128),
-        "AR(0.9)": lambda: np.float32(lfilter([1], [1, -0.9], noise(), axis=1)),
-        "AR(0.99)": lambda: np.float32(lfilter([1], [1, -0.99], noise(), axis=1)),
+        "AR(0.9)": lambda: np.asarray(lfilter([1], [1, -0.9], noise(), axis=1), np.float32),
+        "AR(0.99)": lambda: np.asarray(lfilter([1], [1, -0.99], noise(), axis=1), np.float32),
         "every row twice": lambda: noise(rows // 2)[:, rng.permutation(rows) // 2],
     }
     for name, draw in cases.items():

@@ -14,7 +14,7 @@ from benchmarks.timing import describe_machine, race, seconds
 from tests import systems
 
 # Rows, the widths of X, H and Y, and the options.
-JOBS: dict[str, tuple[int, tuple[int, int, int], dict[str, Any]]] = {
+JOBS: dict[str, tuple[int, tuple[int, ...], dict[str, Any]]] = {
     "exact, 500 rows": (500, (8, 256, 8), {}),
     "exact, 2,000 rows": (2000, (8, 256, 8), {}),
     "exact, 1,000 rows of width 2,048": (1000, (8, 2048, 8), {}),

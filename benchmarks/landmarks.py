@@ -13,7 +13,7 @@ from tests import systems
 ROWS, K = QUICK_SIZE + 1, 4
 
 
-def cases() -> dict[str, tuple[Any, Any, Any]]:
+def cases() -> dict[str, tuple[Any, ...]]:
     """Two views and their kernels. In the first three, four columns or a code are shared."""
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(2, ROWS, 768)).astype(np.float32)

@@ -131,9 +131,10 @@ def bypass(
     shifts = by_shifts(rows, groups, shifts)
     shares, found = whitened["h"].weights, dependence_in(rows, shifts)
     units = independent_units(concrete_groups(rows), shifts, len(rows), found)
-    if not is_traced(units) and (count := int(units.max()) + 1) < _FEWEST_UNITS:
+    count = len(rows) if is_traced(units) else int(units.max()) + 1
+    if not is_traced(units) and count < _FEWEST_UNITS:
         raise ValueError(f"bypass needs {_FEWEST_UNITS} independent rows or groups, not {count}")
-    is_independent = rows.groups is None and not shifts and (is_traced(units) or count == len(rows))
+    is_independent = rows.groups is None and not shifts and count == len(rows)
     known = (
         rows.only(h="h").with_view("h", rows.views["h"]).with_view("x", xp.hstack([inputs, hidden]))
     )

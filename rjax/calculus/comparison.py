@@ -258,7 +258,9 @@ def _compare(
     options, inputs, found = refined(solve, rows, options, pairs_of)
     outputs, z = pool_outputs(options, rows), inputs.z
     smoother = smoother_of(z, inputs.weights)
-    solved = [_place(*own[:2], smoother, y) for own, y in zip(found, outputs.features, strict=True)]
+    solved = [
+        _place(own[0], own[1], smoother, y) for own, y in zip(found, outputs.features, strict=True)
+    ]
     described = [
         inputs.diagnostics,
         outputs.diagnostics,

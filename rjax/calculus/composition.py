@@ -80,7 +80,7 @@ def compose(
     new = whiten_as(observed.only(z="y"), options, "y", "z")
     pair = pair_modes(new, whitened[1], count, through=whitened[2])
 
-    features = [view.z for view in (*whitened, new)]
+    features = whitened[0].z, whitened[1].z, whitened[2].z, new.z
     matrix, tau, from_x, from_h = _compose(*features, scores.w, new.weights, pair)
     converged = routing.converged & new.diagnostics.resolved & xp.isfinite(matrix).all()
     return Composition(routing.sigma, matrix, tau, from_x, from_h, converged)

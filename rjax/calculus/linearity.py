@@ -110,7 +110,7 @@ def nonlinear_gain(
 
     scores = [centered_scores(found.routing, tested) for found in (linear, nonlinear)]
     units = independent_units(tested.groups, shifts, len(tested), Dependence(split.design.serial))
-    errors = _errors(*scores, tested.all_shares(), units)
+    errors = _errors(scores[0], scores[1], tested.all_shares(), units)
     return NonlinearGain(
         nonlinear.encoder - linear.encoder,
         nonlinear.decoder - linear.decoder,

@@ -55,7 +55,9 @@ def pool_outputs(options: Options, rows: Rows) -> Outputs:
     if options.ridges["y"] is None:  # the default goes by one system's rows
         ridge = Relative(options.penalty("y", rows.counted(), rows.dtype).relative)
         options = options.using("y", options.kernels["y"], ridge)
-    origins = [0 if rows.origins[name] is None else rows.origins[name] for name in outputs]
+    origins: list[Any] = [
+        0 if rows.origins[name] is None else rows.origins[name] for name in outputs
+    ]
     parts = list(outputs.values())
     if any(rows.origins[name] is not None for name in outputs):  # the pool needs one origin
         parts = [

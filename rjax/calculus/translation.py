@@ -157,7 +157,7 @@ def _summarize(
     w: Array,
     shares: Array,
     flags: list[Array],
-    valid: Array,
+    valid: Array | bool,
 ) -> Translation:
     encoder, own_encoder, decoder = pairs
     per_sigma, per_own_sigma, per_tau = (linalg.safe_reciprocal(p.correlations) for p in pairs)

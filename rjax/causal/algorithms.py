@@ -50,10 +50,10 @@ class Algorithm(NamedTuple):
             name: batch.swapped(own) if name == swapped else batch.given(own)
             for name, own in self.variables.items()
         }
-        given |= {"rows": batch.index} if self.takes_rows else {}
+        given |= {"rows": batch.sequences} if self.takes_rows else {}
         found, (rows, width) = np.asarray(self.function(**given)), batch.run.y_shape
         counted, name = batch.y_blocks >= 0, f"the algorithm {self.name!r}"
-        fits = found.shape[:1] == batch.index.shape and found.dtype.kind not in "USO"
+        fits = found.shape[:1] == batch.sequences.shape and found.dtype.kind not in "USO"
         if fits and width > 1 and found.size == rows and found.dtype.kind in "iub":
             labels = np.where(counted, found.ravel(), 0)
             if not ((labels >= 0) & (labels < width)).all():

@@ -45,7 +45,7 @@ class Metric(NamedTuple):
 
 
 @compiled()
-def _whitener(outputs: Array) -> Array:
+def _whitener(outputs: Any) -> Array:
     centered = xp.asarray(outputs - outputs[0], xp.result_type(outputs.dtype, np.float32))
     centered = centered - centered.mean(0)
     covariance = matmul(centered.T, centered) / len(centered)

@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     """
 
     run: Run
-    index: np.ndarray
+    sequences: np.ndarray
     real: np.ndarray
     partners: np.ndarray
     sources: np.ndarray
@@ -59,7 +59,7 @@ class Batch(NamedTuple):
         return y
 
     def given(self, variable: Variable) -> np.ndarray:
-        return variable.given(self.index, self.run.positions)
+        return variable.given(self.sequences, self.run.positions)
 
     def swapped(self, variable: Variable) -> np.ndarray:
         """The values at the sources, in the shape given."""

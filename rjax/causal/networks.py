@@ -54,7 +54,7 @@ class Network(NamedTuple):
         lengths, batch: In a run, the sequences times their greatest length stay under `batch`.
     """
 
-    run: Callable[[np.ndarray], Run]
+    run: Callable[[np.ndarray], Any]
     layers: tuple[str, ...]
     real: np.ndarray
     summary: np.ndarray

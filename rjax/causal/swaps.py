@@ -188,7 +188,7 @@ class EffectTotals:
         }
 
     def add(self, batch: Batch) -> None:
-        y, columns = batch.run.y, self._experiment.columns(batch.index, batch.real)
+        y, columns = batch.run.y, self._experiment.columns(batch.sequences, batch.real)
         require_finite(y, batch.y_blocks >= 0, logits=self._metric.logits)
         self.sums.add(
             "unrelated", self._metric(y, y, batch.y_blocks >= 0, batch.y_sources), batch.y_blocks
@@ -233,7 +233,8 @@ class EffectTotals:
         }
         return Effects(
             present,
-            *({name: effect(name, kind) for name in self._names} for kind in ("used", "control")),
+            {name: effect(name, "used") for name in self._names},
+            {name: effect(name, "control") for name in self._names},
             self.sums.ratio((layer, "layer"), "unrelated", level),
             self.sums.ratio((layer, "rest" if self._names else "layer"), (layer, "layer"), level),
             self._probes[layer].alike(self._names) if self._names else (),

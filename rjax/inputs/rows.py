@@ -217,7 +217,7 @@ def _start_with(arrays: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
     return all(array.shape[: len(shape)] == shape for array in arrays.values())
 
 
-def _taken(given: tuple[Any, Array]) -> Any:
+def _taken(given: tuple[Any, Any]) -> Any:
     return jax.tree.map(lambda array: take(array, given[1]), given[0])
 
 

@@ -173,7 +173,7 @@ def real_rows(given: tuple[Array, Array, Array]) -> tuple[Array, Array]:
     return scatter(padding, order, ~padding), padding.sum(dtype=np.int32)
 
 
-def without_padding(array: Any, mask: Array | None) -> Any:
+def without_padding(array: Any, mask: Any) -> Any:
     """The array with a real row, or on a device with zeros, in the place of each padded one."""
     if mask is None:
         return array
@@ -182,7 +182,7 @@ def without_padding(array: Any, mask: Array | None) -> Any:
         places = np.where(real, np.arange(len(real)), real.argmax() if real.any() else 0)
         return array[places] if real.any() else np.zeros_like(array)
 
-    def zeroed(given: tuple[Array, Array]) -> Array:
+    def zeroed(given: tuple[Any, Array]) -> Array:
         real = given[1].reshape((-1,) + (1,) * (array.ndim - 1))
         return xp.where(real, given[0], xp.zeros((), xp.asarray(given[0]).dtype))
 

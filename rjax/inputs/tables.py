@@ -38,7 +38,7 @@ def plain(name: str, data: Any) -> Array | np.ndarray:
     if np.ma.is_masked(data):
         raise ValueError(f"{name} has masked entries; fill them, and leave their rows out by mask=")
     if is_frame(data):
-        parts = [plain(f"column {label!r} of {name}", column) for label, column in data.items()]
+        parts = [plain(f"column {label!r} of {name}", column) for label, column in data.items()]  # pyright: ignore
         if any(map(is_text, parts)):
             parts = [part.astype(str) for part in parts]
         return np.column_stack(parts) if parts else np.zeros((len(data), 0))

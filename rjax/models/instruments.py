@@ -104,7 +104,9 @@ class Flax:
                 y, states = call(added)
                 return Pass(_cut(y, count), _cut(states, count) if keep else {})
             y, pull, states = jax.vjp(call, added, has_aux=True)
-            return Pass(*_cut((y, states), count), lambda c: _cut(pull(filled(c, y))[0], count))
+            return Pass(
+                _cut(y, count), _cut(states, count), lambda c: _cut(pull(filled(c, y))[0], count)
+            )
 
         return run
 
@@ -125,7 +127,7 @@ class Torch:
     @property
     def embeddings(self) -> np.ndarray | None:
         """The table of a Hugging Face model's tokens."""
-        table = getattr(self._hooked.model, "get_input_embeddings", lambda: None)()
+        table: Any = getattr(self._hooked.model, "get_input_embeddings", lambda: None)()
         return (
             to_numpy(table.weight) if isinstance(table, sys.modules["torch"].nn.Embedding) else None
         )

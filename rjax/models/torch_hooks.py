@@ -39,10 +39,10 @@ class Head(NamedTuple):
 
     projection: Any
     number: int
-    count: int
+    among: int
 
     def of(self, joined: Any) -> slice:
-        width = joined.shape[-1] // self.count
+        width = joined.shape[-1] // self.among
         return slice(self.number * width, (self.number + 1) * width)
 
 

@@ -5,6 +5,7 @@ A seed is the two words of a Threefry key, on the last axis. The draws are those
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -46,7 +47,7 @@ def below(seed: Array, limit: Array) -> Array:
     return ((high * ((np.uint32(2**16) % span) ** 2 % span) + low) % span).astype(np.int32)
 
 
-def permutation(seed: Array, count: int) -> Array:
+def permutation(seed: Any, count: int) -> Array:
     """For each seed, the numbers below `count` in a random order."""
     order = xp.broadcast_to(xp.arange(count, dtype=np.int32), (*seed.shape[:-1], count))
     # Sorting by 32 bits leaves ties, which further rounds break.

@@ -58,7 +58,7 @@ def draw_subspaces(axes: Axes, found: Findings) -> None:
 
 def draw_sensitivity(axes: Axes, found: Findings) -> None:
     routings = [layer.causal for layer in found.layers.values()]
-    axes.plot([r.decoder.total for r in routings], "o-", c=GRAY, ms=4, label="all modes")
+    axes.plot(np.array([r.decoder.total for r in routings]), "o-", c=GRAY, ms=4, label="all modes")
     axes.plot([np.sum(np.square(r.tau)) for r in routings], "o-", c=USED, ms=4, label="those kept")
     _name_layers(axes, list(found.layers))
     axes.set_ylim(bottom=0)
@@ -107,7 +107,7 @@ def draw_heads(axes: Axes, values: Mapping[str, float], order: Sequence[str], la
 def draw_contrasts(axes: Axes, found: Mapping[str, Contrast], layers: Sequence[str]) -> None:
     _curve(axes, [found[name].estimate for name in layers], "from gradients", USED)
     checked = [(i, found[n].swapped) for i, n in enumerate(layers) if found[n].swapped is not None]
-    axes.plot(*np.reshape(checked, (-1, 2)).T, "D", c=PRESENT, ms=5, label="by a real swap")
+    axes.plot(*np.array(checked).reshape(-1, 2).T, "D", c=PRESENT, ms=5, label="by a real swap")
     _name_layers(axes, layers)
     finish(axes, legend=True, title="The share of the change that a layer carries")
 
@@ -127,7 +127,7 @@ def plain(name: str) -> str:
 def _curve(axes: Axes, values: Sequence[Estimate], label: str, color: str) -> None:
     places, ends = np.arange(len(values)), np.array([(own.low, own.high) for own in values]).T
     axes.plot(places, values, "o-", color=color, label=label, ms=4 if len(values) < 40 else 2)
-    axes.vlines(places, *ends, color=color, alpha=0.35, lw=5 if len(values) < 40 else 1)
+    axes.vlines(places, ends[0], ends[1], color=color, alpha=0.35, lw=5 if len(values) < 40 else 1)
 
 
 def _bars(
@@ -138,7 +138,7 @@ def _bars(
         centers = np.arange(len(names)) - 0.4 + (place + 0.5) * width
         axes.bar(centers, list(values.values()), 0.92 * width, color=color, label=label)
         ends = np.reshape([(own.low, own.high) for own in values.values()], (-1, 2)).T
-        axes.vlines(centers, *ends, color=INK, lw=1)
+        axes.vlines(centers, ends[0], ends[1], color=INK, lw=1)
     axes.axhline(0, color=INK, linewidth=0.8)
     axes.set_xticks(range(len(names)), list(map(plain, names)))
     axes.set_ylim(max(axes.get_ylim()[0], -0.25), None)

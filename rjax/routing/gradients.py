@@ -100,7 +100,7 @@ def _backward(rows: Rows, forward: Linearized, options: Options) -> _Taken:
 
 @compiled(5, 6, 7)
 def cotangent(
-    y: Array, root: Any, real: Any, seed: Array, turn: Any, count: int, axes: int, logits: bool
+    y: Any, root: Any, real: Any, seed: Array, turn: Any, count: int, axes: int, logits: bool
 ) -> Array:
     """One of `count` cotangents, whose outer products sum to the metric of each row on average.
 

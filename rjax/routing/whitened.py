@@ -84,7 +84,7 @@ class WhitenedView:
 
     @property
     def form(self) -> DualView | FeatureRows:
-        form = self.view.form
+        form: Any = self.view.form
         return form if isinstance(form, DualView) else FeatureRows(self.centered, form.whitener)  # pyright: ignore[reportArgumentType]
 
     @eager
@@ -241,7 +241,7 @@ def _pair_modes(
 
 def _as_primal(given: WhitenedView, features: Array, crosses: dict[str, Array]) -> View:
     """A view on these `features` of its rows, with no functions to score others."""
-    form = given.view.form
+    form: Any = given.view.form
     if isinstance(form, PrimalView):
         sums = dataclasses.replace(form.covariance, crosses=crosses, name="")
         form = dataclasses.replace(form, covariance=sums)

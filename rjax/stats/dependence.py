@@ -43,8 +43,8 @@ class Dependence(NamedTuple):
 class ViewSample(NamedTuple):
     """A view's hash for each row, and a function that gives its `FIRST_ROWS`."""
 
-    hashes: Array
-    head: Callable[[], Array]
+    hashes: Any
+    head: Callable[[], Any]
     holds_labels: bool
 
 
@@ -67,7 +67,7 @@ def settled(found: Dependence) -> Dependence:
 
 def find_dependence(
     views: Mapping[str, ViewSample],
-    live: Array,
+    live: Any,
     groups: Any = None,
     count: int = 0,
     *,

@@ -233,8 +233,10 @@ def evidence(
         return correlation, xp.where(tested, running, missing + 1), tested
 
     sides = zip(report(slice(count)), report(slice(count, None)), strict=True)
-    found = xp.asarray(design.serial), xp.asarray(design.repeats)
-    result = Evaluation(*(each for pair in sides for each in pair), *found)
+    fields = [each for pair in sides for each in pair]
+    result = Evaluation(
+        *fields, serial=xp.asarray(design.serial), repeats=xp.asarray(design.repeats)
+    )
     return nan_unless(valid & xp.isfinite(correlations).all(), result)
 
 

@@ -87,7 +87,7 @@ def last_rows(name: str, data: Any, positions: int, real: Any = None) -> Array:
     valid = require_all(abs(array) < np.inf, array, place + " is {value}")
     if array.ndim == 3:
         array = array[:, -positions:]
-    rows = array.reshape(len(array) * positions, -1).astype(compute_dtype(array))
+    rows: Any = array.reshape(len(array) * positions, -1).astype(compute_dtype(array))
     return nan_unless(valid, rows if is_traced(rows) else to_device(rows))
 
 

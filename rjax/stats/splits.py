@@ -104,7 +104,7 @@ def hold_out(rows: Rows, seed: Any, shifts: bool, share: float) -> tuple[Split, 
         flags, used = flags[groups], None if used is None else used[groups]
     order = namespace(flags).argsort(flags, stable=True)
     sides, layout = [order[:-count], order[-count:]], rows.layout
-    if is_traced(used):
+    if used is not None and is_traced(used):
         used = used.astype(rows.dtype)
         rows = rows.but(weights=used if rows.weights is None else rows.weights * used)
     elif used is not None:
@@ -118,7 +118,11 @@ def hold_out(rows: Rows, seed: Any, shifts: bool, share: float) -> tuple[Split, 
         parts[place] = parts[place].but(valid=rows.valid & valid)
     if layout is not None:
         sides = [take(layout.places(), side) for side in sides]
-    return Split(*sides, *seeds, Design.of(shifts, found, lengths)), parts[0], parts[1]
+    return (
+        Split(sides[0], sides[1], seeds[0], seeds[1], Design.of(shifts, found, lengths)),
+        parts[0],
+        parts[1],
+    )
 
 
 def design_for(groups: Any, shifts: bool, found: Dependence) -> Design:

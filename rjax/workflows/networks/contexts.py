@@ -40,7 +40,7 @@ def _by_position(array: np.ndarray, model: TracedModel) -> View:
 def _token_view(tokens: np.ndarray, model: TracedModel) -> View:
     """Four codes: the token's, the one before, their mean up to here, and the sequence's mean."""
     codes, mask = _codes(int(tokens.max()) + 1, model.instrument.embeddings), model.data.mask
-    has_mask = np.shape(mask) == tokens.shape
+    has_mask = mask is not None and mask.shape == tokens.shape
     if len(model.shape) > 2 or () < model.shape[1:] < tokens.shape[1:]:
         raise ValueError(f"the tokens have no position for each row, {model.shape}; give x")
 

@@ -244,7 +244,7 @@ def _identity(model: TracedModel, experiment: Experiment, job: Job, settings: Ma
         repr((settings, rest, job.options, job.cotangents, job.refine)).encode()
     )
     for array in jax.tree.leaves((arrays, job.metric.root)):
-        digest.update(np.ascontiguousarray(array).view(np.uint8))
+        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return digest.hexdigest()
 
 

@@ -254,11 +254,10 @@ class Passes:
             held_out[:count],
             held_out[count:],
             effects.result(name, level),
-            *(
-                self._sums.ratio((name, kind), "unrelated", level)
-                for kind in ("modes", "components")
-            ),
-            *([extremes(mode, sign) for mode in modes] for sign in (1, -1)),
+            self._sums.ratio((name, "modes"), "unrelated", level),
+            self._sums.ratio((name, "components"), "unrelated", level),
+            [extremes(mode, 1) for mode in modes],
+            [extremes(mode, -1) for mode in modes],
         )
 
 
@@ -273,7 +272,7 @@ def _narrow(y: np.ndarray, logits: bool) -> np.ndarray:
         y -= y.mean(1, keepdims=True)
     if y.shape[1] <= _WIDEST_Y:
         return y
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), y.shape[1])
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), y.shape[1])
     return np.add.reduceat(y * signs, np.arange(_WIDEST_Y) * y.shape[1] // _WIDEST_Y, 1)
 
 

@@ -94,6 +94,8 @@ class TracedModel:
         loud_start: Whether the first position of each sequence was left out, as too loud.
     """
 
+    real: Any
+
     def __init__(
         self,
         model: Any,
@@ -222,7 +224,7 @@ class TracedModel:
                 mask = np.hstack([mask.any(1, keepdims=True), mask])
             else:
                 raise ValueError(f"mask must have shape {self.shape}, not {mask.shape}")
-        self.real = np.ones(self.shape, bool) if mask is None else mask
+        self.real = np.ones(self.shape, bool) if mask is None else np.asarray(mask)
         if len(self.shape) != 2:
             return
         starts, ends = self.real.argmax(1), self.shape[1] - 1 - self.real[:, ::-1].argmax(1)
