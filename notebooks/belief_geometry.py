@@ -115,7 +115,7 @@ for name, result in {"trained": found, "untrained": control}.items():
 # The state holds at least four features of the past, and just two reach the future. That is the
 # dimension of the triangle, found without being told the beliefs. By the symmetry of Mess3 the two
 # are nearly tied, so read their 2 × 2 block of R as a whole: it is a rotation or a reflection, and
-# the future reads the plane that the past writes most strongly.
+# the future shares the plane that the past writes most strongly.
 #
 # The untrained network has two such modes as well. Their number is a fact about the process, and
 # not about training.

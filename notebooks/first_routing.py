@@ -37,7 +37,7 @@ plt.show()
 # Read the flow from left to right.
 #
 # - **σ** is how strongly the input writes each of three features, or *modes*, into H.
-# - **τ** is how strongly the output reads each of its own three modes from H.
+# - **τ** is how strongly each of the output's own three modes correlates with H.
 # - **R** joins the two: entry (j, k) is the overlap in H of encoder mode j and decoder mode k.
 #
 # The two thick ribbons run from encoder mode 2 to decoder mode 1, and from 3 to 2. The strongest

@@ -107,7 +107,7 @@ for name, model in networks.items():
     paths[name] = [abs(float(v.routing.R[0, 0])) for v in found]
 
 figure, panels = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
-titles = ["Held in the layer: held-out correlation", "Read by the output: |R|"]
+titles = ["Held in the layer: held-out correlation", "Shared with the output: |R|"]
 for panel, title, values in zip(panels, titles, [held, paths], strict=True):
     for column, label in enumerate(["cause", "shortcut"]):
         heights = [pair[column] for pair in values.values()]
@@ -120,7 +120,7 @@ plt.show()
 # On the left, every network holds both inputs almost perfectly, even the untrained one. That is
 # all that a probe would tell us, and it says nothing about what was learned.
 #
-# On the right they differ. The trained network reads the shortcut more than the cause. The
+# On the right they differ. The trained output goes with the shortcut more than the cause. The
 # penalised one still holds the shortcut, but its R for it is 0. The untrained network has paths
 # too, by chance: a large R does not show that a path was learned.
 #
@@ -159,4 +159,4 @@ plt.show()
 #
 # With more modes, choose a loss that is [safe at a tie](../docs/transforms.md#gradients). Linen
 # models, patching and a ready training loop are in [networks and training](../docs/models.md).
-# Next: [activations from PyTorch](pytorch_activations.py).
+# Next: [a PyTorch model](pytorch_activations.py).

@@ -1,11 +1,10 @@
 # %% [markdown]
-# # Activations from PyTorch
+# # A PyTorch model
 #
-# rjax needs only arrays, so the model can live in any framework. Here a PyTorch GRU learns to
-# repeat the token from two steps back. **Which past tokens does its state hold, and which does its
-# output read?**
+# `rjax.trace` takes any `torch.nn.Module`. Here a GRU learns to repeat the token from two steps
+# back. **Which past tokens does its state hold, and which does its output use?**
 #
-# This tutorial needs `torch`, which rjax does not install.
+# This tutorial needs `pip install ".[hf]"`, or just `torch`.
 
 # %%
 import copy
@@ -45,103 +44,47 @@ for _ in range(300):
 print(f"loss {loss.item():.3f}, against {np.log(SYMBOLS):.3f} for guessing")
 
 # %% [markdown]
-# ## Record with forward hooks
+# ## Trace it
 #
-# A hook sees the output of its module. A GRU returns a tuple, as many transformer blocks do, and
-# we want its first item.
-
+# A layer goes by its submodule's name. The GRU returns a tuple, as many transformer blocks do, and
+# its first item is the state. We look at the last position, and name each of the last five tokens
+# as a variable. They are integers, and so categories. No hook outlasts the call.
 
 # %%
-def record(model: torch.nn.Module, tokens: torch.Tensor, *names: str) -> dict[str, torch.Tensor]:
-    found = {}
-
-    def keep(name: str) -> torch.utils.hooks.RemovableHandle:
-        def hook(module: torch.nn.Module, inputs: tuple, output: torch.Tensor | tuple) -> None:
-            found[name] = output[0] if isinstance(output, tuple) else output
-
-        return model.get_submodule(name).register_forward_hook(hook)
-
-    handles = [keep(name) for name in names]
-    with torch.no_grad():
-        model(tokens)
-    for handle in handles:
-        handle.remove()
-    return found
-
-
-tokens = torch.randint(SYMBOLS, (200, LENGTH))
-recorded = record(model, tokens, "gru", "head")
-print({name: tuple(tensor.shape) for name, tensor in recorded.items()})
-
-# %% [markdown]
-# ## Hand the tensors to rjax
-#
-# Tensors go in as they are, in bfloat16 too. rjax takes their values, so no gradient flows back to
-# PyTorch. Three things are up to you:
-#
-# - **Rows.** Each position of each sequence is a row, so flatten the first two axes. We drop the
-#   first five positions, so that every row has five tokens behind it.
-# - **Groups.** Rows of one sequence are not independent. With `groups`, whole sequences are held
-#   out and permuted; without it, the p-values can be far too small.
-# - **Kernels.** Token ids are labels, and take `Delta`. Activations take `Standardized(Linear())`,
-#   so that a few loud units do not hide the rest.
-
-# %%
-SKIP = 5
-lags = range(SKIP + 1)
-groups = torch.arange(len(tokens)).repeat_interleave(LENGTH - SKIP)
-linear = rjax.Standardized(rjax.Linear())
-
-
-def route_lags(recorded: dict[str, torch.Tensor]) -> list:
-    h, y = (recorded[name][:, SKIP:].flatten(0, 1) for name in ["gru", "head"])
-    kernel = (rjax.Delta(SYMBOLS), linear, linear)
-    pasts = [tokens[:, SKIP - lag : LENGTH - lag].flatten() for lag in lags]
-    return [rjax.validate(x, h, y, groups=groups, k=3, kernel=kernel) for x in pasts]
-
-
-found = {
-    "trained": route_lags(recorded),
-    "untrained": route_lags(record(untrained, tokens, "gru", "head")),
-}
-
-# %% [markdown]
-# Four symbols give three modes. We ask about the token as a whole, so we average over
-# them. `coverage` is the share of a decoder mode that the encoder modes span: here, how much
-# of what the output reads is the state's record of that token.
-
-# %%
-held = {name: [np.mean(v.encoder) for v in row] for name, row in found.items()}
-read = {name: [np.mean(v.routing.coverage) for v in row] for name, row in found.items()}
-
-figure, panels = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
-titles = ["Held in the state: held-out correlation", "Read by the output: coverage"]
-for panel, title, curves in zip(panels, titles, [held, read], strict=True):
-    for name, curve in curves.items():
-        panel.plot(lags, curve, "o-", label=name)
-    panel.set(title=title, xlabel="tokens back")
-panels[1].legend()
+tokens = torch.randint(SYMBOLS, (2000, LENGTH))
+found = rjax.trace(
+    model,
+    tokens,
+    layers="gru",
+    at="last",
+    metric="logits",
+    variables={f"{lag} back": tokens[:, -1 - lag] for lag in range(5)},
+    untrained=untrained,
+)
+effects, control = (trace.layers["gru"].effects for trace in (found, found.control))
+for name, own in (("Trained", effects), ("Untrained", control)):
+    rjax.plot(own).axes[0].set_title(name)
 plt.show()
 
 # %% [markdown]
-# The trained state holds the last three tokens, as it must to answer now and in the next two steps,
-# and a fading trace of older ones. Its output reads the one from two steps back, and little else.
+# The trained state holds the last three tokens, as it must to answer now and in the next two steps.
+# Its output uses the one from two steps back, and hardly any other.
 #
-# The untrained network is the control. It holds the recent tokens too, so finding a token in a
-# state is no sign of learning. What training changed most is the right panel: the untrained output
-# reads the current token most, and each older one less.
+# The untrained network is the control. It holds the recent tokens too, so to find a token in a
+# state is no sign of learning. Its output uses the current token most.
 #
-# ## Write a file for the command
+# ## Activations as tensors
 #
-# Often the model runs on one machine and the analysis on another. Keep the axes as
-# (sequences, positions, width), and the command takes the sequences as groups. safetensors stores
-# bfloat16, which NumPy cannot, and wants contiguous tensors.
+# `capture` and `patch` take the same names. Every function of rjax takes tensors by value, in
+# bfloat16 too. To analyse them on another machine, keep the axes as (sequences, positions, width).
 
 # %%
+with torch.no_grad():
+    recorded = rjax.models.capture(model, tokens[:200], layers=["gru[0]", "output"])
 tensors = {
-    "token": tokens[:, SKIP - DELAY : LENGTH - DELAY],
-    "state": recorded["gru"][:, SKIP:].bfloat16(),
-    "logits": recorded["head"][:, SKIP:],
+    "token": tokens[:200, :-DELAY],
+    "state": recorded["gru[0]"][:, DELAY:].bfloat16(),
+    "logits": recorded["output"][:, DELAY:],
 }
 save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, "echo.safetensors")
 
@@ -151,6 +94,6 @@ save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, "echo
 #   --kernel delta,linear,linear --standardize --out out
 # ```
 #
-# This writes `out/report.html`, with intervals and each mode's top rows. See
-# [the command](../docs/command.md), and [held-out evidence](../docs/validation.md) for other kinds
-# of dependence between rows. Next: [processes and belief geometry](belief_geometry.py).
+# A file has no model to run, so that routing is only observed. For a model on the Hugging Face hub,
+# [`rjax trace`](../docs/trace.md) needs no Python at all. Next:
+# [processes and belief geometry](belief_geometry.py).

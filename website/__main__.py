@@ -13,6 +13,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 SITE = ROOT / "build" / "site"
 TUTORIALS = [
+    "what_is_used",
     "first_routing",
     "flax_model",
     "pytorch_activations",

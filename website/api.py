@@ -18,6 +18,7 @@ from rjax.processes import EHMM, GHMM, HMM
 
 MODULES = [
     "rjax",
+    "rjax.causal",
     "rjax.calculus",
     "rjax.stats",
     "rjax.stream",
@@ -27,8 +28,12 @@ MODULES = [
 ]
 # Members that only rjax uses, by the class that has them or passes them on.
 _INTERNAL = {
-    "CCA": {"readouts"},
+    "CCA": {"provenance", "readouts", "sentences"},
     "EHMM": {"operators"},
+    "Effects": {"sentences"},
+    "Estimate": {"columns", "from_one", "within"},
+    "Findings": {"sentences"},
+    "LayerTrace": {"sentences"},
     "Process": {"operators"},
     "Routing": {"of", "provenance", "readouts", "scores_of"},
     "State": {"baselines", "frame", "tally"},

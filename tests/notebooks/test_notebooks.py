@@ -46,6 +46,18 @@ def test_it_is_a_notebook_of_public_names(path):
 
 
 @pytest.mark.slow
+def test_what_is_used(run):
+    n = run("what_is_used")
+    assert min(n["effects"].present.values()) > 0.97
+    a, total, *others = n["effects"].used.values()
+    assert max(others) < 0.02 < 0.8 < min(a, total)
+    assert min(n["alone"].used["hint"], n["alone"].unexplained) > 0.5
+    assert n["observed"].tau[0] < 0.1 < 0.8 < n["causal"].tau[1]
+    assert n["causal"].tau[2] < 0.1
+    assert (n["found"].verdict, n["found"].interchange.layer) == ("add first", "layers.1")
+
+
+@pytest.mark.slow
 def test_a_first_routing(run):
     n = run("first_routing")
     wiring = np.abs(n["found"].routing.R)
@@ -108,13 +120,14 @@ def test_a_flax_model(run):
 @pytest.mark.slow
 def test_activations_from_pytorch(run):
     n = run("pytorch_activations")
-    held, read = ({name: np.array(row) for name, row in n[k].items()} for k in ("held", "read"))
-    assert held["trained"][:3].min() > 0.9
-    assert np.all(np.diff(held["trained"][2:]) < 0)
-    assert read["trained"][2] > 0.9
-    assert np.delete(read["trained"], 2).max() < 0.15
-    assert held["untrained"][:3].min() > 0.4
-    assert np.all(np.diff(read["untrained"]) < 0)
+    (held, used), (fresh, fresh_use) = (
+        [np.array(list(own.values())) for own in (found.present, found.used)]
+        for found in (n["effects"], n["control"])
+    )
+    assert held[:3].min() > 0.9
+    assert np.delete(used, 2).max() < 0.05 < 0.7 < used[2]
+    assert fresh[:3].min() > 0.4
+    assert fresh_use.argmax() == 0
     assert Path("echo.safetensors").is_file()
 
 
