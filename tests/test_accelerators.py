@@ -6,6 +6,7 @@ from importlib.metadata import metadata
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -33,6 +34,10 @@ JOBS = {
     "fourier": (300, routing(method=rjax.Fourier(16))),
     "linear": (300, routing(kernel=rjax.Linear(), ridge=0)),
     "sweep": (300, sweeping),
+    "causal": (
+        300,
+        lambda x, h, y, weights: rjax.causal.route(x, h, jnp.sin, k=2, weights=weights),
+    ),
 }
 
 

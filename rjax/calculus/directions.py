@@ -17,7 +17,8 @@ from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing, static
 from rjax.routing.covariates import regress_out
 from rjax.routing.fitted_rows import CenteredScores, any_scores, checked_fit, checked_routing
-from rjax.routing.results import CCA, Readout, Routing
+from rjax.routing.readout import Readout
+from rjax.routing.results import CCA, Routing
 from rjax.stats.correlation import correlation_matrix, correlations
 from rjax.stats.principal import PCA, pca
 from rjax.stats.regression import center

@@ -25,7 +25,8 @@ from rjax.numerics.backend import to_device
 from rjax.routing.diagnostics import Drift, Traits, ViewDiagnostics
 from rjax.routing.drift import Baseline
 from rjax.routing.options import Exact, Fourier, NoRidge, Nystrom, Options, ViewPlan
-from rjax.routing.results import CCA, Provenance, Readout, Routing, Summary
+from rjax.routing.readout import Readout
+from rjax.routing.results import CCA, Provenance, Routing, Summary
 from rjax.routing.statistics import FittedView, SignReference
 from rjax.routing.stream import State
 from rjax.routing.tally import Frame, Tally

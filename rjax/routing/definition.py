@@ -32,7 +32,8 @@ from rjax.routing.options import (
     require_memory,
     role_of,
 )
-from rjax.routing.results import CCA, Provenance, Readout, Routing
+from rjax.routing.readout import Readout
+from rjax.routing.results import CCA, Provenance, Routing
 from rjax.routing.statistics import Statistics, statistics
 from rjax.solvers.causal import Sensitivity
 from rjax.solvers.dual import DualView

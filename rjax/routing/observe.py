@@ -29,7 +29,8 @@ from rjax.routing.options import (
     plan_for,
     require_memory,
 )
-from rjax.routing.results import CCA, Readout, Routing
+from rjax.routing.readout import Readout
+from rjax.routing.results import CCA, Routing
 from rjax.solvers.interface import Ridge
 
 

@@ -14,16 +14,14 @@ from jaxtyping import Bool, Float
 from rjax.inputs.arguments import Valid, require_concrete
 from rjax.inputs.rows import Rows, checked_rows
 from rjax.inputs.sequences import Layout
-from rjax.kernels.feature_maps import Basis
 from rjax.kernels.wrappers import FittedKernel
 from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import compiled, eager, is_traced, nan_unless, xp
-from rjax.numerics.batches import map_batches
 from rjax.numerics.pytree import pytree, show, static
-from rjax.numerics.sharding import RowSplit, find_split, on_shards
 from rjax.routing import advice
 from rjax.routing.diagnostics import ViewDiagnostics, find_problems
 from rjax.routing.options import Method, Options
+from rjax.routing.readout import Readout
 from rjax.solvers.interface import PairDiagnostics
 from rjax.solvers.totals import Count
 
@@ -32,23 +30,6 @@ NOT_CAUSAL = (
     "this does not apply to a causal routing, whose decoder comes from gradients and is no "
     "function of y; use rjax.route, or test what is used with causal.effects"
 )
-
-
-@pytree
-class Readout:
-    """The scores `basis(rows) @ coefficients − offsets`. A failed fit has NaN offsets."""
-
-    basis: Basis
-    coefficients: Array
-    offsets: Array
-
-    def __call__(self, rows: Array) -> Array:
-        values = self.basis(rows, self.coefficients.dtype)
-        return linalg.matmul(values, self.coefficients) - self.offsets
-
-    def score(self, rows: Array, valid: Valid = True) -> Array:
-        """The same in batches, on whichever devices hold the rows."""
-        return _score_rows(self, rows, valid, find_split(rows))
 
 
 @pytree
@@ -392,12 +373,6 @@ def _score(
 ) -> dict[str, Array]:
     present = ((name, view) for name, view in view_of.items() if view in views)
     return {name: readouts[name].score(views[view], valid) for name, view in present}
-
-
-@compiled(3)
-def _score_rows(readout: Readout, rows: Array, valid: Valid, split: RowSplit | None) -> Array:
-    scores = on_shards(lambda _, own, f: map_batches(f, own), split, rows, readout, gives_rows=True)
-    return nan_unless(valid & xp.isfinite(readout.offsets).all(), scores)
 
 
 # As stages, these compile nothing when a result is only printed or read.

@@ -30,7 +30,7 @@ from rjax.routing.options import (
     plan_for,
     require_memory,
 )
-from rjax.routing.results import Readout
+from rjax.routing.readout import Readout
 from rjax.solvers.dual import DualView
 from rjax.solvers.interface import PairDiagnostics, Ridge, penalty
 from rjax.solvers.primal import Covariance, FeatureRows, PrimalView

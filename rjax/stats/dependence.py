@@ -87,9 +87,9 @@ def find_dependence(
     distinct, present = ((firsts == places) & live).sum(1), live.sum()
     repeated = present >= 3 * distinct
     if groups is not None:
-        return Dependence(
-            None, _repeats(hashes, firsts, distinct, (distinct <= _FEW_VALUES) & repeated, inner)
-        )
+        labels = np.array([view.holds_labels for view in views.values()])
+        discrete = labels | ((distinct <= _FEW_VALUES) & repeated)
+        return Dependence(None, _repeats(hashes, firsts, distinct, discrete, inner))
 
     kinds = [_kind(view.head(), view.holds_labels) for view in views.values()]
     whole, coded, ids = (xp.stack(each) for each in zip(*kinds, strict=True))

@@ -52,6 +52,24 @@ def test_the_page_and_the_json_hold_the_librarys_comparison(tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
+def test_the_map_has_the_layers_that_are_named_alike(tmp_path):
+    np.savez("a.npz", **FIRST, block2=H, block10=X, other=Y)
+    np.savez("b.npz", **FIRST, block2=2 * X)
+    arguments = ["compare", "a.npz", "b.npz", *(["block2" if a == "h" else a for a in OPTIONS])]
+    for more, first in (
+        ([], ["block2", "block10"]),
+        (["--layers", "[ob]*"], ["block2", "block10", "other"]),
+    ):
+        assert CliRunner().invoke(app, [*arguments, *more]).exit_code == 0
+        found = json.loads((tmp_path / "out/comparison.json").read_text())["layers"]
+        assert (found["first"], found["second"]) == (first, ["block2"])
+        wanted = rjax.calculus.similarity(H, X, kernel=rjax.Linear()).cka
+        assert_allclose(found["cka"][:2], [[wanted], [1]], atol=1e-5)
+    with opened(tmp_path / "out/report.html") as page:
+        assert page.inner_text(".kind").startswith("Observed routing.")
+        assert page.locator("img.similarity").count() == 1
+
+
 def test_an_outlier_does_not_hide_that_the_inputs_differ():
     for name, x in (("a.npz", X), ("b.npz", X[::-1])):
         np.savez(name, **FIRST | {"x": np.vstack([np.full((1, 3), 1e6), x[1:]])})

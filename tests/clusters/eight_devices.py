@@ -17,7 +17,7 @@ from rjax.kernels.sample import Sample
 from rjax.numerics import sharding
 from tests import reference, systems
 from tests.clusters import jobs
-from tests.compare import assert_matches_reference
+from tests.compare import assert_matches_reference, assert_same_routing
 
 COLLECTIVE = re.compile(r"= (.*) (?:all-\w+|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\(")
 
@@ -66,6 +66,20 @@ def test_the_gradient_is_that_of_one_device_and_neither_traffic_nor_memory_grows
     small, large = small.memory_analysis(), large.memory_analysis()
     growth = large.temp_size_in_bytes - small.temp_size_in_bytes
     assert growth < (large.argument_size_in_bytes - small.argument_size_in_bytes) / 4
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_causal_routing_of_sharded_rows_is_that_of_one_device(kind):
+    x, h, _ = systems.network(800)
+    weights = np.float32(np.random.default_rng(0).normal(size=(6, 5)))
+
+    def fit(x, h):
+        options = {"k": 2, "kernel": rjax.Linear(), "cotangents": 2}
+        return rjax.causal.route(x, h, lambda h: jnp.tanh(h @ weights), **options).summary
+
+    found = jax.jit(fit)(*jobs.spread((x, h), mesh_of(kind, rows=8), "rows"))
+    assert_same_routing(found, wanted := fit(x, h))
+    assert_allclose(found.noise, wanted.noise, rtol=1e-3)
 
 
 def test_the_exact_solver_gathers_its_rows():

@@ -73,6 +73,7 @@ def results():
         "pair_validation": rjax.validate(h, y, k=1, permutations=19),
         "pair_evaluation": rjax.evaluate(rjax.cca(h, y, k=1), h, y, permutations=19),
         "padded": rjax.route(words, *padded, k=1, kernel=(rjax.Delta(), *finite[1:])),
+        "causal": rjax.causal.route(x, h - 1e6, jnp.sin, k=2, kernel=finite, cotangents=1),
         "fitted_kernel": rjax.route(x, h, y, k=1, kernel=[dual.kernels[v] for v in "xhy"]),
     }
 
@@ -94,6 +95,9 @@ def readings(result):
             "advice": " ".join(result.advice())[:6],
             "scores": fields(result.scores(x=WORDS), "u"),
         }
+    if getattr(result, "kind", None) == "causal":
+        found = fields(result, ["sigma", "R", "tau", "noise"]) | fields(result.decoder, ["total"])
+        return found | fields(result.scores(h=h[:3] - 1e6), ["w_tilde", "v"])
     if isinstance(result, rjax.Evaluation):
         found = fields(result, [*EVIDENCE, "fitted_rows", "held_out_rows"])
         return found | ({"routing": readings(result.routing)} if "fitted_rows" in found else {})

@@ -147,3 +147,22 @@ def test_cross_validation_and_probes_find_nothing(name):
     assert (
         stats.linear_probe(np.hstack([x, np.abs(x)]), h[:, :8], np.arange(ROWS)[:, None]).r2 < 0.01
     )
+
+
+def test_shifts_hold_their_level_though_they_pull_sequences_apart():
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(500):
+        a, b = rng.normal(size=(2, 64, 1)).repeat(8, 1) + 0.1 * rng.normal(size=(2, 512, 1))
+        found = rjax.validate(a, b, k=1, kernel=rjax.Linear(), permutations=199)
+        alarms += found.p_values[0] <= 0.05
+    assert alarms / 500 < 0.073  # 0.05, and 2.4 standard errors
+
+
+def test_a_likely_sequence_that_is_drawn_again_is_no_copy():
+    flips = np.random.default_rng(0).random((2000, 12)) < 0.1
+    bits = flips.cumsum(1) % 2
+    past, future = bits[:, :-1], bits[:, 1:]
+    kernel = rjax.Linear(), rjax.Delta()
+    found = rjax.validate(np.float32(past[..., None]), future, k=1, kernel=kernel)
+    assert not found.repeats
+    assert abs(found.correlations[0] - np.corrcoef(past.ravel(), future.ravel())[0, 1]) < 0.02
