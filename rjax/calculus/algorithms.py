@@ -128,7 +128,9 @@ def _costs(step: Array, others: list[Array]) -> tuple[Array, Array]:
 def _warp(costs: Array, size: Array, resolved: Array) -> AlgorithmComparison:
     """The first row and column of `costs` are those of X."""
     distance = _least_so_far(costs, jnp.maximum)[-1, -1]
-    totals = _least_so_far(lax.stop_gradient(costs), jnp.add)
+    # Where a step is as near as X but for rounding, the step is the partner.
+    with_x = np.pad(np.zeros(np.subtract(costs.shape, 1), costs.dtype), (1, 0), constant_values=1)
+    totals = _least_so_far(lax.stop_gradient(costs + 1e-3 * size * with_x), jnp.add)
     moves = jnp.array([[1, 1], [1, 0], [0, 1]])
 
     def step_back(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

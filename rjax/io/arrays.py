@@ -29,11 +29,11 @@ _MOST_NAMES_SHOWN = 100
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
-    itemsize: int
+    dtype: np.dtype
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class ArraySource:
@@ -46,7 +46,7 @@ class ArraySource:
         self._contents, self._found = contents, dict[str, Stored]()
 
     def header(self, name: str) -> Header:
-        return Header(self._stored(name).shape, self._stored(name).dtype.itemsize)
+        return Header(self._stored(name).shape, self._stored(name).dtype)
 
     def read(self, name: str) -> np.ndarray:
         return self._stored(name).read()
@@ -97,7 +97,7 @@ class Loaded:
         self.path, self.names, self.read = path, sorted(arrays), arrays.__getitem__
 
     def header(self, name: str) -> Header:
-        return Header(self.read(name).shape, self.read(name).itemsize)
+        return Header(self.read(name).shape, self.read(name).dtype)
 
     def blocks(self, name: str, rows: int, size: int) -> Iterator[np.ndarray]:
         array = self.read(name).reshape(rows, self.read(name).size // rows)

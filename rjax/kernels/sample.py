@@ -27,7 +27,7 @@ T = TypeVar("T")
 Ranking = Callable[[Array, Array], Array]
 
 _POOL_ROWS = 8192
-_MEDIAN_ROWS = 1024
+_MEDIAN_ROWS, _BANDS = 1024, 32
 _PROJECTIONS = 8
 _SUM_BITS = 48  # up to here, a float32 sum errs by far less than the 2³² at which integers wrap
 
@@ -175,6 +175,9 @@ class Sample:
         index, weights, order = self._distinct_pool(xp.asarray(offsets))
         if len(index) <= count:
             return index, weights
+        if len(self) > len(index):
+            # Rounding swaps rows of nearly one radius, which matters only at the edge of a band.
+            order = xp.sort(order.reshape(_BANDS, -1), 1).ravel()
         chosen, weights = _thin(weights[order], xp.full(count, 0.5, self.dtype))
         return index[order[chosen]], weights
 

@@ -120,7 +120,8 @@ def cotangent(
     elif root is not None:
         drawn = matmul(drawn, root.T.astype(dtype))
     kept = True if real is None else real.reshape(rows + (1,) * (y.ndim - axes))
-    return xp.where(kept, drawn.reshape(y.shape).astype(y.dtype), xp.zeros_like(y))
+    # The zeros bring the sharding of y.
+    return xp.where(kept, drawn.reshape(y.shape).astype(y.dtype) + xp.zeros_like(y), 0)
 
 
 def _require_flat(downstream: Downstream, states: Array, y: Array) -> None:

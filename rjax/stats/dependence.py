@@ -14,7 +14,7 @@ from rjax.inputs.rows import Rows
 from rjax.numerics import linalg
 from rjax.numerics.backend import compiled, evaluate_now, is_traced, on_host, scatter, to_numpy, xp
 from rjax.numerics.grids import map_grid
-from rjax.numerics.hashing import first_copies, row_hashes
+from rjax.numerics.hashing import first_copies, joint_hashes, row_hashes
 from rjax.numerics.linalg import matmul
 from rjax.numerics.sharding import RowSplit, gathered, on_shards, take_rows
 from rjax.routing.options import is_outer
@@ -79,9 +79,7 @@ def find_dependence(
         np.array([not is_outer(n) for n in views]),
     )
     if groups is not None:
-        totals = xp.zeros((count, len(views)), np.uint32)
-        hashes = scatter(totals, groups, xp.where(live, hashes, 0).T, add=True).T
-        live = scatter(xp.zeros(count, np.int32), groups, live.astype(np.int32), add=True) > 0
+        hashes, live = _group_hashes(hashes, live, groups, count)
     firsts = map_grid(lambda view: first_copies(hashes[view], live), (len(views),), len(views))
     places = np.arange(len(live), dtype=np.int32)
     distinct, present = ((firsts == places) & live).sum(1), live.sum()
@@ -113,6 +111,22 @@ def may_repeat(hashes: np.ndarray) -> bool:
     hashes.sort()
     distinct, by_chance = 1 + np.count_nonzero(hashes[1:] != hashes[:-1]), len(hashes) ** 2 / 2**33
     return bool(distinct > 1 and len(hashes) - distinct > 3 * by_chance)
+
+
+def _group_hashes(hashes: Array, live: Array, groups: Array, count: int) -> tuple[Array, Array]:
+    """Each view's hash for each group, and which groups are live.
+
+    Where each group's rows lie together they are a sequence, and their order counts.
+    """
+    filled = scatter(xp.zeros(count, np.int32), groups, live.astype(np.int32), add=True) > 0
+    ranks = xp.cumsum(live.astype(np.int32))
+    latest = groups[linalg.running_max(xp.where(live, xp.arange(len(live)), 0))]
+    starts = live & ((latest != xp.roll(latest, 1)) | (ranks == 1))
+    steps = ranks - linalg.running_max(xp.where(starts, ranks, 0))
+    steps = xp.where(starts.sum() == filled.sum(), steps, 0).astype(np.uint32)
+    placed = joint_hashes((hashes * (joint_hashes(steps[:, None]) | 1))[..., None])
+    totals = xp.zeros((count, len(hashes)), np.uint32)
+    return scatter(totals, groups, xp.where(live, placed, 0).T, add=True).T, filled
 
 
 def _are_serial(views: list[Array], live: Array, classes: Array) -> Array:

@@ -27,7 +27,7 @@ from rjax.stats.splits import FEWEST_GROUPS, Design, Split, by_shifts, design_fo
 
 PERMUTATIONS = 999
 # A shift cuts each sequence against two others, which leaves a product ⅔ of its variance.
-_MISALIGNED = math.sqrt(2 / 3)
+_MISALIGNED = 2 / 3
 
 
 @eager
@@ -204,7 +204,9 @@ def evidence_in_scores(
         else:
             null = nulls.by_groups(groups, scored.group_count, live)
         seeds, in_sequences = random.split(seed, permutations), design.serial | (groups is not None)
-        factor = room * xp.where(in_sequences & shifts, _MISALIGNED, 1).astype(room.dtype)
+        # It scales r / √(1 − r²), not r, or no correlation could stand out among a few classes.
+        shrunk = xp.sqrt(_MISALIGNED / (1 - (1 - _MISALIGNED) * column_dots(outer, inner) ** 2))
+        factor = room * xp.where(in_sequences & shifts, shrunk, 1).astype(room.dtype)
         return nulls.p_values(*stop_gradient((outer, inner, factor)), null, seeds)
 
     if design.shifts is None:

@@ -9,7 +9,7 @@ WORDS = np.array(["a", " naïve", "日本", "", "the end"])
 
 def assert_holds(source, name, expected):
     """The header, the whole array and its blocks, with one axis of rows and with all but one."""
-    assert source.header(name) == (expected.shape, expected.itemsize)
+    assert source.header(name) == (expected.shape, expected.dtype)
     assert_array_equal(source.read(name), expected, strict=True)
     for rows in {len(expected), expected.size // expected.shape[-1] if expected.ndim > 1 else 1}:
         table = expected.reshape(rows, -1)

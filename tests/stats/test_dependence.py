@@ -166,3 +166,10 @@ def test_a_likely_sequence_that_is_drawn_again_is_no_copy():
     found = rjax.validate(np.float32(past[..., None]), future, k=1, kernel=kernel)
     assert not found.repeats
     assert abs(found.correlations[0] - np.corrcoef(past.ravel(), future.ravel())[0, 1]) < 0.02
+
+
+def test_sequences_of_the_same_labels_in_another_order_are_other_draws():
+    tokens = np.random.default_rng(0).integers(2, size=(2000, 7))
+    state = np.float32((tokens * 2 ** np.arange(7)).cumsum(1)[..., None])
+    options = {"k": 1, "kernel": (rjax.Delta(), rjax.Linear()), "mask": np.ones_like(tokens)}
+    assert not rjax.validate(tokens, state, **options).repeats
