@@ -58,6 +58,14 @@ class Batch(NamedTuple):
         require_finite(y, self.y_blocks >= 0, logits=logits, when=" after a swap")
         return y
 
+    def unrelated(self, metric: Metric) -> np.ndarray:
+        """How far each row of Y moves if the whole input is that of its source."""
+        y, each = self.run.y, len(self.run.y) // len(self.sequences)
+        if (other := self.run.y_for(self.partners)) is None:
+            return metric(y, y, self.y_blocks >= 0, self.y_sources)
+        sources = np.arange(len(y)) // each * each + self.y_sources % each
+        return metric(y, other, self.y_blocks >= 0, sources)
+
     def given(self, variable: Variable) -> np.ndarray:
         return variable.given(self.sequences, self.run.positions)
 

@@ -39,6 +39,10 @@ class Run(Protocol):
         """Y, with this added to a layer."""
         ...
 
+    def y_for(self, partners: np.ndarray) -> np.ndarray | None:
+        """Y from each sequence's partner, if each reads its Y in a way of its own."""
+        ...
+
     def linearized(self, layer: str, change: np.ndarray) -> tuple[np.ndarray, Callable[..., Any]]:
         """That Y, and the function from its cotangent to that of the change."""
         ...
@@ -159,6 +163,9 @@ class _Run:
         function, states, places = self._layers[layer].call(self._index, change)
         y = called(function, states, self._layers[layer].given)
         return self._layers[layer].outputs(y, len(states), places)
+
+    def y_for(self, partners: np.ndarray) -> None:
+        """Only H can be taken from a partner here, and not the whole input."""
 
     def linearized(self, layer: str, change: np.ndarray) -> tuple[np.ndarray, Callable[..., Any]]:
         function, states, places = self._layers[layer].call(self._index, change)

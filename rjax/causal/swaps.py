@@ -98,7 +98,7 @@ class Effects:
             )
         if self.used and self.unexplained > _MUCH_UNEXPLAINED and self.layer > _LEAST_CHANGE:
             yield (
-                f"The variables leave {self.unexplained:.0%} of the layer's effect unexplained. "
+                "The variables leave over a tenth of the layer's effect unexplained. "
                 "One that only correlates with what is missing can look used; name that too."
             )
         if self.serial:
@@ -167,7 +167,8 @@ def effects(
     experiment = Experiment(network, named, groups, held_out, key)
     totals = EffectTotals(experiment, experiment.probes(), experiment.metric(request), Sums())
     for batch in experiment.batches():
-        totals.add(batch)
+        for layer in experiment.network.layers:
+            totals.add(batch, layer)
     return dataclasses.replace(totals.result("h", level), tau=tau)
 
 
@@ -187,30 +188,26 @@ class EffectTotals:
             for layer, own in probes.items()
         }
 
-    def add(self, batch: Batch) -> None:
-        y, columns = batch.run.y, self._experiment.columns(batch.sequences, batch.real)
-        require_finite(y, batch.y_blocks >= 0, logits=self._metric.logits)
-        self.sums.add(
-            "unrelated", self._metric(y, y, batch.y_blocks >= 0, batch.y_sources), batch.y_blocks
-        )
-        for name, own in columns.items():
-            self.sums.add(
-                (name, "change"), np.sum((own[batch.sources] - own) ** 2, 1), batch.blocks
-            )
-        for layer, states in batch.run.states.items():
-            self.measure(batch, layer, "layer", whole := batch.differences(layer))
-            if not columns:
-                continue
-            swaps, together = self._swaps[layer]
-            self.measure(batch, layer, "rest", whole - batch.change(layer, together))
-            for name, swap in swaps.items():
-                error, variance = self._probes[layer].errors(name, states, columns[name])
-                self.sums.add((layer, name, "error"), error, batch.blocks)
-                self.sums.add((layer, name, "variance"), variance, batch.blocks)
-                self.measure(batch, layer, (name, "used"), change := batch.change(layer, swap))
-                self.measure(
-                    batch, layer, (name, "control"), self._turned(batch, whole, swap, change)
-                )
+    def add(self, batch: Batch, layer: str) -> None:
+        """What the layers share is added with the first."""
+        columns = self._experiment.columns(batch.sequences, batch.real)
+        if layer == self._experiment.network.layers[0]:
+            require_finite(batch.run.y, batch.y_blocks >= 0, logits=self._metric.logits)
+            self.sums.add("unrelated", batch.unrelated(self._metric), batch.y_blocks)
+            for name, own in columns.items():
+                moved = np.sum((own[batch.sources] - own) ** 2, 1)
+                self.sums.add((name, "change"), moved, batch.blocks)
+        self.measure(batch, layer, "layer", whole := batch.differences(layer))
+        if not columns:
+            return
+        (swaps, together), states = self._swaps[layer], batch.run.states[layer]
+        self.measure(batch, layer, "rest", whole - batch.change(layer, together))
+        for name, swap in swaps.items():
+            error, variance = self._probes[layer].errors(name, states, columns[name])
+            self.sums.add((layer, name, "error"), error, batch.blocks)
+            self.sums.add((layer, name, "variance"), variance, batch.blocks)
+            self.measure(batch, layer, (name, "used"), change := batch.change(layer, swap))
+            self.measure(batch, layer, (name, "control"), self._turned(batch, whole, swap, change))
 
     def measure(self, batch: Batch, layer: str, name: Any, change: np.ndarray) -> None:
         y = batch.changed(layer, change, logits=self._metric.logits)

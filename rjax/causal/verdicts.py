@@ -196,32 +196,32 @@ class TrialTotals:
 
     def completed(self) -> "TrialTotals":
         for batch in self._experiment.batches():
-            self.add(batch)
+            for layer in self.layers:
+                self.add(batch, layer)
         return self
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, layer: str) -> None:
+        """What the layers share is added with the first."""
         blocks, counted = batch.y_blocks, batch.y_blocks >= 0
-        require_finite(batch.run.y, counted, logits=self._metric.logits)
         for own in self.algorithms:
             intact = own.target(batch, self._metric)
             for name in own.variables:
                 wanted, key = own.target(batch, self._metric, name), (own.name, name)
-                self.sums.add((*key, "idle"), wanted.distances(batch.run.y, counted), blocks)
-                self.sums.add(
-                    (*key, "asked"),
-                    ~np.isclose(wanted.values, intact.values, 1e-9, 0).all(1),
-                    blocks,
-                )
                 labels = wanted.values.argmax(1)
-                self.sums.add((*key, "new"), is_new := labels != intact.values.argmax(1), blocks)
-                self.sums.add((own.name, "has classes"), wanted.metric is None, blocks)
-                for layer in self.layers:
-                    for kind, swap in self._swaps[own.name, layer, name].items():
-                        change = batch.change(layer, swap)
-                        y = batch.changed(layer, change, logits=wanted.metric is None)
-                        self.sums.add((*key, layer, kind), wanted.distances(y, counted), blocks)
-                        hits = is_new & (y.argmax(1) == labels)
-                        self.sums.add((*key, layer, kind, "hits"), hits, blocks)
+                is_new = labels != intact.values.argmax(1)
+                if layer == self.layers[0]:
+                    require_finite(batch.run.y, counted, logits=self._metric.logits)
+                    asked = ~np.isclose(wanted.values, intact.values, 1e-9, 0).all(1)
+                    self.sums.add((*key, "idle"), wanted.distances(batch.run.y, counted), blocks)
+                    self.sums.add((*key, "asked"), asked, blocks)
+                    self.sums.add((*key, "new"), is_new, blocks)
+                    self.sums.add((own.name, "has classes"), wanted.metric is None, blocks)
+                for kind, swap in self._swaps[own.name, layer, name].items():
+                    change = batch.change(layer, swap)
+                    y = batch.changed(layer, change, logits=wanted.metric is None)
+                    self.sums.add((*key, layer, kind), wanted.distances(y, counted), blocks)
+                    hits = is_new & (y.argmax(1) == labels)
+                    self.sums.add((*key, layer, kind, "hits"), hits, blocks)
 
     def trial(self, algorithm: Algorithm, layer: str, level: float, blocks: slice) -> Trial:
         def score(name: str, kind: str) -> Estimate:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -42,7 +43,7 @@ class Table(NamedTuple):
         cells = self.cells(name)
         numeric = [bool(_NUMBER.fullmatch(cell.replace("−", "-"))) for cell in cells]
         if 2 * sum(numeric) <= len(cells):
-            return np.array([c.lower() if c.lower() in ("true", "false") else c for c in cells])
+            return np.array([_folded(cell) for cell in cells])
         if not all(numeric):
             row = numeric.index(False)
             raise ValueError(
@@ -180,4 +181,4 @@ def _place_of(name: str, names: list[str], path: Path) -> int:
 
 
 def _folded(name: str) -> str:
-    return name.strip().casefold()
+    return unicodedata.normalize("NFKC", name).strip().casefold()

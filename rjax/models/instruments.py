@@ -1,5 +1,6 @@
 """A Flax or a PyTorch model behind one interface: add to its layers, and take gradients there."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -22,11 +23,17 @@ Reader = Callable[[Any, dict[str, Any]], Any]
 
 
 class Pass(NamedTuple):
-    """`pull` maps a cotangent of `y` to the gradient in each layer, if that was asked for."""
+    """One run of a model.
+
+    Attributes:
+        pull: From a cotangent of `y` to the gradient in each layer, if that was asked for.
+        changed: From a layer and a change in it to the new `y`, if that is quicker than a new run.
+    """
 
     y: np.ndarray
     states: dict[str, np.ndarray]
     pull: Callable[[np.ndarray], dict[str, np.ndarray]] | None = None
+    changed: Callable[[str, np.ndarray], np.ndarray] | None = None
 
 
 def instrument(model: Any, collections: Any, example: Inputs, options: Mapping) -> "Flax | Torch":
@@ -136,7 +143,7 @@ class Torch:
         self, layers: Sequence[str], source: str, read: Reader, batch: int
     ) -> Callable[..., Pass]:
         """As for `Flax`."""
-        torch = sys.modules["torch"]
+        torch, skips = sys.modules["torch"], {}
         for key in (*layers, source):
             name, path = address_of(key)
             if (calls := self._hooked.calls[name or ""]) > 1 and not path:
@@ -149,12 +156,14 @@ class Torch:
             keep: bool = False,
             linearize: bool = False,
         ) -> Pass:
-            added, states = {}, {}
+            added, states, outputs = {}, {}, {}
 
             def visit(name: str, value: Any) -> Any:
                 state = _one_array(name, first_tensor(value))
                 if keep:
                     states[name] = to_numpy(state).copy()
+                if keep and not linearize:
+                    outputs[name] = torch_hooks.copied(value)
                 if name not in changes and not linearize:
                     return value
                 change = torch.as_tensor(changes[name]) if name in changes else state.new_zeros(())
@@ -176,9 +185,26 @@ class Torch:
                 )
                 return dict(zip(added, map(to_numpy, found), strict=True))
 
-            return Pass(to_numpy(y), states, pull if linearize else None)
+            def after(layer: str, change: Any, skipped: Sequence[str]) -> np.ndarray:
+                with self._hooked.replaying({n: outputs[n] for n in skipped if n in outputs}):
+                    return run(inputs, more, {layer: change}).y
+
+            def changed(layer: str, change: np.ndarray) -> np.ndarray:
+                if layer not in skips:
+                    skips[layer] = self._skippable(layer, after, to_numpy(y))
+                return after(layer, change, skips[layer])
+
+            return Pass(to_numpy(y), states, *((pull, None) if linearize else (None, changed)))
 
         return run
+
+    def _skippable(self, layer: str, after: Callable[..., Any], y: np.ndarray) -> list[str]:
+        """What comes before a change need not run again, unless it does more than give a value."""
+        earlier = self._hooked.finished_by(layer) if layer in self._hooked.sites else []
+        with contextlib.suppress(Exception):  # as when a later block reads an earlier one's keys
+            if earlier and np.array_equal(after(layer, 0.0, earlier), y, equal_nan=True):
+                return earlier
+        return []
 
 
 def _plus(change: Any, value: Any) -> Any:

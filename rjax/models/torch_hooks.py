@@ -99,6 +99,27 @@ class Hooked:
                 raise ValueError(f"{key!r} was not reached: the model did not call it")
         return {key: _pick(key, addresses[key], output, seen) for key in layers}
 
+    def finished_by(self, name: str) -> list[str]:
+        """The modules that run once, and have their output before a change in this site is felt."""
+        site, names = self.sites[name], list(self.sites)
+        is_head = isinstance(site, Head)
+        end = list(self.sites.values()).index(site.projection if is_head else site)
+        once = (n for n in names[: end + (not is_head)] if self.calls[n] == 1)
+        return [n for n in once if self.calls[name] == 1 and not isinstance(self.sites[n], Head)]
+
+    @contextlib.contextmanager
+    def replaying(self, outputs: Mapping[str, Any]) -> Iterator[None]:
+        """These modules give a copy of an earlier output, and compute nothing."""
+        with contextlib.ExitStack() as stack:
+            for name, output in outputs.items():
+                own = vars(self.sites[name])
+                if "forward" in own:
+                    stack.callback(own.update, forward=own["forward"])
+                else:
+                    stack.callback(own.pop, "forward")
+                own["forward"] = lambda *_, kept=output, **__: copied(kept)
+            yield
+
     def _site(self, name: str) -> Any:
         if name and name in self._modules:
             return self._modules[name]
@@ -162,6 +183,10 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     from torch.utils._pytree import tree_map_only  # pyright: ignore[reportMissingImports]
 
     return tree_map_only(sys.modules["torch"].Tensor, function, value)
+
+
+def copied(value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
 def _is_attention(module: Any) -> bool:

@@ -146,3 +146,16 @@ def test_a_model_that_cannot_be_loaded_says_what_to_do(run, tmp_path, monkeypatc
     assert "not a causal, masked or classifier" in run(str(folder), fails=True)
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert 'pip install ".[hf]"' in run(str(folder), fails=True)
+
+
+@pytest.mark.parametrize("at", ["all", "last"])
+def test_with_a_y_for_each_text_the_last_block_still_has_the_whole_effect(at):
+    model, rng = tiny_models.tiny("GPT2LMHeadModel"), np.random.default_rng(0)
+    ids, real = rng.integers(2, 40, (60, 8)), np.arange(8) < rng.integers(3, 9, (60, 1))
+    own = rng.integers(2, 40, 60)
+
+    def y(output, rows):
+        return output.logits[np.arange(len(rows)), :, own[rows]] + torch.tensor(own[rows, None])
+
+    found = rjax.trace(model, {"input_ids": ids, "attention_mask": real}, y=y, at=at, layers="h.1")
+    assert_allclose([layer.used for layer in found.layers.values()], 1, atol=1e-3)

@@ -53,7 +53,7 @@ def test_typed_lines_keep_their_quotes_and_commas(content, suffix, tmp_path):
 
 
 def test_few_whole_numbers_and_words_are_categories(tmp_path):
-    rows = [f'a,{n % 2},{n},{["TRUE", "true", "False"][n % 3]},"1,{n:03}.5"' for n in range(30)]
+    rows = [f'a,{n % 2},{n},{["Good", "good", "bad"][n % 3]},"1,{n:03}.5"' for n in range(30)]
     table = read(tmp_path, "\n".join(["text,label,year,flag,price", *rows, ",1,2,true,3"]))
     assert [table.values(name).dtype.kind for name in table.names[1:]] == ["i", "f", "U", "f"]
     assert (len(set(table.values("flag"))), table.values("price")[2], table.blank) == (2, 1002.5, 1)

@@ -114,3 +114,41 @@ def test_a_pytorch_function_is_a_downstream():
     assert_allclose(theirs.used["s"], ours.used["s"], atol=1e-4)
     with pytest.raises(ValueError, match="PyTorch can differentiate"):
         rjax.causal.route(X, tensor, torch.no_grad()(blocks))
+
+
+class Sharing(nn.Module):
+    """Its first block may hand the last one a value on the side, as shared keys are handed on."""
+
+    class Block(nn.Linear):
+        calls = 0
+
+        def forward(self, x, side):
+            self.calls += 1
+            side.append(x[:, :1])
+            return torch.tanh(super().forward(x))
+
+    def __init__(self, share):
+        super().__init__()
+        torch.manual_seed(0)
+        self.share, self.blocks = share, nn.ModuleList(self.Block(3, 3) for _ in range(3))
+
+    def forward(self, x):
+        side = []
+        for block in self.blocks:
+            x = block(x, side)
+        return x.sum(1) + self.share * sum(side[:1], torch.zeros(len(x), 1))[:, 0]
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_a_swap_skips_the_blocks_before_it_only_if_that_changes_nothing(share):
+    model, x = Sharing(share), np.float32(X[:400])
+    found = rjax.contrast(model, x, -x, layers="blocks.*", checked=3)
+    first, *_, last = (block.calls for block in model.blocks)
+    assert last - first == (2 if share else 4)  # two checks, and then two swaps
+    assert not any("forward" in vars(block) for block in model.blocks)
+    with torch.no_grad():
+        y, other = model(torch.tensor(x)), model(torch.tensor(-x))
+        # The blocks carry all of the change but what goes by the side.
+        carried = other - y + 2 * share * torch.tensor(x[:, 0])
+        wanted = (torch.sign(other - y) * carried).sum() / (other - y).abs().sum()
+    assert_allclose([own.swapped for own in found.values()], float(wanted), atol=1e-5)

@@ -1,6 +1,7 @@
 """The two passes of a trace: gradients on the fitted sequences, and swaps on the others."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -90,12 +91,13 @@ class Passes:
         trials = TrialTotals(experiment, probes, job.metric, job.algorithms, job.refine, self._sums)
         subspaces = {name: self._subspaces(name, pair[1]) for name, pair in routings.items()}
         plans = list(experiment.plans(experiment.first(job.swapped), experiment.generator(1)))
-        for plan in self._remaining("swapped", "Swapping", plans):
-            effects.add(batch := experiment.batch(plan))
-            trials.add(batch)
-            for layer, swaps in subspaces.items():
-                for name, swap in swaps.items():
-                    effects.measure(batch, layer, name, batch.change(layer, swap))
+        steps = list(itertools.product(range(len(plans)), subspaces))
+        batch_for = functools.lru_cache(1)(lambda number: experiment.batch(plans[number]))
+        for number, layer in self._remaining("swapped", "Swapping", steps):
+            effects.add(batch := batch_for(number), layer)
+            trials.add(batch, layer)
+            for name, swap in subspaces[layer].items():
+                effects.measure(batch, layer, name, batch.change(layer, swap))
         return {name: self._layer(name, *pair, effects) for name, pair in routings.items()}, trials
 
     def similarity(self) -> np.ndarray:

@@ -114,6 +114,7 @@ class TracedModel:
         if not (y is None or isinstance(y, str) or callable(y)):
             raise ValueError(f"y must be a layer's name or a function of the output, not {y!r}")
         self.data, self._y, self.at, self._y_axes = data, y, at, 0
+        self.y_takes_rows = callable(y) and "rows" in inspect.signature(y).parameters
         example = np.arange(_EXAMPLES) % len(data)
         self._may_trim = "attention_mask" in data.inputs[1]
         trim = self._extents[example].max() if self._may_trim and is_torch(model) else None
@@ -189,8 +190,7 @@ class TracedModel:
 
     def _read(self, value: Any, more: Mapping[str, Any]) -> Any:
         if callable(self._y):
-            takes_rows = "rows" in inspect.signature(self._y).parameters
-            y = self._y(value, rows=more["rows"]) if takes_rows else self._y(value)
+            y = self._y(value, rows=more["rows"]) if self.y_takes_rows else self._y(value)
         else:
             self._named_logits = self._source == OUTPUT and hasattr(value, "logits")
             y = first_tensor(value) if self.instrument.may_trim else getattr(value, "logits", value)
@@ -244,10 +244,14 @@ class ModelRun:
     def __init__(
         self, model: TracedModel, run: Callable, data: Data, index: np.ndarray, linearize: bool
     ) -> None:
-        self._places = None if model.places is None else model.places[index]
-        more = {"rows": index} | ({} if self._places is None else {"places": self._places})
-        trim = model.positions(index)
-        self._call = lambda *rest: run(data.take(index, trim), more, *rest)
+        self._places = places = None if model.places is None else model.places[index]
+        trim, self._y_takes_rows = model.positions(index), model.y_takes_rows
+
+        def call(order: Any, *rest: Any) -> Pass:
+            picked = {} if places is None else {"places": places[order]}
+            return run(data.take(index[order], trim), {"rows": index} | picked, *rest)
+
+        self._call, self._reordered = functools.partial(call, ...), call
         self._intact = self._call({}, True, linearize)
         self._shapes = {name: own.shape for name, own in self._intact.states.items()}
         self.states = self._rows(self._intact.states)
@@ -263,15 +267,26 @@ class ModelRun:
                 raise ValueError(f"the layer {name!r} has NaN or infinity in sequence {sequence}")
 
     def gradients(self, cotangent: np.ndarray) -> dict[str, np.ndarray]:
-        return self._rows(self._intact.pull(cotangent.reshape(self._intact.y.shape)))
+        return self._pulled(self._intact, cotangent)
 
     def changed(self, layer: str, change: np.ndarray) -> np.ndarray:
-        return flat_outputs(self._call(self._placed(layer, change)).y, self._y_axes)
+        placed, quick = self._placed(layer, change), self._intact.changed
+        y = quick(layer, placed[layer]) if quick else self._call(placed).y
+        return flat_outputs(y, self._y_axes)
+
+    def y_for(self, partners: np.ndarray) -> np.ndarray | None:
+        if not self._y_takes_rows:
+            return None
+        return flat_outputs(self._reordered(partners, {}).y, self._y_axes)
 
     def linearized(self, layer: str, change: np.ndarray) -> tuple[np.ndarray, Callable[..., Any]]:
         found = self._call(self._placed(layer, change), False, True)
         y = flat_outputs(found.y, self._y_axes)
-        return y, lambda cotangent: self._rows(found.pull(cotangent.reshape(found.y.shape)))[layer]
+        return y, lambda cotangent: self._pulled(found, cotangent)[layer]
+
+    def _pulled(self, found: Pass, cotangent: np.ndarray) -> dict[str, np.ndarray]:
+        assert found.pull is not None
+        return self._rows(found.pull(cotangent.reshape(found.y.shape)))
 
     def _rows(self, by_layer: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         def own(array: np.ndarray) -> np.ndarray:
