@@ -165,7 +165,7 @@ def draw(figure: Figure, results: Results) -> None:
     for name in ("SRRMod", "RRMod"):
         accuracy = results[name.lower()]["swaps"]["accuracy"]
         band(swaps, 1 + np.arange(accuracy.shape[1]), accuracy, f"on {name}")
-    swaps.set(title="Swapping the most used polygons; all are the simplex", xlabel="polygons")
+    swaps.set(title="Swapping the most used polygons", xlabel="polygons")
     swaps.set(ylabel="accuracy of the swap", ylim=(0, 1.03))
     swaps.legend()
 

@@ -59,10 +59,10 @@ def measured(model: str, texts: list[str], folder: Path) -> tuple[float, float, 
 
 def gpt2(folder: Path) -> None:
     tokenizer = ioi.load(GPT2)[1]
-    texts = [
-        " ".join(t.split())
-        for t in tokenizer.batch_decode(passages(tokenizer, TOKENS // LENGTH, LENGTH, 0))
-    ]
+    drawn = tokenizer.batch_decode(passages(tokenizer, 2 * TOKENS // LENGTH, LENGTH, 0))
+    texts = [" ".join(text.split()) for text in drawn]
+    ends = np.cumsum([len(ids) for ids in tokenizer(texts)["input_ids"]])
+    texts = texts[: np.searchsorted(ends, TOKENS) + 1]
     whole, model, peak = measured(GPT2, texts, folder)
     print(
         f"GPT-2, {sum(map(len, tokenizer(texts)['input_ids'])):,} tokens: {whole:.0f} s and "

@@ -16,7 +16,7 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear
 from rjax.kernels.feature_maps import Explicit, FeatureMap, Landmarks, Sections
 from rjax.kernels.sample import Sample
-from rjax.kernels.wrappers import FittedKernel, Rescaling
+from rjax.kernels.wrappers import Affine, FittedKernel, Rescaling
 from rjax.numerics import linalg, random
 from rjax.numerics.backend import in_parallel, stop_gradient, xp
 from rjax.numerics.batches import Batch, fold_batches
@@ -269,14 +269,23 @@ def batch_moments(
     parts, partners = [], dict(given)
     for name in sorted(views, key=is_outer, reverse=True):
         others = [] if is_outer(name) else partners_of(name, views)
-        paired, data = given | {other: partners[other] for other in others}, rows[name]
+        # The features of gradients are H itself, whose product a linear kernel forms anyway.
+        twins = [o for o in others if views[o].plan.form == "gradients" and _is_linear(views[name])]
+        paired, data = given | {o: partners[o] for o in others if o not in twins}, rows[name]
         if views[name].plan.form == "gradients":
             data = rows[layer_of(name, rows)]
             parts.append(gradient_moments(name, rows[name], weights, data.shape[1]))
         sums, centered = view_moments(name, views[name], data, weights, paired)
-        parts.append(sums)
+        copies = {(twin, name): sums.products[name, name] for twin in twins}
+        parts.append(Moments(sums.weight, sums.means, sums.products | copies))
         partners |= {name: centered} if is_outer(name) else {}
     return moments.union(parts), partners
+
+
+def _is_linear(view: FittedView) -> bool:
+    kernel = view.kernel.kernel
+    is_shift = isinstance(kernel, Affine) and kernel.factor is None
+    return is_shift and type(kernel.kernel) is Linear and view.plan.form == "features"  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def view_moments(

@@ -163,6 +163,7 @@ def test_memory_does_not_grow_with_the_rows():
         tracemalloc.stop()
         return most
 
+    peak(2000)  # imports and compiling
     # All activations would take 512 bytes a row. The split takes a few numbers.
     assert peak(100_000) - peak(20_000) < 80_000 * 100
 
