@@ -81,10 +81,12 @@ def linear() -> None:
 def ridges() -> None:
     job = network(100_000)
     (x, h, y), grid = job.views, np.logspace(-4, -1, 16)
-    sweep = functools.partial(rjax.sweep, x, [h], y, ridges=grid, k=K, kernel=job.kernels)
+    method = job.route().method  # left to itself, a sweep takes what its smallest ridge needs
+    options = {"ridges": grid, "k": K, "kernel": job.kernels, "method": method}
+    sweep = functools.partial(rjax.sweep, x, [h], y, **options)
     times = race("16 ridges, Nyström, N=100,000", {"sweep": sweep, "one fit": job.route})
     print(f"  {times['sweep'].median / times['one fit'].median:.2f}x one fit")
-    singles = np.stack([spectra(job.route(ridge=float(ridge))) for ridge in grid], 1)
+    singles = np.stack([spectra(job.route(ridge=float(r), method=method)) for r in grid], 1)
     require_agreement(spectra(sweep())[:, 0, 0], singles, 1e-4)
 
 
