@@ -70,8 +70,8 @@ plt.show()
 # The trained state holds the last three tokens, as it must to answer now and in the next two steps.
 # Its output uses the one from two steps back, and hardly any other.
 #
-# The untrained network is the control. It holds the recent tokens too, so to find a token in a
-# state is no sign of learning. Its output uses the current token most.
+# The untrained network is the control. It holds the recent tokens too, ever more faintly, so to
+# find a token in a state is no sign of learning. Its output uses the current token most.
 #
 # ## Activations as tensors
 #

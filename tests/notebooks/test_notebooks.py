@@ -126,7 +126,8 @@ def test_activations_from_pytorch(run):
     )
     assert held[:3].min() > 0.9
     assert np.delete(used, 2).max() < 0.05 < 0.7 < used[2]
-    assert fresh[:3].min() > 0.4
+    assert all(n["control"].present[f"{lag} back"].low > 0 for lag in range(3))
+    assert (np.diff(fresh) < 0).all()
     assert fresh_use.argmax() == 0
     assert Path("echo.safetensors").is_file()
 
