@@ -7,6 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation
 
 POSITIVE, NEGATIVE, STRONG, GRAY, INK = "#b2182b", "#2166ac", "#1b6b5f", "#b8bcc2", "#22262b"
 SERIES = STRONG, "#d08a00", NEGATIVE, GRAY
@@ -65,9 +66,11 @@ def finish(axes: Axes, *, legend: bool = False, **text: Any) -> None:
     axes.set(**text)
     axes.spines[["top", "right"]].set_visible(False)
     if legend:
-        axes.legend(
-            frameon=False, fontsize=8.5, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=4
-        )
+        slanted = [len(own.get_text()) for own in axes.get_xticklabels() if own.get_rotation()]
+        points = max(32, 10 + 5.2 * max(slanted, default=0))  # below the ticks' labels
+        below = axes.transAxes + ScaledTranslation(0, -points / 72, axes.figure.dpi_scale_trans)
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
+        axes.legend(frameon=False, fontsize=8.5, ncols=4 - bool(slanted), **place)
 
 
 def whole_ticks() -> MaxNLocator:
