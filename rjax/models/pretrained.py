@@ -1,6 +1,7 @@
 """A Hugging Face model and its tokenizer, by name or from a folder. None of their code is run."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,6 +86,7 @@ def load_pretrained(source: str) -> Pretrained:
 
 
 def _libraries() -> tuple[Any, Any]:
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or Transformers would fetch compiled layers to run
     try:
         import torch  # pyright: ignore[reportMissingImports]
         import transformers  # pyright: ignore[reportMissingImports]

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import rjax
 from rjax.cli.main import app
+from rjax.models.pretrained import load_pretrained
 from tests.causal.test_trace import figures
 
 torch = pytest.importorskip("torch")
@@ -159,3 +160,9 @@ def test_with_a_y_for_each_text_the_last_block_still_has_the_whole_effect(at):
 
     found = rjax.trace(model, {"input_ids": ids, "attention_mask": real}, y=y, at=at, layers="h.1")
     assert_allclose([layer.used for layer in found.layers.values()], 1, atol=1e-3)
+
+
+def test_no_kernels_are_taken_from_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    folder = tiny_models.saved("GPT2LMHeadModel", tmp_path)
+    assert not load_pretrained(folder).model.use_kernels
