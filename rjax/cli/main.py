@@ -88,6 +88,9 @@ def trace(
     length: Annotated[
         int | None, Option(min=2, metavar="N", help="The most tokens of one text; 256 by default.")
     ] = None,
+    cotangents: Annotated[
+        int | None, Option(min=1, metavar="N", help="Backward passes for each batch.")
+    ] = None,
     k: Ranks = "8",
     seed: Seed = 0,
 ) -> None:
@@ -99,7 +102,7 @@ def trace(
         from rjax.workflows.networks.trace_texts import Request, trace_texts  # it loads Flax
 
         chosen = y, layers or (), at, tuple(dict.fromkeys(variable or ())), against, control
-        request = Request(*chosen, tokens, length, _ranks(k), seed)
+        request = Request(*chosen, tokens, length, cotangents, _ranks(k), seed)
         report = trace_texts(model, as_path(file), request, folder, progress)
     terminal.show_trace(report, folder)
 

@@ -109,7 +109,7 @@ def about_noise(noise: Any, tau: Any) -> Iterator[str]:
     ):
         yield (
             f"Random cotangents may account for over {_NOISY:.0%} of τ in decoder {_modes(noisy)}, "
-            "counted from 1. Take more of them for each row, or bring more rows."
+            "counted from 1. Raise {--cotangents|cotangents}, or bring more rows."
         )
 
 

@@ -73,8 +73,8 @@ def _backward(rows: Rows, forward: Linearized, options: Options) -> _Taken:
     require_width(request.metric, request.matrix, width)
     root, valid = _metric_root(rows, y, axes, request, options)
 
-    count = request.cotangents or min(width, _MOST_COTANGENTS, _MOST_NUMBERS // states.size or 1)
-    count -= count % min(count, width)
+    most = min(width, _MOST_COTANGENTS, _MOST_NUMBERS // states.size or 1)
+    count = whole_rounds(request.cotangents or most, width)
     real = None if layout.mask is None else _real_outputs(layout.mask, layout.shape, axes)
     seeds = evaluate_now(lambda seed: random.split(random.split(seed, 4)[3], count), options.seed)
 
@@ -96,6 +96,11 @@ def _backward(rows: Rows, forward: Linearized, options: Options) -> _Taken:
     if count >= width:
         noise = _mixes_rows(gradient, layout.shape[:axes], real) * noise
     return _Taken(gradients, noise, valid)
+
+
+def whole_rounds(count: int, width: int) -> int:
+    """At most `count` cotangents, so that all of Y's `width` columns are in equally many."""
+    return count - count % min(count, width)
 
 
 @compiled(5, 6, 7)

@@ -195,3 +195,15 @@ def test_bad_input_is_named(options, error, message):
     given = {"model": rjax.models.MLP(3, 1, widths=[4], rngs=nnx.Rngs(0)), "layers": "hidden.0"}
     with pytest.raises(error, match=message):
         rjax.trace(inputs=X, **given | options)
+
+
+@pytest.mark.parametrize(("width", "cotangents"), [(2, None), (4, None), (2, 3), (6, 6), (6, 8)])
+def test_the_gradients_of_a_narrow_y_are_exact(width, cotangents):
+    model = rjax.models.MLP(3, width, widths=[8], rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(400, 3))
+    options = {"layers": "hidden.0", "metric": "identity", "k": 2}
+    options |= {} if cotangents is None else {"cotangents": cotangents}
+    found = rjax.trace(model, x, **options).layers["hidden.0"].causal
+    exact = rjax.trace(model, x, **options | {"cotangents": width}).layers["hidden.0"].causal
+    assert_allclose(found.tau, exact.tau, rtol=1e-4)
+    assert not found.noise.any()

@@ -166,3 +166,12 @@ def test_no_kernels_are_taken_from_the_hub(tmp_path, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "YES")
     folder = tiny_models.saved("GPT2LMHeadModel", tmp_path)
     assert not load_pretrained(folder).model.use_kernels
+
+
+def test_a_classifiers_gradients_are_exact_unless_fewer_are_asked_for(run):
+    kind = "BertForSequenceClassification"
+    exact = run(kind, "--at", "first")["layers"][-1]
+    assert not any(exact["noise"])
+    rough = run(kind, "--at", "first", "--cotangents", "1")["layers"][-1]
+    assert 0 < abs(rough["tau"][0] - exact["tau"][0]) < 3 * rough["noise"][0]
+    assert any("Raise --cotangents" in warning for warning in rough["warnings"])

@@ -20,7 +20,7 @@ from rjax.io.journal import Journal, journals_in
 from rjax.kernels.dot import Linear
 from rjax.numerics.memory import free_bytes, too_large
 from rjax.report.content import TraceReport
-from rjax.routing.gradients import checked_request
+from rjax.routing.gradients import checked_request, whole_rounds
 from rjax.routing.options import KernelOption, Method, RidgeOption, checked_options
 from rjax.workflows.files.output import reserved, write_report
 from rjax.workflows.networks.contexts import input_view
@@ -30,6 +30,7 @@ from rjax.workflows.networks.traced_model import At, Data, TracedModel
 
 # Swaps run on as many positions as take a model this many multiplications, within these limits.
 _SWAP_WORK, _FEWEST_SWAPPED, _MOST_SWAPPED = 2**37, 1024, 16384
+_WIDEST_EXACT = 4  # a Y that gets a backward pass for each column
 _JOURNALS = ".rjax-trace", ".rjax-control"
 
 
@@ -75,7 +76,7 @@ def trace(
     untrained: Any = None,
     refine: int = 0,
     metric: Any = None,
-    cotangents: int = 1,
+    cotangents: int | None = None,
     mask: Any = None,
     groups: Any = None,
     held_out: float = 0.5,
@@ -93,8 +94,8 @@ def trace(
 ) -> Trace:
     """Find what each layer of a model holds, and what the model uses.
 
-    On half of the sequences, one backward pass for each batch gives all layers' gradients, for an
-    observed and a causal routing of each. On the other half, it swaps each layer and variable.
+    On half of the sequences, each backward pass gives all layers' gradients, for an observed and
+    a causal routing of each. On the other half, it swaps each layer and variable.
     Memory does not grow with the number of rows. The model runs in evaluation mode, unchanged.
 
     Args:
@@ -115,7 +116,8 @@ def trace(
             ranked by how much of the change in Y they carry, as by `contrast`.
         untrained: The same architecture with random weights, which is traced as a control.
         metric: As for `causal.route`. None is "logits" for an output that has `logits`.
-        cotangents: The backward passes for each batch.
+        cotangents: The backward passes for each batch. None is one; or, if each sequence has one
+            Y of at most four columns, one for each, which is exact.
         mask: True at real positions: an array, or a function of the inputs. None is the inputs'
             `attention_mask`, if they have one.
         groups, held_out, level: As for `causal.effects`.
@@ -162,7 +164,10 @@ def trace(
     values = {n: subject.by_row(n, own) for n, own in given.items() if n not in collections}
     named = checked_variables(values, subject.real)
     rivals = [] if algorithms is None else checked_algorithms(algorithms, named)
-    _require_memory(subject)
+    is_narrow = subject.has_one_output and subject.y_width <= _WIDEST_EXACT
+    pulls = request.cotangents or (subject.y_width if is_narrow else 1)
+    pulls = whole_rounds(pulls, subject.y_width)
+    _require_memory(subject, pulls)
     experiment = Experiment(subject.network, named, groups, held_out, key)
     if swapped is None:
         swapped = int(
@@ -175,6 +180,7 @@ def trace(
         "y": y if isinstance(y, str) else "logits" if subject.logits else "the output",
         "at": at,
         "metric": request.metric,
+        "cotangents": pulls,
         "k": list(ranks),
         "level": level,
         "sequences": len(data),
@@ -195,7 +201,7 @@ def trace(
             kernel is None,
             ranks,
             distance,
-            cotangents,
+            pulls,
             rivals,
             steps,
             swapped,
@@ -240,22 +246,20 @@ def _identity(model: TracedModel, experiment: Experiment, job: Job, settings: Ma
         list(experiment.variables),
         [own.name for own in job.algorithms],
     )
-    digest = hashlib.sha256(
-        repr((settings, rest, job.options, job.cotangents, job.refine)).encode()
-    )
+    digest = hashlib.sha256(repr((settings, rest, job.options, job.refine)).encode())
     for array in jax.tree.leaves((arrays, job.metric.root)):
         digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return digest.hexdigest()
 
 
-def _require_memory(model: TracedModel) -> None:
+def _require_memory(model: TracedModel, cotangents: int) -> None:
     """For each layer, a few squares of its width; and for a batch, its rows and their outputs."""
     rows = max(model.batch, 2 * int(model.lengths.max()))
     squares = [width**2 for width in model.widths.values()]
     needed = (
         80 * sum(squares)
         + 60 * max(squares)
-        + 24 * rows * (model.y_width + sum(model.widths.values()))
+        + rows * (24 * model.y_width + (12 + 12 * cotangents) * sum(model.widths.values()))
     )
     if needed > (free := free_bytes()):
         job = f"tracing {len(squares)} layers, up to {max(model.widths.values()):,} wide,"

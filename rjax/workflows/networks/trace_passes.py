@@ -123,9 +123,8 @@ class Passes:
     def _fit(self) -> None:
         """Batches are gathered into chunks, since adding to a stream costs as much for few rows."""
         model, parts = self._model, self._experiment.network.parts(self._experiment.fitted)
-        most = min(
-            _CHUNK_ROWS, _CHUNK_NUMBERS // sum(model.widths.values()) // (1 + self._job.cotangents)
-        )
+        numbers = sum(model.widths.values()) * (1 + self._job.cotangents)
+        most = min(_CHUNK_ROWS, _CHUNK_NUMBERS // numbers or 1)
         if not all(kernel.feature_count(1) for kernel in self._job.options.kernels.values()):
             most = stream.sample_size(self._job.options)
         ends = np.cumsum([self._experiment.real[part].sum() for part in parts])
@@ -192,9 +191,8 @@ class Passes:
     def _with_noise(self, routing: Routing) -> Routing:
         """One cotangent serves all the positions of a sequence that has one output."""
         model, decoder = self._model, routing.decoder
-        is_pooled = model.is_pooled or model.real.ndim == 1
         factor = math.sqrt(model.real.sum() / len(model.real)) if model.is_pooled else 1
-        factor *= not (is_pooled and self._job.cotangents >= model.y_width)
+        factor *= not (model.has_one_output and self._job.cotangents >= model.y_width)
         decoder = dataclasses.replace(decoder, noise=decoder.noise * factor)  # pyright: ignore
         return dataclasses.replace(routing, decoder=decoder)
 

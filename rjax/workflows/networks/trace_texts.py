@@ -32,6 +32,7 @@ class Request(NamedTuple):
     control: bool
     tokens: int | None
     length: int | None
+    cotangents: int | None
     k: tuple[int, int]
     seed: int
 
@@ -80,6 +81,7 @@ def trace_texts(
         against=against,
         untrained=loaded.untrained(request.seed) if request.control else None,
         groups=[first.setdefault(tuple(own), len(first)) for own in texts.ids],
+        cotangents=request.cotangents,
         k=request.k,
         checkpoint=out,
         progress=progress,

@@ -158,6 +158,11 @@ class TracedModel:
         """Whether the positions of a sequence share one output."""
         return self._y_axes < self.real.ndim
 
+    @property
+    def has_one_output(self) -> bool:
+        """Whether each sequence has one row of Y, so that no gradient gathers several."""
+        return self.is_pooled or self.real.ndim == 1
+
     def origin(self, sequence: int, row: int) -> tuple[int, int]:
         """Where one of a sequence's traced rows was among the user's positions."""
         position = row if self.places is None else self.places[sequence]
