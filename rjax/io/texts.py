@@ -133,10 +133,9 @@ def _delimited(content: str, path: Path) -> Rows:
     lines, headers = content.split("\n"), []
     for number, line in enumerate(lines[: _TITLE_ROWS + 1]):
         for delimiter in _NO_DELIMITER + _DELIMITERS:
-            names = [
-                n.strip()
-                for n in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
+            start = [line[: csv.field_size_limit()]]  # a longer line is a text, and no header
+            cells = next(csv.reader(start, delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
             headers.append((TEXT in map(_folded, names), len(names) > 1, -number, names, delimiter))
     # With no such row, the widest one tells which columns there are.
     *_, back, names, delimiter = max(

@@ -52,6 +52,11 @@ def test_typed_lines_keep_their_quotes_and_commas(content, suffix, tmp_path):
     assert read(tmp_path, content, suffix).cells("text") == ['"Yes", he said', "text"]
 
 
+def test_a_whole_book_in_a_cell_is_read(tmp_path):
+    book = "word " * 40_000 + "end"
+    assert read(tmp_path, f'text,stars\n"{book}",1\nshort,2\n').cells("text") == [book, "short"]
+
+
 def test_few_whole_numbers_and_words_are_categories(tmp_path):
     rows = [f'a,{n % 2},{n},{["Good", "good", "bad"][n % 3]},"1,{n:03}.5"' for n in range(30)]
     table = read(tmp_path, "\n".join(["text,label,year,flag,price", *rows, ",1,2,true,3"]))
