@@ -90,6 +90,10 @@ def test_a_loud_first_token_is_left_out():
     assert found.settings["rows"]["fitted"] == 20 * 7
     assert "first token" in found.advice()[0]
     assert found.layers["transformer.h.0"].observed.h.effective_dimension > 10
+    opens_with_words = np.arange(8) < np.r_[1, 1, [8] * 38][:, None]
+    found = rjax.trace(model, {"input_ids": tokens, "attention_mask": opens_with_words})
+    assert found.settings["loud_start"]
+    assert found.layers["transformer.h.0"].observed.h.effective_dimension > 10
 
 
 @pytest.mark.parametrize(

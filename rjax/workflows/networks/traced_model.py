@@ -21,7 +21,7 @@ from rjax.workflows.networks.sequences import checked_mask
 
 At = Literal["all", "first", "last"]
 _BATCH_ROWS, _BATCH_NUMBERS, _BATCH_WORK = 4096, 2**25, 2**36
-_EXAMPLES = 2
+_EXAMPLES, _EXAMPLE_POSITIONS = 2, 8
 _LOUD = 4  # times the usual distance from the other rows' median
 
 
@@ -50,6 +50,8 @@ class Data:
         mask = mask(*args, **kwargs) if callable(mask) else mask
         mask = kwargs.get("attention_mask") if mask is None else mask
         mask = None if mask is None else np.asarray(checked_mask(mask, np.shape(mask)))
+        if mask is not None and mask.shape[:1] not in counts:
+            raise ValueError(f"mask must have shape ({min(counts)[0]}, ...), not {mask.shape}")
         data = Data((args, kwargs), mask)
         if "attention_mask" not in kwargs or "position_ids" in kwargs:
             return data
@@ -67,6 +69,13 @@ class Data:
         """The tokens, or whatever else comes first."""
         args, kwargs = self.inputs
         return args[0] if args else kwargs.get("input_ids", next(iter(kwargs.values())))
+
+    def example(self) -> np.ndarray:
+        """The first sequences that are long enough to show what their positions hold."""
+        if self.mask is None:
+            return np.arange(_EXAMPLES) % len(self)
+        counts = self.mask.reshape(len(self), -1).sum(1).clip(max=_EXAMPLE_POSITIONS)
+        return np.resize(np.argsort(-counts, stable=True), _EXAMPLES)
 
     def aligned(self, given: Any) -> Any:
         """Another array by position, in the order of the inputs."""
@@ -115,7 +124,7 @@ class TracedModel:
             raise ValueError(f"y must be a layer's name or a function of the output, not {y!r}")
         self.data, self._y, self.at, self._y_axes = data, y, at, 0
         self.y_takes_rows = callable(y) and "rows" in inspect.signature(y).parameters
-        example = np.arange(_EXAMPLES) % len(data)
+        example = data.example()
         self._may_trim = "attention_mask" in data.inputs[1]
         trim = self._extents[example].max() if self._may_trim and is_torch(model) else None
         self.instrument = instrument(model, collections, data.take(example, trim), options)
@@ -136,7 +145,7 @@ class TracedModel:
         self.y_width = math.prod(found.y.shape[self._y_axes :])
         self.shape = (len(data), *(data.first.shape[1:2] if trim and own[1:] else own[1:]))
         self._may_trim &= own[1:] in ((), (trim,))
-        self._lay_out(found)
+        self._lay_out(found, example)
 
         each = max(math.prod(self.shape[1:]), 1 if data.mask is None else data.mask.shape[-1])
         self.lengths = self._extents if self._may_trim else np.full(len(data), each)
@@ -220,10 +229,10 @@ class TracedModel:
             raise ValueError(f"at={self.at!r} needs one axis of positions, not {longest[1:]}")
         return longest
 
-    def _lay_out(self, found: Pass) -> None:
+    def _lay_out(self, found: Pass, example: np.ndarray) -> None:
         mask, self.places, self.loud_start = self.data.mask, None, False
         if mask is not None and mask.shape != self.shape:
-            if len(self.shape) == 1 and len(mask) == len(self.data):
+            if len(self.shape) == 1:
                 mask = mask.reshape(len(mask), -1).any(1)
             elif mask.ndim == 2 and (len(mask), mask.shape[1] + 1) == self.shape:  # a BOS position
                 mask = np.hstack([mask.any(1, keepdims=True), mask])
@@ -237,7 +246,6 @@ class TracedModel:
             self.places, self.real = starts if self.at == "first" else ends, self.real.any(1)
         elif self._y_axes > 1:
             rest = self.real & (np.arange(self.shape[1]) != starts[:, None])
-            example = np.arange(_EXAMPLES) % len(rest)
             is_loud = (_is_loud(s, starts[example], rest[example]) for s in found.states.values())
             self.loud_start = any(is_loud)
             self.real = rest if self.loud_start else self.real
