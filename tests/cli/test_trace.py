@@ -117,7 +117,8 @@ def test_cut_and_repeated_texts_are_counted_and_a_budget_is_kept(run, tmp_path):
     assert run("GPT2LMHeadModel", rows=ROWS * 3)["layers"] == plain["layers"]
     found = run("GPT2LMHeadModel", rows=[*ROWS, ROWS[0], ("w1 " * 30, "bad", "")])
     assert found["settings"]["texts"] == {"cut": 1, "repeated": 1, "blank": 0, "beyond_tokens": 0}
-    assert "1 texts were cut to their first 16" in (tmp_path / "out/report.html").read_text("utf-8")
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert "first 16 tokens, which --length sets: 1." in page
     assert 190 < run("GPT2LMHeadModel", "--tokens", "200")["settings"]["tokens"] <= 200
 
 

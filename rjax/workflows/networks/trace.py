@@ -263,7 +263,8 @@ def _require_memory(model: TracedModel, cotangents: int) -> None:
     )
     if needed > (free := free_bytes()):
         job = f"tracing {len(squares)} layers, up to {max(model.widths.values()):,} wide,"
-        raise too_large(job, needed, free, "trace fewer layers at a time, or shorter sequences")
+        remedy = "trace fewer layers at a time, or shorter sequences"
+        raise too_large(job, needed, free, remedy + ", or take fewer cotangents" * (cotangents > 1))
 
 
 def _quiet(line: str) -> None:

@@ -158,10 +158,10 @@ def _padded(ids: list[list[int]], loaded: Pretrained) -> dict[str, np.ndarray]:
 
 def _notes(counts: dict[str, int], length: int) -> Iterator[str]:
     sentences = {
-        "cut": f"{{:,}} texts were cut to their first {length} tokens; --length sets that.",
-        "repeated": "{:,} rows repeat earlier ones, and were traced once.",
-        "blank": "{:,} rows have no text, and were left out.",
-        "beyond_tokens": "{:,} texts, chosen at random, were left out to stay within --tokens.",
+        "cut": f"Texts cut to their first {length} tokens, which --length sets: {{:,}}.",
+        "repeated": "Rows left out because they repeat an earlier one: {:,}.",
+        "blank": "Rows left out because they have no text: {:,}.",
+        "beyond_tokens": "Texts left out at random, to stay within --tokens: {:,}.",
     }
     return (sentence.format(counts[name]) for name, sentence in sentences.items() if counts[name])
 
