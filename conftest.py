@@ -11,6 +11,8 @@ from hypothesis import settings
 
 _SUITS_HOST = "rjax.numerics.backend._suits_host"
 
+collect_ignore = ["tests/tiny_models.py"]  # it has no doctests, and needs the extra "hf"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
 
