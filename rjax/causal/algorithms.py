@@ -1,6 +1,5 @@
 """An algorithm over named variables: what it gives when one is swapped, and how near a model is."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from rjax.causal.distances import Metric, are_probabilities, hellinger, probabilities
 from rjax.causal.experiment import Batch
 from rjax.causal.variables import Variable
+from rjax.inputs.arguments import parameters_of
 
 NEITHER, CANNOT_TELL = "neither", "cannot tell"
 
@@ -79,7 +79,7 @@ def checked_algorithms(given: Any, variables: Mapping[str, Variable]) -> list[Al
     for name, function in named.items():
         if not callable(function):
             raise ValueError(f"the algorithm {name!r} must be a function of the variables")
-        arguments = inspect.signature(function).parameters.values()
+        arguments = parameters_of(function).values()
         named_only = [a for a in arguments if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL)]
         takes_rows = "rows" not in variables and any(a.name == "rows" for a in named_only)
         known = {*variables, "rows"}

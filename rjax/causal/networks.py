@@ -1,14 +1,13 @@
 """What a swap needs of a network, and that for one given as arrays and functions."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rjax.inputs.arguments import require_concrete
+from rjax.inputs.arguments import parameters_of, require_concrete
 from rjax.inputs.downstream import as_states, called, checked_downstream, linearized, output_axes
 from rjax.inputs.rows import checked_rows
 from rjax.inputs.views import NUMBERS
@@ -110,7 +109,7 @@ class _Layer:
         self.whole, self.real, self.logits = np.asarray(as_states(h)), real, logits
         self.downstream, self.given = checked_downstream(downstream), h
         self.each_y: tuple[int, int] | None = None  # the rows and columns for one sequence
-        self.takes_rows = "rows" in getattr(_signature(downstream), "parameters", ())
+        self.takes_rows = "rows" in parameters_of(downstream)
 
     def flat(self, index: np.ndarray) -> np.ndarray:
         real = self.real[index].reshape(-1, 1)
@@ -189,10 +188,3 @@ def require_finite(y: np.ndarray, counted: np.ndarray, *, logits: bool, when: st
     """Masked logits may be −inf."""
     if not np.isfinite(y.max(1) if logits else y.sum(1))[counted].all():
         raise ValueError(f"the output has NaN or infinity{when}; check downstream, or the model")
-
-
-def _signature(function: Any) -> inspect.Signature | None:
-    try:
-        return inspect.signature(function)
-    except (TypeError, ValueError):  # a function that is not written in Python
-        return None

@@ -4,8 +4,9 @@ A check raises where it can. On a traced value it returns a flag instead, which 
 """
 
 import functools
+import inspect
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -155,3 +156,10 @@ def seed_from(key: Any) -> Any:
         return as_array("key", data if data.shape == (2,) else jax.random.bits(key, (2,), "uint32"))
 
     return _FIXED_SEED if key is None else evaluate_now(words, key)
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # a function that is not written in Python
+        return {}

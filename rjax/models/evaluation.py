@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rjax.inputs.arguments import parameters_of
 from rjax.numerics.backend import is_traced
 
 # Each flag's value in evaluation: Flax's own three, then the names that its users give theirs.
@@ -23,7 +24,7 @@ FLAGS = {
 
 def asks_for_training(method: Callable[..., Any], inputs: tuple, options: Mapping) -> bool:
     """Return whether the user's own arguments to a bound method set a flag for training."""
-    given = dict(zip(_positional(_parameters(method)), inputs, strict=False)) | dict(options)
+    given = dict(zip(_positional(parameters_of(method)), inputs, strict=False)) | dict(options)
     return any(_may_train(name, value) for name, value in given.items())
 
 
@@ -41,7 +42,7 @@ def evaluation_arguments(
     module: Any, method: Callable[..., Any], inputs: tuple, options: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]]:
     """Return the arguments for a module's bound method, with its flags set for evaluation."""
-    parameters = _parameters(method)
+    parameters = parameters_of(method)
     places = dict(zip(_positional(parameters), range(len(inputs)), strict=False))
     new_inputs, new_options = list(inputs), dict(options)
     for name in FLAGS.keys() & (parameters.keys() | options.keys()):
@@ -66,13 +67,6 @@ def _may_train(name: str, value: Any) -> bool:
         return value == (not FLAGS[name])
     is_flag = getattr(value, "dtype", None) == np.bool_
     return is_flag and (is_traced(value) or bool(value) != FLAGS[name])
-
-
-def _parameters(method: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(method).parameters
-    except (TypeError, ValueError):  # a method that is not written in Python
-        return {}
 
 
 def _positional(parameters: Mapping[str, inspect.Parameter]) -> list[str]:

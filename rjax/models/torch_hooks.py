@@ -2,13 +2,13 @@
 
 import collections
 import contextlib
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rjax.inputs.arguments import parameters_of
 from rjax.models.names import OUTPUT, Address, address_of, shown
 from rjax.models.replacements import checked_index, checked_part
 
@@ -155,7 +155,7 @@ class Hooked:
         return visit
 
     def _call(self, inputs: tuple, options: Mapping) -> Any:
-        arguments = inspect.signature(self.model.forward).parameters
+        arguments = parameters_of(self.model.forward)
         if len(inputs) == 1 and isinstance(inputs[0], Mapping) and inputs[0].keys() & arguments:
             inputs, options = (), {**inputs[0], **options}  # as a tokenizer gives them
         like = next(self.model.parameters(), None)

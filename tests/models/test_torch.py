@@ -152,3 +152,9 @@ def test_a_swap_skips_the_blocks_before_it_only_if_that_changes_nothing(share):
         carried = other - y + 2 * share * torch.tensor(x[:, 0])
         wanted = (torch.sign(other - y) * carried).sum() / (other - y).abs().sum()
     assert_allclose([own.swapped for own in found.values()], float(wanted), atol=1e-5)
+
+
+def test_y_may_be_a_built_in_function():
+    model = twin(planted.untrained(0))
+    found = [rjax.trace(model, X, layers="0", y=y) for y in (torch.tanh, lambda y: y.tanh())]
+    assert_allclose(*map(figures, found), atol=1e-6)

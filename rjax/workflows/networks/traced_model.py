@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from rjax.causal.networks import Network, flat_outputs
-from rjax.inputs.arguments import as_numbers, require_concrete, require_count
+from rjax.inputs.arguments import as_numbers, parameters_of, require_concrete, require_count
 from rjax.inputs.downstream import output_axes
 from rjax.inputs.tables import plain
 from rjax.models.instruments import Inputs, Pass, instrument
@@ -123,7 +122,7 @@ class TracedModel:
         if not (y is None or isinstance(y, str) or callable(y)):
             raise ValueError(f"y must be a layer's name or a function of the output, not {y!r}")
         self.data, self._y, self.at, self._y_axes = data, y, at, 0
-        self.y_takes_rows = callable(y) and "rows" in inspect.signature(y).parameters
+        self.y_takes_rows = callable(y) and "rows" in parameters_of(y)
         example = data.example()
         self._may_trim = "attention_mask" in data.inputs[1]
         trim = self._extents[example].max() if self._may_trim and is_torch(model) else None
