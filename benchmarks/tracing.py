@@ -17,13 +17,16 @@ from unittest import mock
 
 import numpy as np
 import torch
+import transformers
 
+import rjax
 from analysis import indirect_objects as ioi
 from analysis.gpt2 import passages
-from benchmarks.timing import describe_machine, seconds
+from benchmarks.timing import describe_machine, race, seconds
 from rjax.cli.main import app
-from rjax.models.torch_hooks import Hooked
+from rjax.sites.pytorch import hooks
 from tests import tiny_models
+from tests.crossings import numbers_leaving
 
 GPT2, TOKENS, LENGTH, PAIRS, PROMPTS = "openai-community/gpt2", 8192, 64, 16, 512
 
@@ -44,7 +47,7 @@ def command(*arguments: str) -> None:
         with mock.patch.object(owner, name, call):
             yield
 
-    with timed(Hooked, "_call"), timed(torch.autograd, "grad"):
+    with timed(hooks, "call"), timed(torch.autograd, "grad"):
         app(["trace", *arguments], standalone_mode=False)
     print(spent[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
@@ -66,8 +69,47 @@ def gpt2(folder: Path) -> None:
     whole, model, peak = measured(GPT2, texts, folder)
     print(
         f"GPT-2, {sum(map(len, tokenizer(texts)['input_ids'])):,} tokens: {whole:.0f} s and "
-        f"{peak / 1e9:.1f} GB; {model:.0f} s in the model, and {whole - model:.0f} s in all else"
+        f"{peak / 1e9:.1f} GB; {model:.0f} s in the model, and {whole - model:.0f} s in all else, "
+        f"{whole / model - 1:.2f} of that"
     )
+
+
+def leaving(_: Path) -> None:
+    sizes = {"n_embd": 128, "n_layer": 4, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+    model, counts = (
+        transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=2000, **sizes)),
+        [],
+    )
+    for tokens in (TOKENS, 8 * TOKENS):
+        ids = np.random.default_rng(0).integers(2000, size=(tokens // LENGTH, LENGTH))
+        with numbers_leaving() as count:
+            rjax.trace(model, ids, variables={"first": ids[:, 0] % 2})
+        counts += count
+    print(
+        f"numbers that leave PyTorch: {counts[0]:,} for {TOKENS:,} tokens, and "
+        f"{(counts[1] - counts[0]) / (7 * TOKENS):.3f} for each further one"
+    )
+
+
+def passes(_: Path) -> None:
+    """Pythia-70M's shape, with random weights. The bare backward pass skips the weights' gradients."""
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
+    config = transformers.GPTNeoXConfig(vocab_size=50304, num_hidden_layers=6, **sizes)
+    model = transformers.GPTNeoXForCausalLM(config).eval().requires_grad_(False)
+    ids = np.random.default_rng(0).integers(50304, size=(TOKENS // LENGTH, LENGTH))
+
+    def bare() -> None:
+        for batch in torch.tensor(ids).split(8):
+            embedded = model.get_input_embeddings()(batch).requires_grad_()
+            logits = model(inputs_embeds=embedded, use_cache=False).logits
+            torch.autograd.grad(logits, embedded, logits.detach())
+
+    timings = race(
+        f"{model.num_parameters() / 1e6:.0f} million parameters, {TOKENS:,} tokens",
+        {"forward and backward": bare, "trace": lambda: rjax.trace(model, ids) and None},
+        rounds=2,
+    )
+    print(f"  {timings['trace'].median / timings['forward and backward'].median:.2f} bare passes")
 
 
 def scaling(folder: Path) -> None:
@@ -138,7 +180,7 @@ def swaps(_: Path) -> None:
             )
 
 
-ROWS = {row.__name__: row for row in (gpt2, scaling, heads, swaps)}
+ROWS = {row.__name__: row for row in (gpt2, leaving, passes, scaling, heads, swaps)}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--"]:

@@ -25,16 +25,16 @@ from rjax.stats.evaluate import evaluate, validate
 from rjax.stats.evidence import Evaluation, Validation
 from rjax.stats.sweep import Sweep, sweep
 from rjax.workflows.route_stream import route_stream
+from rjax.workflows.tracing.contrast import contrast
+from rjax.workflows.tracing.trace import trace
 
 if TYPE_CHECKING:
     from rjax import models
-    from rjax.workflows.networks.contrasts import contrast
     from rjax.workflows.networks.model_batches import model_batches
     from rjax.workflows.networks.modular_addition import ModularAddition
     from rjax.workflows.networks.next_token import train_on_process
     from rjax.workflows.networks.probe_model import probe_model
     from rjax.workflows.networks.route_model import model_views, route_model
-    from rjax.workflows.networks.trace import trace
 
 __all__ = [
     "CCA",
@@ -98,12 +98,10 @@ __all__ = [
 # Flax takes a second to load, so these wait until they are used.
 _WORKFLOWS = {
     "ModularAddition": "modular_addition",
-    "contrast": "contrasts",
     "model_batches": "model_batches",
     "model_views": "route_model",
     "probe_model": "probe_model",
     "route_model": "route_model",
-    "trace": "trace",
     "train_on_process": "next_token",
 }
 

@@ -10,7 +10,6 @@ from rjax.calculus.directions import directions, pca_baseline
 from rjax.calculus.linearity import nonlinear_gain
 from rjax.calculus.meaning import block_mass, feature_profiles, top_rows
 from rjax.calculus.persistence import persistence
-from rjax.calculus.push import push
 from rjax.calculus.similarity import similarity
 from rjax.calculus.translation import translate
 from rjax.calculus.truncation import truncate
@@ -29,7 +28,6 @@ __all__ = [
     "observable_angles",
     "pca_baseline",
     "persistence",
-    "push",
     "similarity",
     "top_rows",
     "translate",

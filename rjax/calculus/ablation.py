@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from array_api_compat import is_torch_array
 from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
@@ -18,12 +19,15 @@ from rjax.inputs.views import require_finite
 from rjax.kernels.wrappers import FittedKernel
 from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import nan_unless
+from rjax.numerics.devices import as_floats, beside, to_host
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.numerics.whitening import whitening
 from rjax.routing.covariates import covariate_basis, regress_out
 from rjax.routing.fitted_rows import any_scores, checked_routing
 from rjax.routing.results import Routing
+from rjax.sites import edits
+from rjax.sites.downstream import Downstream, Rest
 from rjax.stats.regression import center
 
 
@@ -55,7 +59,7 @@ class Ablation:
 def ablate(
     routing: Routing,
     h: ArrayLike,
-    downstream: Callable[[Array], Array],
+    downstream: Downstream,
     *,
     encoder: Sequence[int] | ArrayLike = (),
     decoder: Sequence[int] | ArrayLike = (),
@@ -75,7 +79,8 @@ def ablate(
     Args:
         routing: A result of `route`.
         h: Any rows of H.
-        downstream: Maps all those rows, shaped as `h` is, to their outputs. It must be traceable.
+        downstream: Maps all those rows, shaped as `h` is, to their outputs. It is written in JAX,
+            or in PyTorch if `h` is a tensor; then `measure` gets tensors too.
         encoder, decoder: The modes wⱼ and w̃ₖ to use, counted from 0. Or a (k, m) matrix of
             floats, whose columns mix them: nearly tied modes seldom hold one feature each.
         keep: Keep only the modes' part of H, with its mean and what the covariates explain.
@@ -107,14 +112,14 @@ def ablate(
     if not modes.shape[1]:
         raise ValueError("give at least one mode, in encoder or decoder")
     keys = jax.random.split(checked_key(key), (2, require_count("draws", draws)))
-    run = on_changed_rows(downstream, h, checked, routing.kernels["h"])
-    intact = run(jnp.zeros_like(rows))
+    edited = _Edited(downstream, h, checked, routing.kernels["h"])
+    intact = edited.outputs(jnp.zeros_like(rows))
     valid = require(jnp.isfinite(intact).all(), "downstream gives NaN or infinity on h")
     if measure is None:
         valid &= require(
             (intact != intact[0]).any(), "downstream gives the same output for every row"
         )
-        measure = _reproduced(intact, shares)
+    measure = _reproduced(intact, shares) if measure is None else edited.adapted(measure)
     rho = routing.h.relative_ridge
     centered, basis, white = _prepare(rows, modes, covariates, shares, rho)
     spanned = basis.any(0).sum()  # a control has only as many directions as the modes really span
@@ -122,7 +127,7 @@ def ablate(
     def change(part: Array) -> tuple[Array, Array]:
         removed = centered - part if keep else part
         moved, total = (matmul(shares, jnp.sum(a**2, 1)) for a in (removed, centered))
-        return run(-removed), moved * linalg.safe_reciprocal(total)
+        return edited.outputs(-removed), moved * linalg.safe_reciprocal(total)
 
     def explained_by(basis: Array) -> Array:
         return matmul(basis, matmul(basis.T * shares, centered))
@@ -141,7 +146,7 @@ def ablate(
         return [(measure(outputs), moved) for outputs, moved in map(change, parts)]
 
     outputs, moved = change(explained_by(basis))
-    isotropic, whitened = lax.map(controls, keys.T)
+    isotropic, whitened = edited.each(controls, keys.T)
     moved = jnp.stack([moved, isotropic[1].mean(), whitened[1].mean()])
     restore = checked.layout.restore  # pyright: ignore
     result = Ablation(
@@ -150,29 +155,41 @@ def ablate(
     return nan_unless(valid & picked[0][1] & picked[1][1] & jnp.isfinite(modes).all(), result)
 
 
-def on_changed_rows(
-    downstream: Callable[[Array], Array], h: Any, rows: Rows, kernel: FittedKernel
-) -> Callable[[Array], Array]:
-    """From a change to the checked rows, to their outputs. `downstream` sees all of `h`."""
-    if not callable(downstream):
-        raise ValueError(
-            f"downstream must be a function from H to Y, not {type(downstream).__name__}"
-        )
-    layout, columns = rows.layout, kernel.columns
-    assert layout is not None
-    whole = in_order("h", h, plain("h", h), columns).reshape(*layout.shape, -1)
-    whole = jnp.asarray(whole, rows.dtype)
+class _Edited:
+    """The rest of the model, run on all of H with an edit that adds to its checked rows."""
 
-    def run(change: Array) -> Array:
-        outputs = jnp.asarray(downstream(whole + layout.restore(change)))
+    def __init__(self, downstream: Downstream, h: Any, rows: Rows, kernel: FittedKernel) -> None:
+        assert rows.layout is not None
+        self._layout = rows.layout
+        if not is_torch_array(h):
+            h = jnp.asarray(in_order("h", h, plain("h", h), kernel.columns), rows.dtype)
+        self.rest = Rest(h.reshape(*self._layout.shape, -1), downstream)
+
+    def outputs(self, change: Array) -> Array:
+        """Return the outputs of the real rows."""
+        layout, edit = self._layout, edits.add(self._layout.restore(change))
+        outputs = self.rest(edit(self.rest.states))
+        outputs = jnp.asarray(to_host(outputs) if self.rest.is_torch else outputs)
         if outputs.shape[: len(layout.shape)] != layout.shape:
             wanted = " × ".join(map(str, layout.shape))
             raise ValueError(f"downstream must give {wanted} rows, as h has, not {outputs.shape}")
-        return layout.checked_rows_of(
-            "", outputs.reshape(layout.size, *outputs.shape[len(layout.shape) :])
+        flat = outputs.reshape(layout.size, *outputs.shape[len(layout.shape) :])
+        return layout.checked_rows_of("", flat)
+
+    def adapted(self, measure: Callable[[Any], Any]) -> Callable[[Array], Any]:
+        """Return a user's measure, which takes and gives tensors if `h` was one."""
+        if not self.rest.is_torch:
+            return measure
+        like = as_floats(self.rest.states[:0])
+        return lambda outputs: jax.tree.map(
+            lambda value: jnp.asarray(plain("measure", value)), measure(beside(outputs, like))
         )
 
-    return run
+    def each(self, function: Callable[[Array], Any], keys: Array) -> Any:
+        """Stack a function's results over keys. PyTorch cannot be traced, so it takes them in turn."""
+        if not self.rest.is_torch:
+            return lax.map(function, keys)
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *map(function, keys))
 
 
 def _pick(name: str, chosen: Any, scores: Array) -> tuple[Array, Valid]:

@@ -90,7 +90,7 @@ def bypass(
 
     Y is regressed on H, and the residuals on X and H together. Each half of the rows scores the
     fit to the other. If H determines X, a skip connection looks like a path through H;
-    `calculus.push` can tell them apart.
+    `causal.route` can tell them apart.
 
     Args:
         x, h, y: Views, as for `route`. The target is the features

@@ -13,6 +13,15 @@ from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg, random
 from rjax.numerics.backend import compiled, nan_unless, xp
 from rjax.numerics.batches import map_batches
+from rjax.numerics.devices import (
+    Tensor,
+    as_floats,
+    beside,
+    in_float64,
+    library_of,
+    product,
+    to_host,
+)
 from rjax.numerics.grids import map_grid
 from rjax.numerics.linalg import matmul
 
@@ -54,21 +63,27 @@ def debiased_cka(kernels: list[BaseKernel], views: list[Array], shares: Array) -
     return nan_unless(xp.isfinite(moments.sum() + shares.sum()), cka)
 
 
-def cka_map(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> np.ndarray:
-    """The linear `debiased_cka` of each of some views with each of others, on few rows."""
+def cka_map(first: Sequence[Tensor], second: Sequence[Tensor]) -> np.ndarray:
+    """The linear `debiased_cka` of each of some views with each of others, on few rows.
 
-    def unit_gram(view: np.ndarray) -> np.ndarray:
-        centered = view - view.mean(0, dtype=float)
-        gram, rows = centered @ centered.T, max(len(view), 3)
-        np.fill_diagonal(gram, 0)
-        means = gram.sum(0) / (rows - 2)
-        gram += means.sum() / (rows - 1) - means - means[:, None]  # U-centring (Székely and Rizzo)
-        above = gram[np.triu_indices(len(view), 1)]
-        return (above / (np.linalg.norm(above) or 1)).astype(np.float32)
+    Only the map leaves their device.
+    """
 
-    own = np.stack(list(map(unit_gram, first)))
-    others = own if second is first else np.stack(list(map(unit_gram, second)))
-    return np.clip(own @ others.T, -1, 1)
+    def unit_gram(view: Tensor) -> Tensor:
+        library, view = library_of(view), in_float64(view)
+        centered, rows = view - library.mean(view, axis=0), max(len(view), 3)
+        others = beside(1 - np.eye(len(view)), view)
+        gram = product(centered, centered.T) * others
+        means = library.sum(gram, axis=0) / (rows - 2)
+        # U-centring (Székely and Rizzo)
+        gram = (gram + library.sum(means) / (rows - 1) - means - means[:, None]) * others
+        norm = library.linalg.vector_norm(gram)
+        return beside((gram / library.where(norm > 0, norm, 1)).reshape(-1), as_floats(first[0]))
+
+    library = library_of(first[0])
+    ours = library.stack(list(map(unit_gram, first)))
+    theirs = ours if second is first else library.stack(list(map(unit_gram, second)))
+    return np.clip(to_host(product(ours, theirs.T)), -1, 1)
 
 
 def _unbiased(sums: Array, p: Array) -> Array:

@@ -1,77 +1,113 @@
 """An algorithm over named variables: what it gives when one is swapped, and how near a model is."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rjax.causal.distances import Metric, are_probabilities, hellinger, probabilities
-from rjax.causal.experiment import Batch
+from rjax.causal.distances import are_probabilities, hellinger, probabilities
+from rjax.causal.pairs import Pairs
 from rjax.causal.variables import Variable
 from rjax.inputs.arguments import parameters_of
+from rjax.numerics.devices import Tensor, beside, kept_where, library_of
+from rjax.routing.metric import Metric
+from rjax.sites.positions import at_columns
 
 NEITHER, CANNOT_TELL = "neither", "cannot tell"
 
 
 class Target(NamedTuple):
-    """What an algorithm gives for the rows of Y: numbers, or else probabilities of classes."""
+    """What an algorithm gives for the rows of Y, on the host.
 
-    values: np.ndarray
+    Attributes:
+        labels: Its classes, or the largest of its `values`.
+        values: Numbers; or with no `metric`, probabilities of classes; or None if it gave classes.
+    """
+
+    labels: np.ndarray
+    values: np.ndarray | None
     metric: Metric | None
 
-    def distances(self, y: np.ndarray, counted: np.ndarray) -> np.ndarray:
-        if self.metric is not None:
-            return self.metric(y, self.values, counted)
-        return hellinger(probabilities(np.where(counted[:, None], y, 1 / y.shape[1])), self.values)
+    def differs_from(self, other: "Target") -> np.ndarray:
+        if self.values is None or other.values is None:
+            return self.labels != other.labels
+        return ~np.isclose(self.values, other.values, 1e-9, 0).all(-1)
 
-    def cotangent(self, y: np.ndarray, counted: np.ndarray) -> np.ndarray:
-        """The gradient in Y of the squared distance, or for classes of the cross-entropy."""
-        y = np.where(counted[:, None], y, 1 / y.shape[1])
+    def distances(self, y: Tensor, real: np.ndarray) -> Tensor:
         if self.metric is not None:
-            root = self.metric.root
-            found = y - self.values if root is None else (y - self.values) @ root @ root.T
-        elif are_probabilities(y):
-            found = -self.values / np.maximum(y, 1e-12)
-        else:
-            found = probabilities(y) - self.values
-        return found * counted[:, None]
+            return self.metric.distances(y, self._beside(y))
+        return hellinger(probabilities(_even_unless(real, y)), self._beside(y))
+
+    def cotangent(self, y: Tensor, real: np.ndarray) -> Tensor:
+        """Return the gradient in Y of the squared distance, or for classes of the cross-entropy."""
+        y, wanted = _even_unless(real, y), self._beside(y)
+        if self.metric is not None:
+            return kept_where(real, self.metric.times(y - wanted))
+        return kept_where(
+            real, -wanted / (y + 1e-12) if are_probabilities(y) else probabilities(y) - wanted
+        )
+
+    def _beside(self, y: Tensor) -> Tensor:
+        if self.values is not None:
+            return beside(self.values, y)
+        is_label = beside(self.labels[..., None], y) == beside(np.arange(y.shape[-1]), y)
+        return library_of(y).astype(is_label, y.dtype)
 
 
 class Algorithm(NamedTuple):
-    """A function, and the variables that its arguments name."""
+    """A function, and the names of the variables that it takes."""
 
     name: str
     function: Callable[..., Any]
-    variables: dict[str, Variable]
+    variables: list[str]
     takes_rows: bool
 
-    def target(self, batch: Batch, metric: Metric, swapped: str | None = None) -> Target:
+    def target(
+        self, pairs: Pairs, site: str, variables: Mapping[str, Variable], swapped: str | None = None
+    ) -> Target:
+        """Return what it gives on a batch, with one variable taken from the donors or with none."""
+        run, window = pairs.run, pairs.run.window_of(site)
         given = {
-            name: batch.swapped(own) if name == swapped else batch.given(own)
-            for name, own in self.variables.items()
+            name: variables[name].given(window, pairs.partners if name == swapped else None)
+            for name in self.variables
         }
-        given |= {"rows": batch.sequences} if self.takes_rows else {}
-        found, (rows, width) = np.asarray(self.function(**given)), batch.run.y_shape
-        counted, name = batch.y_blocks >= 0, f"the algorithm {self.name!r}"
-        fits = found.shape[:1] == batch.sequences.shape and found.dtype.kind not in "USO"
-        if fits and width > 1 and found.size == rows and found.dtype.kind in "iub":
-            labels = np.where(counted, found.ravel(), 0)
+        found = np.asarray(
+            self.function(**given, **({"rows": run.index} if self.takes_rows else {}))
+        )
+        table = self._by_row(found, pairs)
+        width, real, subject = run.model.y_width, run.y_window.real, f"the algorithm {self.name!r}"
+        if table.shape[-1] < width:
+            labels = np.where(real, table[..., 0], 0)
             if not ((labels >= 0) & (labels < width)).all():
-                raise ValueError(f"{name} gives a class that is not one of 0 to {width - 1}")
-            return Target((labels[:, None] == np.arange(width)).astype(np.float32), None)
-        if not fits or found.size != rows * width:
-            raise ValueError(
-                f"{name} must give {width} numbers for each row of Y, or one integer class; for "
-                f"{rows} rows, it gave {found.dtype} of shape {found.shape}"
-            )
-        values = np.where(counted[:, None], found.reshape(rows, width).astype(float), 1 / width)
-        if not np.isfinite(values.max(1) if metric.logits else values).all():
-            raise ValueError(f"{name} gives NaN or infinity")
-        return Target(probabilities(values), None) if metric.logits else Target(values, metric)
+                raise ValueError(f"{subject} gives a class that is not one of 0 to {width - 1}")
+            return Target(labels, None, None)
+        values, metric = _even_unless(real, table.astype(float)), pairs.metric
+        if not np.isfinite(values.max(-1) if metric.logits else values).all():
+            raise ValueError(f"{subject} gives NaN or infinity")
+        if metric.logits:
+            return Target(values.argmax(-1), probabilities(values), None)
+        return Target(values.argmax(-1), values, metric)
+
+    def _by_row(self, found: np.ndarray, pairs: Pairs) -> np.ndarray:
+        """Return its result for Y's rows. It may have all positions, where Y is read at only some."""
+        model, window, count = pairs.run.model, pairs.run.y_window, len(pairs.run.index)
+        lengths = [1] * model.y_rows.is_single + [model.y_rows.grid.size]
+        widths = [1] * (found.dtype.kind in "iub") + [model.y_width]
+        if found.shape[:1] == (count,) and found.dtype.kind not in "USO":
+            for length, width in itertools.product(lengths, widths):
+                if found.size == count * length * width:
+                    table = found.reshape(count, length, width)
+                    return table if length == 1 else at_columns(table, window.places)
+        raise ValueError(
+            f"the algorithm {self.name!r} must give {model.y_width} numbers for each row of Y, or "
+            f"one integer class; for {count * lengths[0]} rows, it gave {found.dtype} of shape "
+            f"{found.shape}"
+        )
 
 
-def checked_algorithms(given: Any, variables: Mapping[str, Variable]) -> list[Algorithm]:
-    """One function, which is named "algorithm", or a dict of them."""
+def checked_algorithms(given: Any, variables: Sequence[str]) -> list[Algorithm]:
+    """Take one function, which is named "algorithm", or a dict of them."""
     named = given if isinstance(given, Mapping) else {"algorithm": given}
     if not named or named.keys() & {NEITHER, CANNOT_TELL}:
         raise ValueError(f"give one or more algorithms, not named {NEITHER!r} or {CANNOT_TELL!r}")
@@ -89,8 +125,15 @@ def checked_algorithms(given: Any, variables: Mapping[str, Variable]) -> list[Al
                 + (", ".join(map(repr, variables)) or "none")
             )
         takes_all = any(each.kind == each.VAR_KEYWORD for each in arguments)
-        own = {n: v for n, v in variables.items() if takes_all or n in {a.name for a in named_only}}
-        if not own:
+        taken = [n for n in variables if takes_all or n in {a.name for a in named_only}]
+        if not taken:
             raise ValueError(f"the algorithm {name!r} takes none of the variables")
-        found.append(Algorithm(name, function, own, takes_rows))
+        found.append(Algorithm(name, function, taken, takes_rows))
     return found
+
+
+def _even_unless(real: np.ndarray, outputs: Tensor) -> Tensor:
+    """Give padding equal probabilities, which are valid as logits and as numbers too."""
+    return library_of(outputs).where(
+        beside(real[..., None], outputs), outputs, 1 / outputs.shape[-1]
+    )

@@ -7,13 +7,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import checked_ranks
-from rjax.inputs.downstream import Downstream, Linearized, linearized
 from rjax.kernels.dot import Linear
 from rjax.kernels.gradients import Gradients
 from rjax.numerics.backend import eager, nan_unless, xp
 from rjax.routing.definition import route_rows
 from rjax.routing.diagnostics import announced
-from rjax.routing.gradients import checked_request, with_decoder
+from rjax.routing.gradients import with_decoder
+from rjax.routing.metric import checked_request
 from rjax.routing.options import (
     DEFAULT_KERNEL,
     KernelOption,
@@ -23,6 +23,7 @@ from rjax.routing.options import (
     checked_options,
 )
 from rjax.routing.results import Routing
+from rjax.sites.downstream import Downstream, Linearized, linearized
 
 
 def route(

@@ -1,10 +1,20 @@
 """Figures from sums over held-out rows, with intervals from leaving out one block at a time."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import numpy as np
+
+from rjax.numerics.devices import (
+    Tensor,
+    beside,
+    in_float64,
+    kept_where,
+    library_of,
+    sum_by,
+    to_host,
+)
 
 BLOCKS = 64
 _FEWEST_BLOCKS = 4
@@ -38,49 +48,56 @@ class Estimate(float):
 
 
 class Sums:
-    """Named totals for each block. Their size does not depend on the number of rows."""
+    """Named totals for each block, on the device of the rows. They do not grow with the rows."""
 
-    def __init__(self, totals: dict[Hashable, np.ndarray] | None = None) -> None:
+    def __init__(self, totals: dict[Hashable, Tensor] | None = None) -> None:
         self.totals = {} if totals is None else totals
 
-    def add(self, name: Hashable, values: Any, blocks: np.ndarray) -> None:
-        """A block of −1 marks a row that does not count."""
-        counts = blocks >= 0
-        own = np.broadcast_to(np.asarray(values, float), blocks.shape)[counts]
-        self.totals[name] = self.totals.get(name, 0) + np.bincount(blocks[counts], own, BLOCKS)
+    def add(self, name: Hashable, values: Tensor, real: np.ndarray, blocks: np.ndarray) -> None:
+        """Add (sequences, rows, ...) where they are `real`. A sequence of block −1 does not count."""
+        sums = library_of(values).sum(kept_where(real, in_float64(values)), axis=1)
+        self.merge(Sums({name: sum_by(blocks % (BLOCKS + 1), sums, BLOCKS + 1)[:BLOCKS]}))
+
+    def merge(self, other: "Sums") -> None:
+        for name, new in other.totals.items():
+            self.totals[name] = new + beside(self.totals[name], new) if name in self.totals else new
+
+    def by_block(self, name: Hashable) -> np.ndarray:
+        self.totals[name] = to_host(self.totals[name]).astype(float, copy=False)
+        return self.totals[name]
 
     def total(self, name: Hashable) -> float:
-        return float(self.totals[name].sum())
+        return float(self.by_block(name).sum())
 
     def ratio(
         self, above: Hashable, below: Hashable, level: float, chosen: slice = slice(None)
     ) -> Estimate:
-        """Of two totals that cannot be negative, over the `chosen` blocks."""
-        return self.estimate(np.divide, [above, below], level, chosen).within(0, math.inf)
+        """Return the ratio of two totals that cannot be negative, over the `chosen` blocks."""
+        return self.share(above, below, level, chosen).within(0, math.inf)
 
-    def estimate(
-        self,
-        function: Callable[..., Any],
-        names: Sequence[Hashable],
-        level: float,
-        chosen: slice = slice(None),
+    def share(
+        self, above: Hashable, below: Hashable, level: float, chosen: slice = slice(None)
     ) -> Estimate:
-        """A function of some totals, with Student's interval on the jackknife's variance.
+        parts = np.array([self.by_block(name)[chosen] for name in (above, below)])
+        return jackknife(np.divide, parts, level)
 
-        It is NaN if the last total is 0, and the blocks that count are those where it is not.
-        """
-        from scipy.special import stdtrit
 
-        parts = np.array([self.totals[name][chosen] for name in names])
-        whole, count = parts.sum(1, keepdims=True), np.count_nonzero(parts[-1])
-        if not count:
-            return Estimate()
-        with np.errstate(all="ignore"):
-            value, without = function(*whole)[0], function(*(whole - parts[:, parts.any(0)]))
-        if count < _FEWEST_BLOCKS:
-            return Estimate(value)
-        margin = stdtrit(count - 1, (1 + level) / 2) * math.sqrt((len(without) - 1) * without.var())
-        return Estimate(value, value - margin, value + margin)
+def jackknife(function: Callable[..., Any], parts: np.ndarray, level: float) -> Estimate:
+    """Return a function of totals, (terms, blocks), with Student's interval on their jackknife.
+
+    It is NaN if the last total is 0, and the blocks that count are those where it is not.
+    """
+    from scipy.special import stdtrit
+
+    whole, count = parts.sum(1, keepdims=True), np.count_nonzero(parts[-1])
+    if not count:
+        return Estimate()
+    with np.errstate(all="ignore"):
+        value, without = function(*whole)[0], function(*(whole - parts[:, parts.any(0)]))
+    if count < _FEWEST_BLOCKS:
+        return Estimate(value)
+    margin = stdtrit(count - 1, (1 + level) / 2) * math.sqrt((len(without) - 1) * without.var())
+    return Estimate(value, value - margin, value + margin)
 
 
 def checked_level(level: Any) -> float:

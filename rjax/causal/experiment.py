@@ -1,23 +1,28 @@
-"""Which sequences are fitted and which are tested, and from which other row each swap takes."""
+"""Which sequences are fitted and which are tested, and what is fitted before any swap."""
 
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rjax.causal.distances import Metric
-from rjax.causal.estimates import BLOCKS
-from rjax.causal.networks import Network, Run, require_finite
-from rjax.causal.variables import Probes, Swap, Variable, joint_moments
+from rjax.causal.pairs import Pairing, Pairs
+from rjax.causal.probes import Probes, ProbeTotals
+from rjax.causal.variables import Variable, variables_by_site
 from rjax.inputs.arguments import seed_from
 from rjax.inputs.categories import group_codes
 from rjax.inputs.rows import checked_rows
 from rjax.inputs.views import NUMBERS
+from rjax.kernels.dot import Linear
 from rjax.kernels.gradients import Gradients
 from rjax.numerics import backend
-from rjax.solvers import moments
-from rjax.solvers.moments import Moments
+from rjax.routing.linear import linear_whitener
+from rjax.routing.metric import Metric, require_width
+from rjax.routing.options import checked_options
+from rjax.sites.inputs import Inputs
+from rjax.sites.model import Model, Run
+from rjax.sites.totals import Totals
 from rjax.stats.dependence import Dependence, dependence_in
 from rjax.stats.splits import held_out_units
 
@@ -27,91 +32,42 @@ _METRIC_ROWS = 8192
 _FEWEST_UNITS = 8
 
 
-class Batch(NamedTuple):
-    """A run on some sequences, in which each row has a source in another sequence.
-
-    Attributes:
-        real: (sequences, positions).
-        partners: For each sequence, the place in this batch of its source.
-        sources, blocks: For each row; the block is −1 for padding.
-        y_sources, y_blocks: The same for each row of Y.
-    """
-
-    run: Run
-    sequences: np.ndarray
-    real: np.ndarray
-    partners: np.ndarray
-    sources: np.ndarray
-    blocks: np.ndarray
-    y_sources: np.ndarray
-    y_blocks: np.ndarray
-
-    def differences(self, layer: str) -> np.ndarray:
-        """h′ − h."""
-        return self.run.states[layer][self.sources] - self.run.states[layer]
-
-    def change(self, layer: str, swap: Swap) -> np.ndarray:
-        return self.differences(layer) @ swap.read @ swap.write
-
-    def changed(self, layer: str, change: np.ndarray, *, logits: bool) -> np.ndarray:
-        y = self.run.changed(layer, change)
-        require_finite(y, self.y_blocks >= 0, logits=logits, when=" after a swap")
-        return y
-
-    def unrelated(self, metric: Metric) -> np.ndarray:
-        """How far each row of Y moves if the whole input is that of its source."""
-        y, each = self.run.y, len(self.run.y) // len(self.sequences)
-        if (other := self.run.y_for(self.partners)) is None:
-            return metric(y, y, self.y_blocks >= 0, self.y_sources)
-        sources = np.arange(len(y)) // each * each + self.y_sources % each
-        return metric(y, other, self.y_blocks >= 0, sources)
-
-    def given(self, variable: Variable) -> np.ndarray:
-        return variable.given(self.sequences, self.run.positions)
-
-    def swapped(self, variable: Variable) -> np.ndarray:
-        """The values at the sources, in the shape given."""
-        own = self.given(variable)
-        if variable.axes == 1:
-            return own[self.partners]
-        return own.reshape(self.real.size, -1)[self.sources].reshape(own.shape)
-
-
 class Experiment:
     """A split of the sequences that keeps groups, repeats and alike neighbours on one side.
 
     Attributes:
+        variables: By site, and then by name.
         fitted, tested: The numbers of the sequences, in a random order.
         units: For each sequence, a number that it shares with those it depends on.
         serial: Whether neighbours were found alike, and so split by stretches.
+        loud: The sites whose fits leave out each sequence's first token.
     """
 
     def __init__(
-        self,
-        network: Network,
-        variables: Mapping[str, Variable],
-        groups: Any,
-        held_out: float,
-        key: Any,
+        self, model: Model, variables: Any, groups: Any, held_out: float, key: Any
     ) -> None:
-        self.network, self.variables = network, variables
-        self.real = network.real.reshape(len(network.real), -1)
-        live, seed = np.flatnonzero(self.real.any(1)), np.asarray(seed_from(key))
+        self.model, self.variables = model, variables_by_site(variables, model)
+        self.loud: frozenset[str] = frozenset()
+        live, seed, count = (
+            np.flatnonzero(model.live),
+            np.asarray(seed_from(key)),
+            len(model.inputs),
+        )
         self._seed = seed.tolist()
-        codes = None if groups is None else group_codes(groups, len(self.real))[0][live]
+        codes = None if groups is None else group_codes(groups, count)[0][live]
         with backend.host():
-            views = dict.fromkeys("xh", network.summary[live])
+            views = dict.fromkeys("xh", model.inputs.summary()[live])
             rows = checked_rows(views, dict.fromkeys(views, NUMBERS), to_fit=False)
             if codes is not None:
-                codes, count, _ = group_codes(codes, len(live))
-                rows = rows.but(groups=codes, group_count=count)
+                codes, group_count, _ = group_codes(codes, len(live))
+                rows = rows.but(groups=codes, group_count=group_count)
             found = dependence_in(rows, False)
             fitted, tested = _split(live, codes, found, seed, held_out)
             if found.serial and self._has_new_categories(fitted, tested):
                 found = found._replace(serial=None)  # a table in order, rather than a series
                 fitted, tested = _split(live, codes, found, seed, held_out)
 
-        self.serial, self.units = bool(found.serial), np.arange(len(self.real))
+        self.serial, self.units = bool(found.serial), np.arange(count)
         if codes is not None:
             self.units[live] = codes
         elif self.serial:
@@ -124,119 +80,99 @@ class Experiment:
             )
         self.fitted, self.tested = (self.generator(0).permutation(s) for s in (fitted, tested))
 
+    @property
+    def names(self) -> list[str]:
+        """The names of the variables."""
+        return list(next(iter(self.variables.values())))
+
     def generator(self, purpose: int) -> np.random.Generator:
         return np.random.default_rng([purpose, *self._seed])
 
-    def on(self, network: Network) -> "Experiment":
-        """The same split and pairs, for another network."""
-        if network.real.shape != self.network.real.shape or network.layers != self.network.layers:
+    def on(self, model: Model) -> "Experiment":
+        """Return the same split and pairs, for another network."""
+        ours, theirs = (
+            {name: site.positions.real.shape for name, site in each.sites.items()}
+            for each in (self.model, model)
+        )
+        if ours != theirs:
             raise ValueError("untrained must have the same layers and rows as the network")
         other = copy.copy(self)
-        other.network = network
+        other.model = model
         return other
 
     def first(self, positions: int) -> np.ndarray:
-        """As many of the tested sequences as have this many positions, but enough for intervals."""
-        count = np.searchsorted(np.cumsum(self.network.lengths[self.tested]), positions, "right")
+        """Return as many tested sequences as have this many positions, but enough for intervals."""
+        count = np.searchsorted(np.cumsum(self.model.lengths[self.tested]), positions, "right")
         firsts = np.sort(np.unique(self.units[self.tested], return_index=True)[1])
         return self.tested[: max(count, firsts[:_FEWEST_UNITS][-1] + 1)]
 
-    def runs(self, index: np.ndarray) -> Iterator[tuple[np.ndarray, Run]]:
-        return ((part, self.network.run(part)) for part in self.network.parts(index))
+    def fit_rows(self, run: Run, site: str) -> np.ndarray:
+        """Return which of a site's rows are fitted and scored. A swap takes all the real ones."""
+        window = run.window_of(site)
+        if site not in self.loud:
+            return window.real
+        starts = self.model.sites[site].positions.grid.whole.places[run.index, :1]
+        return window.real & (window.places != starts)
 
-    def metric(self, request: Gradients) -> Metric:
-        """The default is fitted to the first of the fitted rows."""
-        parts, is_fitted = [], request.metric == "covariance"
-        for index, run in self.runs(self.fitted if is_fitted else self.fitted[:2]):
-            counted = self.network.counted(index, run)
-            require_finite(run.y, counted, logits=request.metric == "logits")
-            parts.append(run.y[counted])
-            if run.y.shape[1] > _METRIC_ROWS or sum(map(len, parts)) >= _METRIC_ROWS:
-                break
-        return Metric.of(request, np.concatenate(parts))
+    def probes(self, *, refined: bool = False) -> dict[str, Probes]:
+        """Fit each site's probes, in one pass over the fitted sequences."""
+        if not self.names:
+            return {}
+        totals = {site: ProbeTotals(self.variables[site]) for site in self.model.sites}
+        for _, run in self.model.in_batches(
+            self.fitted, lambda part: self.model.run(part.sequences)
+        ):
+            for site, each in totals.items():
+                each.add(run.rows(site), run.window_of(site), self.fit_rows(run, site))
+        return varying({site: each.solved(keep_spread=refined) for site, each in totals.items()})
 
-    def real_in(self, index: np.ndarray, run: Run) -> np.ndarray:
-        return self.real[index, : run.positions]
+    def pairing(self, index: np.ndarray, generator: np.random.Generator) -> Pairing:
+        return Pairing.drawn(index, self.units, self.model.lengths, generator)
 
-    def columns(self, index: np.ndarray, real: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: own.columns(index, real) for name, own in self.variables.items()}
-
-    def probes(self) -> dict[str, Probes]:
-        """For each layer, from one pass over the fitted sequences."""
-        totals: dict[str, Moments] = {}
-        for index, run in self.runs(self.fitted) if self.variables else ():
-            self.add_moments(totals, index, run)
-        return self.solved(totals)
-
-    def add_moments(self, totals: dict[str, Moments], index: np.ndarray, run: Run) -> None:
-        """Those of each layer with the variables."""
-        real = self.real_in(index, run)
-        columns = list(self.columns(index, real).values())
-
-        def added(layer: str) -> Moments:
-            own = joint_moments(run.states[layer], columns, real.ravel())
-            return moments.merge(totals[layer], own) if layer in totals else own
-
-        with backend.host():
-            totals |= zip(run.states, backend.in_parallel(added, list(run.states)), strict=True)
-
-    def solved(self, totals: Mapping[str, Moments]) -> dict[str, Probes]:
-        some = self.fitted[:1]
-        widths = {name: own.shape[1] for name, own in self.columns(some, self.real[some]).items()}
-        return {layer: Probes(sums, widths) for layer, sums in totals.items() if widths}
-
-    def plans(
-        self, index: np.ndarray, generator: np.random.Generator, most: int | None = None
-    ) -> Iterator[np.ndarray]:
-        """For each batch of at `most` sequences: those, their sources, and their blocks.
-
-        Units swap in small rings. Each ring is in one block, so blocks are independent.
-        """
-        lengths, order = self.network.lengths, np.argsort(self.units[index], stable=True)
-        units = np.split(index[order], np.flatnonzero(np.diff(self.units[index][order])) + 1)
-        units = [units[place] for place in generator.permutation(len(units))]
-        most = most or len(index)
-        room = min(most, self.network.batch // lengths.max()) * len(units) // len(index)
-        count = len(units) // max(2, min(len(units) // BLOCKS, room // 2))
-        rings = []
-        for number, ring in enumerate(np.array_split(np.arange(len(units)), count)):
-            own, others = [units[place] for place in ring], np.roll(ring, 1)
-            taken = [np.resize(units[o], len(each)) for each, o in zip(own, others, strict=True)]
-            both = np.concatenate(own), np.concatenate(taken)
-            rings.append(np.stack([*both, np.full_like(both[0], number % BLOCKS)]))
-        rings.sort(key=lambda ring: -lengths[ring[0]].max())
-        pending: list[np.ndarray] = []
-        for ring in rings:
-            size = sum(each.shape[1] for each in (*pending, ring))
-            if pending and (
-                size > most or size * lengths[pending[0][0]].max() > self.network.batch
-            ):
-                yield np.hstack(pending)
-                pending = []
-            pending.append(ring)
-        yield np.hstack(pending)
-
-    def batches(self) -> Iterator[Batch]:
-        """Of all the tested sequences."""
-        return map(self.batch, self.plans(self.tested, self.generator(1)))
-
-    def batch(self, plan: np.ndarray) -> Batch:
-        (index, taken, blocks), order = plan, np.argsort(plan[0])
-        partners, run = order[np.searchsorted(index[order], taken)], self.network.run(index)
-        real = self.real_in(index, run)
-        # Sequences of unlike length are stretched onto each other, so first and last rows match.
-        last, places = real.sum(1, keepdims=True) - 1, np.argsort(~real, 1, stable=True)
-        ranks = np.rint((real.cumsum(1) - 1).clip(0) * last[partners] / np.maximum(last, 1))
-        positions = np.take_along_axis(places[partners], ranks.astype(int), 1)
-        own = np.arange(real.size).reshape(real.shape)
-        sources = np.where(real, own[partners, :1] + positions, own).ravel()
-        by_row = np.where(real, blocks[:, None], -1).ravel()
-        of_y = (partners, blocks) if run.y_shape[0] == len(index) else (sources, by_row)
-        return Batch(run, index, real, partners, sources, by_row, *of_y)
+    def pairs(
+        self, metric: Metric, pairing: Pairing | None = None, most: int | None = None
+    ) -> Iterator[Pairs]:
+        """Run pairs in batches of at `most` sequences. By default they are all the tested ones."""
+        model, pairing = self.model, pairing or self.pairing(self.tested, self.generator(1))
+        if most is not None:
+            model = dataclasses.replace(
+                model, lengths=np.ones_like(model.lengths), batch_positions=most
+            )
+        batches = model.in_batches(
+            pairing.bases, lambda p: pairing.run(model, p, metric), donors=pairing.donors
+        )
+        return (pairs for _, pairs in batches)
 
     def _has_new_categories(self, fitted: np.ndarray, tested: np.ndarray) -> bool:
-        coded = (each.values for each in self.variables.values() if each.categories is not None)
+        variables: Mapping[str, Variable] = next(iter(self.variables.values()))
+        coded = (each.values for each in variables.values() if each.categories is not None)
         return any(np.isin(v[tested], v[fitted], invert=True).mean() > _MOST_UNSEEN for v in coded)
+
+
+def fitted_metric(model: Model, request: Gradients, index: np.ndarray, *others: Inputs) -> Metric:
+    """Return the metric. The default whitens Y on the first of these sequences, of all inputs."""
+    if model.logits:
+        return Metric(None, True)
+    require_width(request, model.y_width)
+    if request.metric != "covariance":
+        root = None if request.matrix is None else np.linalg.cholesky(np.asarray(request.matrix))
+        return Metric(root, False)
+    enough = np.searchsorted(np.cumsum(model.y_rows.counts[index]), _METRIC_ROWS) + 1
+    order, totals = model.longest_first(index[:enough]), Totals()
+    for inputs in (model.inputs, *others):
+        for _, run in model.in_batches(
+            order, lambda p, i=inputs: model.run(p.sequences, (), inputs=i)
+        ):
+            totals.add({"y": run.finite_y()}, run.y_window.real, [("y", "y")])
+    options = checked_options(Linear(), None, None, None)
+    return Metric(linear_whitener(totals.covariance("y", "y"), totals.count, options), False)
+
+
+def varying(probes: dict[str, Probes]) -> dict[str, Probes]:
+    """Return the probes, if each variable varies on the fitted rows of some site."""
+    for name in set.intersection(*(each.constant for each in probes.values())):
+        raise ValueError(f"the variable {name!r} is constant on the fitted rows")
+    return probes
 
 
 def _split(

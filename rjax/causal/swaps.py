@@ -9,16 +9,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.causal.distances import Metric
 from rjax.causal.estimates import BLOCKS, Estimate, Sums, checked_level
-from rjax.causal.experiment import Batch, Experiment
-from rjax.causal.networks import from_arrays, require_finite
-from rjax.causal.variables import Probes, Swap, checked_variables
-from rjax.inputs.downstream import Downstream
+from rjax.causal.experiment import Experiment, fitted_metric
+from rjax.causal.pairs import Pairs
+from rjax.causal.probes import Probes
+from rjax.numerics.devices import Tensor, library_of, product, take_rows
 from rjax.numerics.pytree import show
 from rjax.routing import advice
-from rjax.routing.gradients import checked_request
+from rjax.routing.metric import checked_request
 from rjax.routing.results import Routing
+from rjax.sites.downstream import Downstream, from_arrays
+from rjax.sites.edits import Subspace
 
 _LEAST_CHANGE = 0.01  # of a variable's variance, or of the effect of unrelated rows
 _MUCH_UNEXPLAINED = 0.1
@@ -158,93 +159,85 @@ def effects(
     request, level, tau = checked_request(metric, None), checked_level(level), None
     if isinstance(h, Mapping):
         raise ValueError("h must be one layer; for all the layers of a model, use rjax.trace")
-    network = from_arrays(h, downstream, mask, logits=request.metric == "logits")
+    model = from_arrays(h, downstream, mask, logits=request.metric == "logits")
     if isinstance(variables, Routing):
-        scores = np.asarray(variables.scores(h=h, mask=network.real).w_tilde)
+        scores = np.asarray(
+            variables.scores(h=h, mask=model.sites["h"].positions.grid.mask).w_tilde
+        )
         tau = {f"mode {j}": float(t) for j, t in enumerate(np.asarray(variables.tau)) if t > 0}
         variables = {name: scores[..., j] for j, name in enumerate(tau)}
-    named = checked_variables(variables, network.real)
-    experiment = Experiment(network, named, groups, held_out, key)
-    totals = EffectTotals(experiment, experiment.probes(), experiment.metric(request), Sums())
-    for batch in experiment.batches():
-        for layer in experiment.network.layers:
-            totals.add(batch, layer)
-    return dataclasses.replace(totals.result("h", level), tau=tau)
+    experiment = Experiment(model, variables, groups, held_out, key)
+    swaps, sums = EffectSwaps(experiment, experiment.probes()), Sums()
+    for pairs in experiment.pairs(fitted_metric(model, request, experiment.fitted)):
+        swaps.add(sums, pairs, "h")
+    return dataclasses.replace(swaps.result(sums, "h", level), tau=tau)
 
 
-class EffectTotals:
-    """The effects in every layer, batch by batch."""
+class EffectSwaps:
+    """The swaps behind the `Effects` of every site."""
 
-    def __init__(
-        self, experiment: Experiment, probes: Mapping[str, Probes], metric: Metric, sums: Sums
-    ) -> None:
-        self._experiment, self._probes, self._metric = experiment, probes, metric
-        self._names, self.sums = list(experiment.variables), sums
-        self._swaps = {
-            layer: (
-                {name: own.swap(name, self._names) for name in self._names},
-                own.together(self._names),
-            )
-            for layer, own in probes.items()
+    def __init__(self, experiment: Experiment, probes: Mapping[str, Probes]) -> None:
+        self._experiment, self._probes, self._names = experiment, probes, experiment.names
+        self._each = {
+            site: {name: fit.swap(name, self._names) for name in self._names}
+            for site, fit in probes.items()
         }
+        self._together = {site: fit.together(self._names) for site, fit in probes.items()}
 
-    def add(self, batch: Batch, layer: str) -> None:
-        """What the layers share is added with the first."""
-        columns = self._experiment.columns(batch.sequences, batch.real)
-        if layer == self._experiment.network.layers[0]:
-            require_finite(batch.run.y, batch.y_blocks >= 0, logits=self._metric.logits)
-            self.sums.add("unrelated", batch.unrelated(self._metric), batch.y_blocks)
-            for name, own in columns.items():
-                moved = np.sum((own[batch.sources] - own) ** 2, 1)
-                self.sums.add((name, "change"), moved, batch.blocks)
-        self.measure(batch, layer, "layer", whole := batch.differences(layer))
-        if not columns:
+    def add(self, sums: Sums, pairs: Pairs, site: str) -> None:
+        """Run one site's swaps on a batch, and add their effects to `sums`."""
+        run, differences = pairs.run, pairs.differences(site)
+        pairs.add(sums, (site, "unrelated"), pairs.unrelated)
+        whole = pairs.unrelated if run.model.carries_all(site) else pairs.effect(site, differences)
+        pairs.add(sums, (site, "layer"), whole)
+        if not self._names:
             return
-        (swaps, together), states = self._swaps[layer], batch.run.states[layer]
-        self.measure(batch, layer, "rest", whole - batch.change(layer, together))
-        for name, swap in swaps.items():
-            error, variance = self._probes[layer].errors(name, states, columns[name])
-            self.sums.add((layer, name, "error"), error, batch.blocks)
-            self.sums.add((layer, name, "variance"), variance, batch.blocks)
-            self.measure(batch, layer, (name, "used"), change := batch.change(layer, swap))
-            self.measure(batch, layer, (name, "control"), self._turned(batch, whole, swap, change))
+        rest = differences - self._together[site].change(differences)
+        pairs.add(sums, (site, "rest"), pairs.effect(site, rest))
+        window, scored = run.window_of(site), self._experiment.fit_rows(run, site)
+        for name, swap in self._each[site].items():
+            columns = self._experiment.variables[site][name].columns(window)
+            moved = np.sum((take_rows(columns, pairs.sources(site)) - columns) ** 2, -1)
+            error, variance = self._probes[site].errors(name, run.rows(site), columns)
+            pairs.add(sums, (site, name, "change"), moved, window.real)
+            pairs.add(sums, (site, name, "error"), error, scored)
+            pairs.add(sums, (site, name, "variance"), variance, scored)
+            change = swap.change(differences)
+            turned = self._turned(pairs.blocks, differences, swap, change)
+            pairs.add(sums, (site, name, "used"), pairs.effect(site, change))
+            pairs.add(sums, (site, name, "control"), pairs.effect(site, turned))
 
-    def measure(self, batch: Batch, layer: str, name: Any, change: np.ndarray) -> None:
-        y = batch.changed(layer, change, logits=self._metric.logits)
-        self.sums.add(
-            (layer, name), self._metric(batch.run.y, y, batch.y_blocks >= 0), batch.y_blocks
-        )
-
-    def result(self, layer: str, level: float) -> Effects:
-        def effect(name: str, kind: str) -> Estimate:
-            variance = self.sums.total((layer, name, "variance"))
-            if self.sums.total((name, "change")) <= _LEAST_CHANGE * variance:
+    def result(self, sums: Sums, site: str, level: float) -> Effects:
+        def present(name: str) -> Estimate:
+            if name in self._probes[site].constant:
                 return Estimate()
-            return self.sums.ratio((layer, (name, kind)), "unrelated", level)
+            return sums.ratio((site, name, "error"), (site, name, "variance"), level).from_one()
 
-        present = {
-            name: self.sums.ratio(
-                (layer, name, "error"), (layer, name, "variance"), level
-            ).from_one()
-            for name in self._names
-        }
+        def effect(name: str, kind: str) -> Estimate:
+            change, variance = (sums.total((site, name, each)) for each in ("change", "variance"))
+            if change <= _LEAST_CHANGE * variance or name in self._probes[site].constant:
+                return Estimate()
+            return sums.ratio((site, name, kind), (site, "unrelated"), level)
+
         return Effects(
-            present,
+            {name: present(name) for name in self._names},
             {name: effect(name, "used") for name in self._names},
             {name: effect(name, "control") for name in self._names},
-            self.sums.ratio((layer, "layer"), "unrelated", level),
-            self.sums.ratio((layer, "rest" if self._names else "layer"), (layer, "layer"), level),
-            self._probes[layer].alike(self._names) if self._names else (),
+            sums.ratio((site, "layer"), (site, "unrelated"), level),
+            sums.ratio((site, "rest" if self._names else "layer"), (site, "layer"), level),
+            self._probes[site].alike(self._names) if self._names else (),
             serial=self._experiment.serial,
         )
 
     def _turned(
-        self, batch: Batch, differences: np.ndarray, swap: Swap, change: np.ndarray
-    ) -> np.ndarray:
-        """The change at its own size in each row, but written along each block's own directions."""
-        values, turned = differences @ swap.read, np.zeros_like(change)
-        for block in np.unique(batch.blocks[batch.blocks >= 0]):
-            directions = self._experiment.generator(BLOCKS + block).normal(size=swap.write.shape)
-            turned[batch.blocks == block] = values[batch.blocks == block] @ directions
-        sizes = [np.linalg.norm(each, axis=1, keepdims=True) for each in (change, turned)]
-        return turned * sizes[0] / np.where(sizes[1] == 0, 1, sizes[1])
+        self, blocks: np.ndarray, differences: Tensor, swap: Subspace, change: Tensor
+    ) -> Tensor:
+        """Return the change at its own size in each row, along each block's random directions."""
+        xp, values, parts = library_of(change), product(differences, swap.read), []
+        starts = np.flatnonzero(np.diff(blocks, prepend=-2)).tolist()
+        for start, stop in zip(starts, [*starts[1:], None], strict=True):
+            generator = self._experiment.generator(BLOCKS + blocks[start])
+            parts.append(product(values[start:stop], generator.normal(size=swap.write.shape)))
+        turned = xp.concat(parts)
+        wanted, size = (xp.linalg.vector_norm(e, axis=-1, keepdims=True) for e in (change, turned))
+        return turned * wanted / xp.where(size == 0, 1, size)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rjax.causal.estimates import Estimate
+from rjax.causal.rankings import Ranking
 from rjax.causal.swaps import Effects
 from rjax.causal.verdicts import Interchange
 from rjax.numerics.pytree import show
@@ -60,28 +61,27 @@ class LayerTrace:
         """The effect of swapping the whole layer, as a share of that between unrelated rows."""
         return self.effects.layer
 
+    @property
+    def has_x(self) -> bool:
+        """Whether the layer's rows had an X. If not, σ and R are NaN."""
+        return not np.isnan(self.causal.sigma).all()
+
     def sentences(self) -> Iterator[str]:
         """The advice before its options are spelled."""
         if problems := list(dict.fromkeys(self.causal.problems() + self.observed.problems())):
             yield f"No convergence, so do not trust the routings: {'; '.join(problems)}."
         if (traits := self.causal.h.traits) is not None and traits.constant:
             yield "The layer is the same in every row, so it has no modes."
-        yield from advice.about_pair("encoder", self.causal.encoder, self.causal.sigma)
+        if self.has_x:
+            yield from advice.about_pair("encoder", self.causal.encoder, self.causal.sigma)
+        else:
+            yield (
+                "The inputs have no row for each of the layer's, so there is no X, σ or R. "
+                "{From Python, x=|x=} gives one."
+            )
         yield from advice.about_pair("decoder", self.causal.decoder, self.causal.tau)
         yield from advice.about_noise(self.causal.noise, self.causal.tau)
         yield from self.effects.sentences()
-
-
-class Contrast(NamedTuple):
-    """How much of the change in Y from the inputs to their counterfactuals goes through one site.
-
-    Attributes:
-        estimate: g·(h′ − h), from one backward pass, as a share of the whole change.
-        swapped: The same share by a real swap, for the sites with the largest estimates.
-    """
-
-    estimate: Estimate
-    swapped: Estimate | None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -90,14 +90,14 @@ class Findings:
 
     layers: dict[str, LayerTrace]
     interchange: Interchange | None
-    contrasts: dict[str, Contrast]
+    contrasts: Ranking
     similarity: np.ndarray
     control: "Findings | None"
     settings: dict[str, Any]
 
     def __repr__(self) -> str:
         fields = {
-            name: {layer: getattr(own, name) for layer, own in self.layers.items()}
+            name: {site: getattr(layer, name) for site, layer in self.layers.items()}
             for name in ("present", "used")
         }
         return show("Trace", **fields, **({"verdict": self.verdict} if self.verdict else {}))
@@ -134,7 +134,7 @@ class Findings:
         if self.settings["loud_start"]:
             yield (
                 "The first token of each sequence has huge activations, which would take over the "
-                "layers, so it is neither fitted nor swapped."
+                "fits, so they leave it out. Swaps include it."
             )
         places: dict[str, list[str]] = {}
         for name, layer in self.layers.items():

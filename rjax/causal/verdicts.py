@@ -11,16 +11,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.causal.algorithms import CANNOT_TELL, NEITHER, Algorithm, checked_algorithms
-from rjax.causal.distances import Metric
 from rjax.causal.estimates import Estimate, Sums, checked_level
-from rjax.causal.experiment import Batch, Experiment
-from rjax.causal.networks import from_arrays, require_finite
+from rjax.causal.experiment import Experiment, fitted_metric
+from rjax.causal.pairs import Pairs
+from rjax.causal.probes import Probes
 from rjax.causal.refinement import refined
-from rjax.causal.variables import Probes, checked_variables
 from rjax.inputs.arguments import require_count
-from rjax.inputs.downstream import Downstream
+from rjax.numerics.devices import beside, library_of
 from rjax.numerics.pytree import show
-from rjax.routing.gradients import checked_request
+from rjax.routing.metric import Metric, checked_request
+from rjax.sites.downstream import Downstream, from_arrays
 
 # A layer that holds only the output scores up to about ½, by moving it part of the way.
 HOLDS, FAILS = 0.75, 2 / 3
@@ -51,8 +51,8 @@ class Trial(NamedTuple):
     @property
     def holds(self) -> bool:
         """Every swap surely works, and not all of them do in an untrained network."""
-        is_own = self.untrained is None or _weakest(self.untrained).high < FAILS
-        return self.weakest.low > HOLDS and is_own
+        is_learned = self.untrained is None or _weakest(self.untrained).high < FAILS
+        return self.weakest.low > HOLDS and is_learned
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -79,7 +79,7 @@ class Interchange:
     trials: dict[tuple[str, str], Trial]
 
     def __repr__(self) -> str:
-        fields = {name: own for name, own in vars(self).items() if own and name != "trials"}
+        fields = {name: field for name, field in vars(self).items() if field and name != "trials"}
         return show("Interchange", **fields)
 
     def table(self) -> list[dict[str, Any]]:
@@ -146,20 +146,25 @@ def interchange(
     """
     request, level = checked_request(metric, None), checked_level(level)
     logits, steps = request.metric == "logits", checked_steps(refine, untrained)
-    network = from_arrays(h, downstream, mask, logits=logits)
-    named = checked_variables(variables, network.real)
-    algorithms = checked_algorithms(algorithm, named)
-    experiment = Experiment(network, named, groups, held_out, key)
-    distance, control = experiment.metric(request), None
+    model = from_arrays(h, downstream, mask, logits=logits)
+    experiment = Experiment(model, variables, groups, held_out, key)
+    algorithms, control = checked_algorithms(algorithm, experiment.names), None
+    distance = fitted_metric(model, request, experiment.fitted)
+
+    def tried(experiment: Experiment) -> TrialSwaps:
+        probes = experiment.probes(refined=steps > 0)
+        swaps = TrialSwaps(experiment, probes, distance, algorithms, steps, Sums())
+        for pairs in experiment.pairs(distance):
+            for site in model.sites:
+                swaps.add(swaps.sums, pairs, site)
+        return swaps
+
     if untrained is not None:
         if not isinstance(untrained, tuple | list) or len(untrained) != 2:
             raise ValueError("untrained must be the pair (h, downstream) of an untrained network")
-        other = experiment.on(from_arrays(*untrained, network.real, logits=logits))  # pyright: ignore[reportCallIssue]
-        control = TrialTotals(
-            other, other.probes(), distance, algorithms, steps, Sums()
-        ).completed()
-    totals = TrialTotals(experiment, experiment.probes(), distance, algorithms, steps, Sums())
-    return judged(totals.completed(), control, level)
+        real = next(iter(model.sites.values())).positions.grid.mask
+        control = tried(experiment.on(from_arrays(*untrained, real, logits=logits)))  # pyright: ignore[reportCallIssue]
+    return judged(tried(experiment), control, level)
 
 
 def checked_steps(refine: Any, untrained: Any) -> int:
@@ -171,8 +176,8 @@ def checked_steps(refine: Any, untrained: Any) -> int:
     return refine
 
 
-class TrialTotals:
-    """The trials of every algorithm in every layer, batch by batch."""
+class TrialSwaps:
+    """The swaps behind the `Trial` of every algorithm at every site, and their running `sums`."""
 
     def __init__(
         self,
@@ -183,78 +188,68 @@ class TrialTotals:
         steps: int,
         sums: Sums,
     ) -> None:
-        self._experiment, self._metric, self.algorithms = experiment, metric, algorithms
-        self.layers, self.sums, self._swaps = experiment.network.layers, sums, {}
-        self._is_refined = steps > 0
-        for own, layer in itertools.product(algorithms, self.layers):
-            for name in own.variables:
-                swaps = {"score": probes[layer].swap(name, list(own.variables))}
+        self._variables, self.algorithms, self.sums = experiment.variables, algorithms, sums
+        self.layers, self._is_refined, self._swaps = tuple(experiment.model.sites), steps > 0, {}
+        for algorithm, site in itertools.product(algorithms, self.layers):
+            for name in algorithm.variables:
+                swaps = {"score": probes[site].swap(name, algorithm.variables)}
                 if steps:
-                    better = refined(experiment, layer, own, name, probes[layer], metric, steps)
+                    better = refined(experiment, site, algorithm, name, probes[site], metric, steps)
                     swaps = {"score": better, "closed_form": swaps["score"]}
-                self._swaps[own.name, layer, name] = swaps
+                self._swaps[algorithm.name, site, name] = swaps
 
-    def completed(self) -> "TrialTotals":
-        for batch in self._experiment.batches():
-            for layer in self.layers:
-                self.add(batch, layer)
-        return self
+    def add(self, sums: Sums, pairs: Pairs, site: str) -> None:
+        """Run one site's swaps on a batch, and add how near they come to `sums`."""
+        variables, real = self._variables[site], pairs.run.y_window.real
+        for algorithm in self.algorithms:
+            y, intact = pairs.run.finite_y(), algorithm.target(pairs, site, variables)
+            for name in algorithm.variables:
+                wanted, key = (
+                    algorithm.target(pairs, site, variables, name),
+                    (algorithm.name, site, name),
+                )
+                is_new = wanted.labels != intact.labels
+                pairs.add(sums, (*key, "idle"), wanted.distances(y, real))
+                pairs.add(sums, (*key, "asked"), wanted.differs_from(intact))
+                pairs.add(sums, (*key, "new"), is_new)
+                pairs.add(sums, (algorithm.name, "has classes"), real & (wanted.metric is None))
+                for kind, swap in self._swaps[key].items():
+                    moved = pairs.changed(site, swap.change(pairs.differences(site)))
+                    pairs.add(sums, (*key, kind), pairs.finite(wanted.distances(moved, real)))
+                    hits = library_of(y).argmax(moved, axis=-1) == beside(wanted.labels, y)
+                    pairs.add(sums, (*key, kind, "hits"), hits, real & is_new)
 
-    def add(self, batch: Batch, layer: str) -> None:
-        """What the layers share is added with the first."""
-        blocks, counted = batch.y_blocks, batch.y_blocks >= 0
-        for own in self.algorithms:
-            intact = own.target(batch, self._metric)
-            for name in own.variables:
-                wanted, key = own.target(batch, self._metric, name), (own.name, name)
-                labels = wanted.values.argmax(1)
-                is_new = labels != intact.values.argmax(1)
-                if layer == self.layers[0]:
-                    require_finite(batch.run.y, counted, logits=self._metric.logits)
-                    asked = ~np.isclose(wanted.values, intact.values, 1e-9, 0).all(1)
-                    self.sums.add((*key, "idle"), wanted.distances(batch.run.y, counted), blocks)
-                    self.sums.add((*key, "asked"), asked, blocks)
-                    self.sums.add((*key, "new"), is_new, blocks)
-                    self.sums.add((own.name, "has classes"), wanted.metric is None, blocks)
-                for kind, swap in self._swaps[own.name, layer, name].items():
-                    change = batch.change(layer, swap)
-                    y = batch.changed(layer, change, logits=wanted.metric is None)
-                    self.sums.add((*key, layer, kind), wanted.distances(y, counted), blocks)
-                    hits = is_new & (y.argmax(1) == labels)
-                    self.sums.add((*key, layer, kind, "hits"), hits, blocks)
-
-    def trial(self, algorithm: Algorithm, layer: str, level: float, blocks: slice) -> Trial:
+    def trial(self, algorithm: Algorithm, site: str, level: float, blocks: slice) -> Trial:
         def score(name: str, kind: str) -> Estimate:
-            key = algorithm.name, name
+            key = algorithm.name, site, name
             if not self.sums.total((*key, "asked")):
                 return Estimate()
-            return self.sums.ratio((*key, layer, kind), (*key, "idle"), level, blocks).from_one()
+            return self.sums.ratio((*key, kind), (*key, "idle"), level, blocks).from_one()
 
         def accuracy(name: str) -> Estimate:
-            key = algorithm.name, name
-            found = self.sums.ratio((*key, layer, "score", "hits"), (*key, "new"), level, blocks)
-            return found.within(0, 1)
+            key = algorithm.name, site, name
+            return self.sums.ratio((*key, "score", "hits"), (*key, "new"), level, blocks).within(
+                0, 1
+            )
 
-        names = list(algorithm.variables)
+        names, has_classes = algorithm.variables, self.sums.total((algorithm.name, "has classes"))
         return Trial(
             {name: score(name, "score") for name in names},
-            {n: accuracy(n) for n in names}
-            if self.sums.total((algorithm.name, "has classes"))
-            else None,
-            {n: score(n, "closed_form") for n in names} if self._is_refined else None,
+            {name: accuracy(name) for name in names} if has_classes else None,
+            {name: score(name, "closed_form") for name in names} if self._is_refined else None,
             None,
         )
 
 
-def judged(totals: TrialTotals, control: TrialTotals | None, level: float) -> Interchange:
-    layers = totals.layers
+def judged(swaps: TrialSwaps, control: TrialSwaps | None, level: float) -> Interchange:
+    layers = swaps.layers
 
     def trials(blocks: slice) -> dict[tuple[str, str], Trial]:
         return {
-            (own.name, layer): totals.trial(own, layer, level, blocks)._replace(
-                untrained=control and control.trial(own, layer, level, blocks).score
+            (algorithm.name, layer): swaps.trial(algorithm, layer, level, blocks)._replace(
+                untrained=control and control.trial(algorithm, layer, level, blocks).score
             )
-            for own in totals.algorithms
+            for algorithm in swaps.algorithms
             for layer in layers
         }
 
@@ -262,8 +257,9 @@ def judged(totals: TrialTotals, control: TrialTotals | None, level: float) -> In
     choosing, scoring = (whole, whole) if len(layers) == 1 else map(trials, (_CHOOSING, _SCORING))
 
     def standing(pair: tuple[str, str]) -> tuple[int, float]:
-        own = choosing[pair]
-        return layers.index(pair[1]) if own.holds else -1, np.nan_to_num(own.weakest, nan=-np.inf)
+        trial = choosing[pair]
+        depth = layers.index(pair[1]) if trial.holds else -1
+        return depth, np.nan_to_num(trial.weakest, nan=-np.inf)
 
     name, layer = best = max(choosing, key=standing)
     where = "" if layers == ("h",) else f" in {layer}"
@@ -281,7 +277,7 @@ def _verdict(
 ) -> tuple[str, str]:
     (name, layer), trial = best, scoring[best]
     found = f"The weakest swap of {name!r}{where} scores {trial.weakest!r}"
-    if all(own.weakest.high < FAILS for own in whole.values()):
+    if all(rival.weakest.high < FAILS for rival in whole.values()):
         return NEITHER, f"No algorithm's swaps all work. {found}, and no other comes closer."
     if math.isnan(trial.weakest.low):
         cause = (
@@ -293,11 +289,11 @@ def _verdict(
         return CANNOT_TELL, f"{found}, which is not surely above {HOLDS}. {remedy}"
     if not trial.holds:
         return CANNOT_TELL, f"{found}, but swaps may work in the untrained network too."
-    rivals = {pair: own for pair, own in whole.items() if pair[0] != name}
-    for (other, place), own in rivals.items():
-        if layers.index(place) >= layers.index(layer) and not own.weakest.high < HOLDS:
-            return CANNOT_TELL, f"{found}, but that of {other!r} scores {own.weakest!r}."
-    earlier = dict.fromkeys(repr(other) for (other, _), own in rivals.items() if own.holds)
+    rivals = {pair: rival for pair, rival in whole.items() if pair[0] != name}
+    for (other, place), rival in rivals.items():
+        if layers.index(place) >= layers.index(layer) and not rival.weakest.high < HOLDS:
+            return CANNOT_TELL, f"{found}, but that of {other!r} scores {rival.weakest!r}."
+    earlier = dict.fromkeys(repr(other) for (other, _), rival in rivals.items() if rival.holds)
     return (
         name,
         f"{found}."
@@ -306,5 +302,5 @@ def _verdict(
 
 
 def _weakest(scores: Mapping[str, Estimate]) -> Estimate:
-    ends = [(own, own.low, own.high) for own in scores.values() if not math.isnan(own)]
+    ends = [(score, score.low, score.high) for score in scores.values() if not math.isnan(score)]
     return Estimate(*np.min(ends, 0)) if ends else Estimate()

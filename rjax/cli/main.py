@@ -72,7 +72,16 @@ def trace(
         list[str] | None,
         Option(metavar="PATTERN", help="Such as '*.mlp' or 'heads.*'; the blocks by default."),
     ] = None,
-    at: Annotated[Literal["all", "first", "last"], Option(help="Which positions.")] = "all",
+    at: Annotated[
+        list[str] | None,
+        Option(
+            metavar="WHERE",
+            help="all, by default; first; last; each; a number; the mask token; or a column of words.",
+        ),
+    ] = None,
+    y_at: Annotated[
+        str | None, Option(metavar="WHERE", help="Where Y is read; for an answer, at the end.")
+    ] = None,
     variable: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="A column to probe for and to swap.")
     ] = None,
@@ -93,16 +102,30 @@ def trace(
     ] = None,
     k: Ranks = "8",
     seed: Seed = 0,
+    device: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="cpu, cuda, cuda:1, mps, or auto to spread it; a GPU by default."
+        ),
+    ] = None,
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"] | None,
+        Option(help="auto is as it was saved, and the default except on a CPU."),
+    ] = None,
+    revision: Annotated[
+        str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.")
+    ] = None,
 ) -> None:
     """Find what each layer of a model holds and what the model uses, and write a report.
 
-    --layers and --variable may be repeated. After a kill, the same command goes on.
+    --layers, --at and --variable may be repeated. After a kill, the same command goes on.
     """
     with terminal.working() as progress, reserved(out) as folder:
-        from rjax.workflows.networks.trace_texts import Request, trace_texts  # it loads Flax
+        from rjax.workflows.tracing.texts import Loading, Request, trace_texts
 
-        chosen = y, layers or (), at, tuple(dict.fromkeys(variable or ())), against, control
-        request = Request(*chosen, tokens, length, cotangents, _ranks(k), seed)
+        places, variables = (tuple(dict.fromkeys(each)) for each in (at or ["all"], variable or ()))
+        chosen = y, layers or (), places, y_at, variables, against, control, tokens, length
+        request = Request(*chosen, cotangents, _ranks(k), seed, Loading(device, dtype, revision))
         report = trace_texts(model, as_path(file), request, folder, progress)
     terminal.show_trace(report, folder)
 

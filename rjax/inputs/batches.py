@@ -11,7 +11,6 @@ from jax import Array
 
 from rjax.inputs import tables
 from rjax.inputs.arguments import as_numbers, namespace
-from rjax.inputs.downstream import holds_gradients, side_by_side
 from rjax.inputs.sequences import flatten, layout_of
 from rjax.inputs.views import as_view
 from rjax.numerics import backend
@@ -91,6 +90,26 @@ def views_of(rows: Arrays) -> Arrays:
 
 def _own_layer(gradients: str) -> str:
     return gradients.replace("gradients", "h", 1)
+
+
+def holds_gradients(name: str) -> bool:
+    """Whether a view of a stream does, as "gradients['block5']" does for "h['block5']"."""
+    return name.startswith("gradients")
+
+
+def side_by_side(name: str, gradients: Any, shape: tuple[int, ...]) -> Any:
+    """Gradients for an H of this `shape`, with the several of one row along one axis."""
+    array = as_numbers(name, gradients)
+    rows, width = (shape[:-1], shape[-1:]) if len(shape) > 1 else (shape, (1,))
+    if array.shape in (shape, rows + width):
+        return array
+    if array.shape[:-2] + array.shape[-1:] != rows + width or not array.shape[-2]:
+        several = ", ".join(map(str, (*rows, "r", *width)))
+        raise ValueError(
+            f"{name} must have the shape of h, {shape}, or ({several}) for r in each row; "
+            f"not {array.shape}"
+        )
+    return array.reshape(*rows, array.shape[-2] * width[0])
 
 
 def view_name(role: str, label: Any) -> str:

@@ -8,11 +8,17 @@ kernel has the `kernel_kind` that it gives itself. To change a stored name or me
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from array_api_compat import is_torch_array
 
+from rjax.causal.estimates import Estimate
+from rjax.causal.rankings import Contrast, Ranking
+from rjax.causal.swaps import Effects
+from rjax.causal.traces import Extreme, LayerTrace
+from rjax.causal.verdicts import Interchange, Trial
 from rjax.inputs.sequences import Layout
 from rjax.inputs.tables import Names
 from rjax.inputs.views import Expected
@@ -22,6 +28,7 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.custom import Kernel
 from rjax.kernels.feature_maps import Explicit, Landmarks, Sections
 from rjax.numerics.backend import to_device
+from rjax.numerics.devices import to_host
 from rjax.routing.diagnostics import Drift, Traits, ViewDiagnostics
 from rjax.routing.drift import Baseline
 from rjax.routing.options import Exact, Fourier, NoRidge, Nystrom, Options, ViewPlan
@@ -35,6 +42,8 @@ from rjax.solvers.moments import Moments
 from rjax.solvers.totals import Count, Totals
 from rjax.stats.evidence import Evaluation, PairEvaluation, PairValidation, Validation
 from rjax.stats.sweep import Sweep
+
+T = TypeVar("T")
 
 FORMAT = 3
 
@@ -91,9 +100,31 @@ KINDS: dict[str, tuple[type, str]] = {
     "about a sample": (Baseline, "variance error varies"),
     "checkpoint": (Checkpoint, "state sample seen last"),
     "projections of rows": (Digest, "rows sums"),
+    "effects": (Effects, "present used control layer unexplained alike tau serial"),
+    "verdict": (
+        Interchange,
+        "verdict reason algorithm layer score accuracy closed_form untrained trials",
+    ),
+    "trial": (Trial, "score accuracy closed_form untrained"),
+    "share of a change": (Contrast, "estimate swapped"),
+    "traced layer": (
+        LayerTrace,
+        "observed causal encoder decoder effects by_modes by_components highest lowest",
+    ),
+    "row at an end": (Extreme, "sequence position score"),
 }
 _KIND_OF = {read_as: kind for kind, (read_as, _) in KINDS.items()}
 _PROBE_ROWS = 6
+
+
+def stored_as(kind: str, fields: str) -> Callable[[type[T]], type[T]]:
+    """Add to `KINDS` a class that a later layer defines."""
+
+    def register(read_as: type[T]) -> type[T]:
+        KINDS[kind], _KIND_OF[read_as] = (read_as, fields), kind
+        return read_as
+
+    return register
 
 
 def own_kernels(tree: Any) -> Iterator[Kernel]:
@@ -114,7 +145,11 @@ class Encoder:
             return node
         if isinstance(node, np.generic):
             return node.item()
-        if isinstance(node, np.ndarray | jax.Array):
+        if isinstance(node, Estimate):
+            return {"estimate": [float(node), node.low, node.high]}
+        if isinstance(node, Ranking):
+            return {"ranking": self.encode(dict(node))}
+        if isinstance(node, np.ndarray | jax.Array) or is_torch_array(node):
             return {"array": self._store(node)}
         if type(node) in (tuple, list):
             return {type(node).__name__: [self.encode(item) for item in node]}
@@ -145,7 +180,7 @@ class Encoder:
 
     def _store(self, array: np.ndarray | jax.Array) -> str:
         # safetensors writes an array's memory as it lies, so it must be in C order.
-        array = np.asarray(array, order="C")
+        array = np.asarray(to_host(array) if is_torch_array(array) else array, order="C")
         digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())
         name = digest.hexdigest()[:24]
         self.arrays[name] = array
@@ -163,6 +198,10 @@ class Decoder:
         match node:
             case {"array": name}:
                 return self.arrays[name]
+            case {"estimate": figures}:
+                return Estimate(*figures)
+            case {"ranking": contrasts}:
+                return Ranking(self.decode(contrasts))
             case {"tuple": items}:
                 return tuple(map(self.decode, items))
             case {"list": items}:

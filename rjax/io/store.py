@@ -8,6 +8,10 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from rjax.causal.rankings import Ranking
+from rjax.causal.swaps import Effects
+from rjax.causal.traces import Findings
+from rjax.causal.verdicts import Interchange
 from rjax.inputs.paths import as_path, require_folder_of
 from rjax.io.atomic import write_files
 from rjax.io.checkpoint import Checkpoint
@@ -22,18 +26,20 @@ from rjax.routing.results import CCA, Summary
 from rjax.routing.stream import State
 from rjax.stats.evidence import Evaluation, PairEvaluation
 
-Result = Summary | CCA | Evaluation | PairEvaluation | State | Checkpoint
+Fitted = Summary | CCA | Evaluation | PairEvaluation | State | Checkpoint
+Result = Fitted | Findings | Effects | Interchange | Ranking
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
-    """Write a routing, a `cca`, held-out evidence, a summary, a sweep or a stream's state.
+    """Write a routing, held-out evidence, a stream's state, a trace, effects, a verdict or a ranking.
 
     The write is atomic. To score new rows, the file holds the fitted rows or landmarks of any
     kernel that needs them.
 
     Args:
         path: The file, in a folder that exists or in a bucket, as `gs://bucket/key`.
-        result: A concrete result of `route`, `cca`, `sweep`, `validate`, `evaluate` or a stream.
+        result: A concrete result of `route`, `cca`, `sweep`, `validate`, `evaluate`, a stream,
+            `trace`, `contrast` or `rjax.causal`.
 
     Returns:
         Nothing.
@@ -49,12 +55,13 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
         raise ValueError(f"result must be a concrete result of rjax, not {type(result).__name__}")
     path = as_path(path)
     require_folder_of(path, str(path))
-    functions = [kernel.fn for kernel in _distinct(_fitted_kernels(result))]
+    fitted = next(iter(result.layers.values())).observed if isinstance(result, Findings) else result
+    functions = [kernel.fn for kernel in _distinct(_fitted_kernels(fitted))]
     encoder = Encoder(functions)
     metadata = {
         "library": "rjax",
         "format": str(FORMAT),
-        "dtype": str(jax.tree.leaves(result)[0].dtype),
+        "dtype": str(jax.tree.leaves(fitted)[0].dtype) if isinstance(fitted, Fitted) else "none",
         "functions": json.dumps([getattr(fn, "__name__", type(fn).__name__) for fn in functions]),
         "tree": json.dumps(encoder.encode(result)),
     }

@@ -1,9 +1,15 @@
 """A Hugging Face model and its tokenizer, by name or from a folder. None of their code is run."""
 
 import copy
+import importlib
+import json
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from rjax.numerics.devices import share_gpu
+
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 # The kinds of model, by how the name of their class ends.
 _KINDS = {
@@ -15,9 +21,46 @@ _KINDS = {
 }
 
 
+_POOLINGS = {
+    "cls_token": "cls",
+    "mean_tokens": "mean",
+    "max_tokens": "max",
+    "lasttoken": "lasttoken",
+}
+
+
+class Loading(NamedTuple):
+    """None is a CUDA GPU if there is one, in the saved precision; and else the CPU, in float32."""
+
+    device: str | None = None
+    dtype: Precision | None = None
+    revision: str | None = None
+
+
+class Pooling(NamedTuple):
+    """How an embedder makes one vector of a text's last states."""
+
+    mode: str = "mean"
+    normalized: bool = False
+
+
 class Pretrained(NamedTuple):
     model: Any
     tokenizer: Any
+    pooling: Pooling | None = None
+
+    @property
+    def decoder_start(self) -> list[int]:
+        """For a model that writes with a decoder, the tokens that it always starts from."""
+        if not (self.model.config.is_encoder_decoder and self.model.can_generate()):
+            return []
+        given = self.model.generation_config
+        start = (
+            self.model.config.pad_token_id
+            if given.decoder_start_token_id is None
+            else given.decoder_start_token_id
+        )
+        return [start] if given.forced_bos_token_id is None else [start, given.forced_bos_token_id]
 
     @property
     def context(self) -> int:
@@ -38,51 +81,111 @@ class Pretrained(NamedTuple):
         return {str(name): int(place) for place, name in self.model.config.id2label.items()}
 
     def untrained(self, seed: int) -> Any:
-        """The same architecture with random weights."""
+        """Return the same architecture with random weights."""
         torch = _libraries()[0]
         with torch.random.fork_rng([]):
             torch.manual_seed(
                 2**31 + seed
             )  # no seed that the model itself may have been drawn with
             fresh = type(self.model)(copy.deepcopy(self.model.config))
+        if len(set((places := getattr(self.model, "hf_device_map", {})).values())) > 1:
+            return importlib.import_module("accelerate").dispatch_model(
+                fresh.to(self.model.dtype), places
+            )
         return fresh.to(self.model.device, self.model.dtype)
 
 
-def load_pretrained(source: str) -> Pretrained:
-    """On a GPU if there is one, in the precision that it was saved in; and else in float32."""
+def load_pretrained(source: str, loading: Loading = Loading()) -> Pretrained:  # noqa: B008
     torch, transformers = _libraries()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    safe = {"trust_remote_code": False}
+    device = _checked_device(loading.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if loading.revision is not None and Path(source).is_dir():
+        raise ValueError(f"--revision picks a version on the hub, and {source} is a folder")
+    safe = {"trust_remote_code": False, "revision": loading.revision}
     try:
         config = transformers.AutoConfig.from_pretrained(source, **safe)
     except (OSError, ValueError) as error:
-        raise ValueError(_why_not(source, error)) from error
-    names = config.architectures or []
-    kind = next((own for ending, own in _KINDS.items() for n in names if n.endswith(ending)), None)
-    if kind is None or config.is_encoder_decoder:
-        raise ValueError(
-            f"{source} is a {', '.join(names) or config.model_type}, and not a causal, masked or "
-            "classifier model with one stack of blocks; call rjax.trace on it from Python"
-        )
-    has_gpu = torch.cuda.is_available()
+        raise ValueError(_why_not(source, loading.revision, error)) from error
+    kind, pooling = _kind_of(source, config, loading.revision)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, **safe)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{source} has no tokenizer; save it there too, with save_pretrained")
+    is_on_cpu = device == "cpu" or (device == "auto" and not torch.accelerator.is_available())
     model, loaded = getattr(transformers, kind).from_pretrained(
         source,
-        dtype="auto" if has_gpu else torch.float32,
+        dtype=loading.dtype or ("float32" if is_on_cpu else "auto"),
+        device_map=None if device == "cpu" else device,
         attn_implementation="eager",  # a config may name one from the hub, which would be code
         weights_only=True,
         output_loading_info=True,
         **safe,
     )
-    if missing := sorted(loaded["missing_keys"]):
+    unused = ("pooler.",) * (pooling is not None)
+    if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith(unused)):
         raise ValueError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
     if getattr(model.config, "pad_token_id", None) is None:  # a classifier finds a text's end by it
         known = tokenizer.pad_token_id, tokenizer.eos_token_id, len(tokenizer) - 1
         model.config.pad_token_id = next(each for each in known if each is not None)
-    return Pretrained(model.requires_grad_(False).to("cuda" if has_gpu else "cpu"), tokenizer)
+    return Pretrained(model.requires_grad_(False), tokenizer, pooling)
+
+
+def _checked_device(device: str) -> str:
+    try:
+        _libraries()[0].zeros(1, device="cpu" if device == "auto" else device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"--device {device} cannot be used ({str(error).splitlines()[0]:.120}); it takes cpu, "
+            "cuda, cuda:1, mps, or auto to spread the model"
+        ) from error
+    share_gpu()
+    return device
+
+
+def _kind_of(source: str, config: Any, revision: str | None) -> tuple[str, Pooling | None]:
+    """Return the class that loads a model, and for an embedder its pooling."""
+    transformers, names = _libraries()[1], config.architectures or []
+    has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    if (pooling := _pooling_of(source, revision)) is None:
+        for kind in (kind for ending, kind in _KINDS.items() for n in names if n.endswith(ending)):
+            return kind, None
+        is_text_to_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        if is_text_to_text and not any(name.endswith("EncoderModel") for name in names):
+            return "AutoModelForSeq2SeqLM", None
+        is_encoder = has_encoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if not is_encoder or not all(name.endswith("Model") for name in names):
+            raise ValueError(
+                f"{source} is a {', '.join(names) or config.model_type}, and not a causal, masked or "
+                "classifier model, an embedder or a text-to-text one; call rjax.trace on it from Python"
+            )
+    return "AutoModelForTextEncoding" if has_encoder else "AutoModel", pooling or Pooling()
+
+
+def _pooling_of(source: str, revision: str | None) -> Pooling | None:
+    """Read the files in which Sentence Transformers says what follows a model."""
+
+    def read(name: str) -> Any:
+        path = _libraries()[1].utils.cached_file(source, name, revision=revision)
+        return json.loads(Path(path).read_bytes())
+
+    try:
+        steps = {step["type"].rpartition(".")[2]: step["path"] for step in read("modules.json")}
+    except OSError:
+        return None
+    given = read(f"{steps['Pooling']}/config.json") if "Pooling" in steps else {}
+    modes = [
+        name.removeprefix("pooling_mode_")
+        for name, on in given.items()
+        if on is True and "_mode_" in name
+    ]
+    modes = [_POOLINGS.get(mode, mode) for mode in modes] or [given.get("pooling_mode")]
+    others = steps.keys() - {"Transformer", "Pooling", "Normalize"}
+    if others or len(modes) != 1 or modes[0] not in _POOLINGS.values():
+        raise ValueError(
+            f"{source} ends in {', '.join(map(str, others or modes))}, which the command does not "
+            "follow; load it as a SentenceTransformer, and call rjax.trace on that from Python"
+        )
+    return Pooling(modes[0], "Normalize" in steps)
 
 
 def _libraries() -> tuple[Any, Any]:
@@ -97,11 +200,13 @@ def _libraries() -> tuple[Any, Any]:
     return torch, transformers
 
 
-def _why_not(source: str, error: Exception) -> str:
+def _why_not(source: str, revision: str | None, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return f"{source} needs code of its own, which rjax never runs; load it for rjax.trace"
     if Path(source).is_dir():
         return f"{source} holds no readable model; write one with save_pretrained ({error})"
+    if revision is not None:
+        return f"the hub has no revision {revision!r} of {source}; check both, and the network"
     return (
         f"{source} is no folder, and no model of that name was found on the Hugging Face hub; "
         "check the spelling, as in openai-community/gpt2; the network, and HF_TOKEN if it is gated"

@@ -126,6 +126,12 @@ def _suits_host(leaves: list[Any]) -> bool:
     return few_rows and sum(map(math.prod, shapes)) <= _SMALL_NUMBERS
 
 
+def viewed_on_host(array: Any) -> Any:
+    """A JAX array that is in the host's memory anyway as NumPy, where work compiles nothing."""
+    is_here = isinstance(array, Array) and jax.default_backend() == "cpu" and _suits_host([array])
+    return np.asarray(array) if is_here else array
+
+
 def to_numpy(tree: T) -> T:
     return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, Array) else leaf, tree)
 
@@ -149,6 +155,11 @@ def _put(leaves: list[Any], device: Any) -> list[Array]:
         leaves = [aligned_copy(leaf) if np.ndim(leaf) else leaf for leaf in leaves]
     with jax.core.eval_context():
         return jax.device_put(leaves, device)
+
+
+def as_results(tree: T) -> T:
+    """What was computed on the host, in JAX's arrays as from an `eager` call."""
+    return _to_jax(tree, [])
 
 
 def _to_jax(tree: T, given: list[Array]) -> T:

@@ -20,11 +20,16 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 def split(seed: Array, count: int = 2) -> Array:
     """`count` seeds, along a new first axis."""
-    return xp.moveaxis(xp.stack(_threefry(seed, count), -1), -2, 0)
+    return xp.moveaxis(xp.stack(_threefry(seed, _counters(count)), -1), -2, 0)
 
 
 def bits(seed: Array, count: int) -> Array:
-    first, second = _threefry(seed, count)
+    return bits_at(seed, _counters(count))
+
+
+def bits_at(seed: Array, counters: Array) -> Array:
+    """The words of `bits` at these places, whatever others are drawn."""
+    first, second = _threefry(seed, counters)
     return first ^ second
 
 
@@ -66,9 +71,13 @@ def scrambled(index: Array, count: int, dtype: DTypeLike) -> Array:
     return (state >> 8).astype(dtype) / 2**23 - 1
 
 
-def _threefry(seed: Array, count: int) -> tuple[Array, Array]:
-    """Threefry-2x32 (Salmon et al., 2011) of the counters 0 to `count` − 1."""
-    counters, seed = xp.arange(count, dtype=np.uint32), xp.asarray(seed)
+def _counters(count: int) -> Array:
+    return xp.arange(count, dtype=np.uint32)
+
+
+def _threefry(seed: Array, counters: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 (Salmon et al., 2011) of these counters."""
+    seed = xp.asarray(seed)
     words = xp.broadcast_arrays(seed[..., :1], seed[..., 1:], xp.zeros_like(counters), counters)
     if not on_host():
         return tuple(threefry2x32_p.bind(*words))

@@ -9,9 +9,8 @@ from matplotlib.patches import Rectangle
 from rjax.calculus.ablation import Ablation
 from rjax.calculus.attribution import Attribution
 from rjax.calculus.linearity import NonlinearGain
-from rjax.calculus.push import Push
 from rjax.calculus.truncation import Truncation
-from rjax.report.marks import GRAY, INK, MODE_AXES, STRONG, bars, finish, heat_map, whole_ticks
+from rjax.report.marks import INK, MODE_AXES, STRONG, bars, finish, heat_map, whole_ticks
 from rjax.stats.blocks import BlockMass
 from rjax.stats.intervals import Intervals
 from rjax.stats.selection import Selection
@@ -52,14 +51,6 @@ def draw_ablation(figure: FigureBase, found: Ablation) -> None:
     series |= {"isotropic": found.isotropic.mean(0), "intact": found.intact}
     flat = {name: np.atleast_1d(values) for name, values in series.items()}
     bars(figure.add_subplot(), flat, xlabel="entry of the measure", ylabel="measure")
-
-
-def draw_push(figure: FigureBase, found: Push) -> None:
-    axes = figure.add_subplot()
-    axes.axline((0, 0), slope=1, color=GRAY)
-    axes.scatter(np.ravel(found.predicted), np.ravel(found.measured), 18, STRONG, zorder=3)
-    title = f"Mismatch {found.mismatch:.2f}"
-    finish(axes, title=title, xlabel="predicted, Rτ", ylabel="measured response")
 
 
 def draw_intervals(figure: FigureBase, found: Intervals) -> None:

@@ -13,9 +13,9 @@ from rjax.calculus.comparison import Comparison
 from rjax.calculus.depth import Depth
 from rjax.calculus.linearity import NonlinearGain
 from rjax.calculus.persistence import Persistence
-from rjax.calculus.push import Push
 from rjax.calculus.translation import Translation
 from rjax.calculus.truncation import Truncation
+from rjax.causal.rankings import Ranking
 from rjax.causal.swaps import Effects
 from rjax.causal.traces import Findings
 from rjax.causal.verdicts import Interchange
@@ -59,7 +59,6 @@ _PICTURES: dict[type, tuple[Picture, int]] = {
     Truncation: ((analyses.draw_truncation, _ONE), 1),
     NonlinearGain: ((analyses.draw_gain, _ROW), 1),
     BlockMass: ((analyses.draw_block_mass, _ONE), 2),
-    Push: ((analyses.draw_push, _ONE), 2),
     Comparison: ((comparisons.draw_comparison, (11.0, 11.0)), 2),
     Translation: ((comparisons.draw_translation, _ROW), 1),
     AlgorithmComparison: ((comparisons.draw_algorithms, _ONE), 2),
@@ -69,6 +68,11 @@ _PICTURES: dict[type, tuple[Picture, int]] = {
 
 
 def picture_of(result: Any) -> Picture:
+    if isinstance(result, Ranking) and result:
+        return usage.draw_ranking, (7.0, 1.6 + 0.22 * min(len(result), 20))
+    if traces := _traces_in(result):
+        size = 4.6 * len(traces), 3.4 * len(usage.variables_of(traces))
+        return (lambda figure, _: usage.draw_traces(figure, traces)), size
     if isinstance(result, Findings):
         count = len(next(iter(result.layers.values())).effects.used)
         return usage.draw_trace, _GRID if count > 2 else _ROW if count else _ONE
@@ -94,4 +98,15 @@ def picture_of(result: Any) -> Picture:
     raise ValueError(
         f"result must come from route, validate, cca or an analysis with a picture, "
         f"not {type(result).__name__}"
+    )
+
+
+def _traces_in(result: Any) -> dict[str, Findings]:
+    """Return a dict or a list of traces by their titles, and nothing for any other result."""
+    traces = list(result.values()) if isinstance(result, dict) else result
+    if not isinstance(traces, list | tuple) or not all(isinstance(t, Findings) for t in traces):
+        return {}
+    numbered = (f"{n}. {found.settings['source']}" for n, found in enumerate(traces, 1))
+    return dict(
+        zip(map(str, result) if isinstance(result, dict) else numbered, traces, strict=True)
     )

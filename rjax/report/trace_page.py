@@ -10,6 +10,7 @@ from rjax.report import figures, usage
 from rjax.report.content import Example, TraceReport
 from rjax.report.images import figure, image
 from rjax.routing.advice import ON_SINGLE_MODES, spelled
+from rjax.sites.names import HEADS
 
 _MOST_DRAWN, _MOST_RANKED, _SHOWN, _CONTEXT = 16, 15, 5, 8
 
@@ -42,7 +43,7 @@ def present_trace(report: TraceReport) -> dict[str, Any]:
             (name, own)
             for heads in (True, False)
             for name, own in [
-                pair for pair in found.contrasts.items() if (usage.HEADS in pair[0]) == heads
+                pair for pair in found.contrasts.items() if (HEADS in pair[0]) == heads
             ][: _MOST_RANKED if heads else _SHOWN]
         ],
         "heads": _heads(found),
@@ -61,10 +62,10 @@ def _headline(found: Findings) -> dict[str, str | None]:
 
 
 def _heads(found: Findings) -> str | None:
-    values = {name: own.estimate for name, own in found.contrasts.items() if usage.HEADS in name}
+    values = {name: own.estimate for name, own in found.contrasts.items() if HEADS in name}
     label, order = "share of the change, from gradients", found.settings["heads"]
     if not values:
-        values = {name: own.used for name, own in found.layers.items() if usage.HEADS in name}
+        values = {name: own.used for name, own in found.layers.items() if HEADS in name}
         label, order = "used", list(values)
     return image(lambda axes: usage.draw_heads(axes, values, order, label), 3.8) if values else None
 
@@ -79,8 +80,9 @@ def _present(layer: LayerTrace, tokens: Any) -> dict[str, Any]:
         "notes": spelled(
             (s for s in layer.sentences() if s.startswith(ON_SINGLE_MODES)), command=True
         ),
-        "flow": image(lambda axes: figures.draw_flow(axes, routing, *sides), height),
-        "matrix": image(lambda axes: figures.draw_matrix(axes, routing), height),
+        "flow": layer.has_x
+        and image(lambda axes: figures.draw_flow(axes, routing, *sides), height),
+        "matrix": layer.has_x and image(lambda axes: figures.draw_matrix(axes, routing), height),
         "ends": list(zip(map(example, layer.highest), map(example, layer.lowest), strict=True)),
     }
 

@@ -1,6 +1,7 @@
 """Pictures of what a model uses: present beside used, scores of algorithms, and maps of layers."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,15 +10,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
 from rjax.causal.estimates import Estimate
+from rjax.causal.rankings import Contrast, Ranking
 from rjax.causal.swaps import Effects
-from rjax.causal.traces import Contrast, Findings
+from rjax.causal.traces import Findings
 from rjax.causal.verdicts import HOLDS, Interchange
 from rjax.numerics.words import shortened
 from rjax.report.marks import GRAY, INK, NEGATIVE, STRONG, finish, heat_map
+from rjax.sites.names import HEADS
 
 PRESENT, USED = "#d08a00", STRONG
 _MOST_LABELS, _MOST_VARIABLES = 32, 5
-HEADS = ".heads."
+_MOST_RANKED = 20
+_HEAD = re.compile(rf"(.*){re.escape(HEADS)}(\d+)(.*)")
 
 
 def draw_trace(figure: FigureBase, found: Findings) -> None:
@@ -28,6 +32,40 @@ def draw_trace(figure: FigureBase, found: Findings) -> None:
         draw_present_and_used(
             figure.add_subplot(-(-len(names) // columns), columns, place), found, name
         )
+
+
+def draw_traces(figure: FigureBase, traces: Mapping[str, Findings]) -> None:
+    """A column for each trace, and a row for the whole layer and for each of the first variables."""
+    names = variables_of(traces)
+    grid = figure.subplots(len(names), len(traces), sharey="row", squeeze=False)
+    for row, name in zip(grid, names, strict=True):
+        for axes, (title, found) in zip(row, traces.items(), strict=True):
+            if name is None or name in next(iter(found.layers.values())).effects.used:
+                draw_present_and_used(axes, found, name)
+                axes.set_title(
+                    f"{plain(title)}: {'the whole layer' if name is None else plain(name)}"
+                )
+            else:
+                axes.set_axis_off()
+
+
+def variables_of(traces: Mapping[str, Findings]) -> list[str | None]:
+    firsts = (next(iter(found.layers.values())) for found in traces.values())
+    names = dict.fromkeys(name for layer in firsts for name in layer.effects.used)
+    return [None, *names][: 1 + _MOST_VARIABLES]
+
+
+def draw_ranking(figure: FigureBase, found: Ranking) -> None:
+    axes, top = figure.add_subplot(), dict(list(found.items())[:_MOST_RANKED])
+    places, estimates = np.arange(len(top)), [each.estimate for each in top.values()]
+    axes.barh(places, estimates, color=USED, label="from gradients")
+    axes.hlines(places, *np.transpose([(each.low, each.high) for each in estimates]), INK, lw=1)
+    swapped = [np.nan if each.swapped is None else each.swapped for each in top.values()]
+    axes.plot(swapped, places, "D", c=PRESENT, ms=5, label="by a real swap")
+    axes.axvline(0, color=INK, linewidth=0.8)
+    axes.set_yticks(places, list(map(plain, shortened(list(top)))), fontsize=8)
+    axes.invert_yaxis()
+    finish(axes, legend=True, title="The largest shares", xlabel="share of the change in Y")
 
 
 def draw_present_and_used(axes: Axes, found: Findings, variable: str | None = None) -> None:
@@ -95,7 +133,7 @@ def draw_interchange(figure: FigureBase, found: Interchange) -> None:
 
 def draw_heads(axes: Axes, values: Mapping[str, float], order: Sequence[str], label: str) -> None:
     """A row for each attention module, in the `order` of its heads."""
-    places = [name.rpartition(HEADS)[::2] for name in order]
+    places = [(found[1] + found[3], found[2]) for found in filter(None, map(_HEAD.match, order))]
     modules = list(dict.fromkeys(module for module, _ in places))
     table = np.full((len(modules), 1 + max(int(head) for _, head in places)), np.nan)
     for name, (module, head) in zip(order, places, strict=True):

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import require
-from rjax.inputs.downstream import linearized
 from rjax.inputs.rows import Rows
 from rjax.inputs.sequences import Layout
 from rjax.kernels.base import BaseKernel
@@ -20,6 +19,7 @@ from rjax.routing.definition import fingerprint
 from rjax.routing.gradients import with_decoder
 from rjax.routing.options import NoRidge, Nystrom, Options
 from rjax.routing.results import CCA, Provenance, Routing, Scores, new_rows
+from rjax.sites.downstream import linearized
 
 _STRENGTH_TOLERANCE = 0.01
 # Not a hash of the bits: recomputing activations in another program changes their last digits.

@@ -6,29 +6,24 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from rjax.inputs.arguments import Valid, require, require_count
-from rjax.inputs.downstream import (
-    OUTPUT,
-    Downstream,
-    Linearized,
-    checked_metric,
-    output_axes,
-    require_width,
-    side_by_side,
-)
+from rjax.inputs.arguments import Valid, require
+from rjax.inputs.batches import side_by_side
 from rjax.inputs.rows import Rows, checked_rows
 from rjax.inputs.views import NUMBERS, SHIFTABLE, Expected
 from rjax.kernels.dot import Linear
 from rjax.kernels.gradients import Gradients
-from rjax.numerics import factorize, random
-from rjax.numerics.backend import compiled, evaluate_now, is_traced, xp
-from rjax.numerics.linalg import matmul
+from rjax.numerics import factorize
+from rjax.numerics.backend import compiled, is_traced, xp
 from rjax.routing import definition
+from rjax.routing.metric import Metric, require_width, whole_rounds
 from rjax.routing.options import Options, Plan, ViewPlan
 from rjax.routing.statistics import statistics
+from rjax.sites.downstream import Downstream, Linearized
+from rjax.sites.outputs import output_axes
 
+OUTPUT = "the output of downstream"
 # By default there are as many cotangents as make the gradients exact, within these two limits.
 _MOST_COTANGENTS, _MOST_NUMBERS = 32, 2**22
 
@@ -39,11 +34,6 @@ class _Taken(NamedTuple):
     gradients: Array
     noise: Any
     valid: Valid
-
-
-def checked_request(metric: Any, cotangents: Any) -> Gradients:
-    count = None if cotangents is None else require_count("cotangents", cotangents)
-    return Gradients(*checked_metric(metric), count)
 
 
 def with_gradients(rows: Rows, gradients: Any, name: str = "gradients") -> Rows:
@@ -66,27 +56,23 @@ def _backward(rows: Rows, forward: Linearized, options: Options) -> _Taken:
     request, layout = options.kernels["y"], rows.layout
     assert isinstance(request, Gradients)
     assert layout is not None
-    assert request.metric is not None
-    downstream, states, y, pull = forward
-    axes = output_axes(y, layout.shape, logits=request.metric == "logits")
-    width = math.prod(y.shape[axes:])
-    require_width(request.metric, request.matrix, width)
+    (downstream, states, y, pull), logits = forward, request.metric == "logits"
+    found_axes = output_axes(y, layout.shape[0], [layout.shape[1:]], logits=logits)
+    axes, width = 1 + len(found_axes.positions), found_axes.width
+    require_width(request, width)
     root, valid = _metric_root(rows, y, axes, request, options)
 
     most = min(width, _MOST_COTANGENTS, _MOST_NUMBERS // states.size or 1)
     count = whole_rounds(request.cotangents or most, width)
     real = None if layout.mask is None else _real_outputs(layout.mask, layout.shape, axes)
-    seeds = evaluate_now(lambda seed: random.split(random.split(seed, 4)[3], count), options.seed)
+    numbers = np.arange(math.prod(layout.shape[:axes]), dtype=np.uint32).reshape(
+        layout.shape[:axes]
+    )
 
-    def gradient(turn: Any, count: int = count, kept: Any = real) -> Array:
-        seed = jnp.asarray(seeds)[turn] if is_traced(turn) else seeds[turn]
-        drawn = cotangent(y, root, kept, seed, turn, count, axes, request.metric == "logits")
-        return pull(drawn)[0]
+    def pulled_back(kept: Any, count: int) -> list[Array]:
+        return Metric(root, logits).pulled_back(pull, y, numbers, kept, options.seed, count)
 
-    if count > 1 and is_traced((y, root)):
-        found = list(lax.map(gradient, jnp.arange(count)))
-    else:
-        found = [gradient(turn) for turn in range(count)]
+    found = pulled_back(real, count)
     gradients = _joined(found, layout.shape)
     if not is_traced(gradients) and not gradients.any():
         _require_flat(downstream, states, y)
@@ -94,39 +80,8 @@ def _backward(rows: Rows, forward: Linearized, options: Options) -> _Taken:
     # One cotangent serves all the positions of a sequence that has one output.
     noise = math.sqrt(layout.size / math.prod(layout.shape[:axes]))
     if count >= width:
-        noise = _mixes_rows(gradient, layout.shape[:axes], real) * noise
+        noise = _mixes_rows(pulled_back, layout.shape[:axes], real) * noise
     return _Taken(gradients, noise, valid)
-
-
-def whole_rounds(count: int, width: int) -> int:
-    """At most `count` cotangents, so that all of Y's `width` columns are in equally many."""
-    return count - count % min(count, width)
-
-
-@compiled(5, 6, 7)
-def cotangent(
-    y: Any, root: Any, real: Any, seed: Array, turn: Any, count: int, axes: int, logits: bool
-) -> Array:
-    """One of `count` cotangents, whose outer products sum to the metric of each row on average.
-
-    Each holds random signs in its share of the columns, so as many as there are columns are exact.
-    The metric is `root` rootᵀ, or the identity, or for `logits` diag(p) − p pᵀ.
-    """
-    rows, width = y.shape[:axes], math.prod(y.shape[axes:])
-    dtype, shares = xp.result_type(y.dtype, np.float32), min(count, width)
-    words = random.bits(seed, math.prod(rows) * -(-width // 32)).reshape(*rows, -1, 1)
-    bits = (words >> xp.arange(32, dtype=np.uint32) & 1).reshape(*rows, -1)[..., :width]
-    own = (xp.arange(width) % shares == turn % shares).astype(dtype) * math.sqrt(shares / count)
-    drawn = xp.where(bits == 1, own, -own)
-    if logits:
-        roots = xp.exp((y.astype(dtype) - y.max(-1, keepdims=True)) / 2)
-        roots = roots / xp.sqrt(xp.sum(roots**2, -1, keepdims=True))
-        drawn = roots * (drawn - roots * xp.sum(roots * drawn, -1, keepdims=True))
-    elif root is not None:
-        drawn = matmul(drawn, root.T.astype(dtype))
-    kept = True if real is None else real.reshape(rows + (1,) * (y.ndim - axes))
-    # The zeros bring the sharding of y.
-    return xp.where(kept, drawn.reshape(y.shape).astype(y.dtype) + xp.zeros_like(y), 0)
 
 
 def _require_flat(downstream: Downstream, states: Array, y: Array) -> None:
@@ -139,10 +94,10 @@ def _require_flat(downstream: Downstream, states: Array, y: Array) -> None:
     )
 
 
-def _mixes_rows(gradient: Callable[..., Array], shape: tuple[int, ...], real: Any) -> Any:
+def _mixes_rows(pulled_back: Callable[..., list[Array]], shape: tuple[int, ...], real: Any) -> Any:
     """Whether some outputs reach other rows than their own, as under attention."""
     half = np.random.default_rng(0).permutation(math.prod(shape)).reshape(shape) % 2 == 0
-    return _any_beside(gradient(0, 1, half if real is None else real & half), half)
+    return _any_beside(pulled_back(half if real is None else real & half, 1)[0], half)
 
 
 @compiled()

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import Valid, one_each, require_count, require_scalar, seed_from
-from rjax.inputs.downstream import holds_gradients
+from rjax.inputs.batches import holds_gradients
 from rjax.inputs.rows import Rows, checked_rows
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.gradients import Gradients

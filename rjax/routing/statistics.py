@@ -60,11 +60,15 @@ class SignReference:
     def fit(sample: Sample) -> "SignReference":
         sample = sample.without_gradient()
         means = sample.column_means
-        # Unequal weights, so that no symmetry between columns cancels the covariance.
-        mix = xp.asarray((np.arange(1, len(means) + 1) + 0.3) ** -0.5, sample.dtype)
+        mix = SignReference.weights(len(means), sample.dtype)
         raw = SignReference(means, mix * linalg.safe_reciprocal(sample.column_deviations()))
         deviation = linalg.nonzero(xp.sqrt(sample.mean(lambda rows: raw.total(rows) ** 2)))
         return SignReference(means, raw.mix / deviation)
+
+    @staticmethod
+    def weights(width: int, dtype: np.dtype) -> Array:
+        """They are unequal, so that no symmetry between columns cancels the covariance."""
+        return xp.asarray((np.arange(1, width + 1) + 0.3) ** -0.5, dtype)
 
     def total(self, rows: Array) -> Array:
         centered = xp.asarray(stop_gradient(rows), self.means.dtype) - self.means
@@ -172,25 +176,31 @@ def fit_view(rows: Rows, name: str, options: Options, plan: ViewPlan) -> FittedV
 
 
 def traits_of(sample: Sample, kernel: BaseKernel, is_ridged: bool, names: Names | None) -> Traits:
-    width, nothing = sample.data.shape[1], xp.zeros((), sample.dtype)
-    rest = (
-        xp.asarray(width, np.int32),
-        xp.asarray(getattr(names, "floor", None) is not None),
-        nothing != 0,
-    )
+    unmasked = xp.asarray(getattr(names, "floor", None) is not None)
     if kernel.compares_labels:
-        return Traits(nothing.astype(np.int32), nothing, nothing != 0, nothing != 0, *rest)
+        nothing = xp.zeros(sample.data.shape[1], sample.dtype)
+        return dataclasses.replace(traits_from(nothing, rescaled=True), unmasked=unmasked)
     rows, weights = sample.spread_evenly(_TRAIT_ROWS)
-    variances = matmul(weights, (rows - matmul(weights, rows)) ** 2)
+    rescales = any(isinstance(part, Rescaling | FittedKernel) for part in kernel.walk())
+    return dataclasses.replace(
+        traits_from(
+            matmul(weights, (rows - matmul(weights, rows)) ** 2), rescaled=rescales or not is_ridged
+        ),
+        like_ids=xp.all((rows == xp.round(rows)) & (rows >= 0)) & (rows.max() > 1),
+        masked=has_masks(rows),
+        unmasked=unmasked,
+    )
+
+
+def traits_from(variances: Array, *, rescaled: bool) -> Traits:
+    """The traits that the variances of a view's columns show."""
+    width, no = len(variances), xp.zeros((), bool)
     few = np.clip(width // 8, 1, 10)
     shares = xp.cumsum(-xp.sort(-variances)[:few]) * linalg.safe_reciprocal(variances.sum())
-    rescales = not is_ridged or any(
-        isinstance(part, Rescaling | FittedKernel) for part in kernel.walk()
-    )
-    is_loud = (shares[-1] > (0.5 if width >= 8 else 0.9)) & (width > 1 and not rescales)
+    is_loud = (shares[-1] > (0.5 if width >= 8 else 0.9)) & (width > 1 and not rescaled)
     last = xp.argmax(shares >= 0.95 * shares[-1]).astype(np.int32)
-    like_ids = xp.all((rows == xp.round(rows)) & (rows >= 0)) & (rows.max() > 1)
-    return Traits(xp.where(is_loud, last + 1, 0), shares[last], like_ids, has_masks(rows), *rest)
+    loud = xp.where(is_loud, last + 1, 0)
+    return Traits(loud, shares[last], no, no, xp.asarray(width, np.int32), no, no)
 
 
 def white_covariates(rows: Rows) -> Array | None:

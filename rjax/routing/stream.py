@@ -10,8 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid, all_of, checked_ranks, namespace, require
-from rjax.inputs.batches import Arrays, Seen, as_batch, label_of, length, views_of
-from rjax.inputs.downstream import holds_gradients
+from rjax.inputs.batches import Arrays, Seen, as_batch, holds_gradients, label_of, length, views_of
 from rjax.inputs.reservoir import SAMPLE_ROWS
 from rjax.inputs.rows import Rows
 from rjax.inputs.tables import Names

@@ -44,6 +44,12 @@ def gradient_moments(name: str, gradients: Array, weights: Array, width: int) ->
     return Moments(found.weight, found.means | {_block(name, 4): fourth}, found.products)
 
 
+def given_gradient_moments(name: str, moment: Array, fourth: Array) -> Moments:
+    """From G and Σ p² ‖g‖⁴, for weights p that sum to 1."""
+    means = {_block(name): xp.zeros(len(moment), moment.dtype), _block(name, 4): fourth[None]}
+    return Moments(xp.ones((), moment.dtype), means, {(_block(name), _block(name)): moment})
+
+
 def _block(name: str, power: int = 2) -> str:
     return f"{name} to the power {power}"
 

@@ -22,6 +22,12 @@ def correlations(a: Array, b: Array, shares: Array) -> tuple[Array, Array]:
     return values, a * b - values * (a**2 + b**2) / 2
 
 
+def correlation_from(covariance: Array, first_variance: Array, second_variance: Array) -> Array:
+    """Of scores whose moments were added up batch by batch; 0 where one is constant."""
+    deviations = linalg.safe_sqrt(first_variance) * linalg.safe_sqrt(second_variance)
+    return xp.clip(covariance * linalg.safe_reciprocal(deviations), -1, 1)
+
+
 def standard_error(influence: Array, shares: Array, units: Array) -> Array:
     """Of the weighted mean of (N, k) centred values, where only whole `units` are independent."""
     units = first_copies(xp.asarray(units), xp.ones(len(units), bool))

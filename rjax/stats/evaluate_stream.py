@@ -33,6 +33,7 @@ from rjax.routing.tally import stream_rows
 from rjax.solvers import moments
 from rjax.solvers.moments import COVARIATES, Moments
 from rjax.solvers.totals import Totals, in_units
+from rjax.stats.correlation import correlation_from
 from rjax.stats.dependence import FIRST_ROWS, Dependence, ViewSample, find_dependence, settled
 from rjax.stats.evaluate import (
     PERMUTATIONS,
@@ -283,8 +284,8 @@ def _conclude(
 ) -> Evaluation:
     sums, fitted = whole.with_white_covariates(), xp.concatenate(strengths)
     outer, inner, cross = (xp.diag(sums.partial_covariance(*pair)) for pair in _PAIRS)
+    correlations = correlation_from(cross, outer, inner)
     outer, inner = linalg.safe_sqrt(outer), linalg.safe_sqrt(inner)
-    correlations = xp.clip(cross * linalg.safe_reciprocal(outer * inner), -1, 1)
     testable = is_testable(outer, fitted) & is_testable(inner, fitted)
     # A mode that varies only on rows that the test left out has no evidence for it.
     p_values = xp.nan_to_num(xp.concatenate([tested.p_encoder, tested.p_decoder]), nan=1)

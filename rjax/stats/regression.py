@@ -25,7 +25,8 @@ from rjax.stats.prefixes import (
     shared_positions,
 )
 
-_RIDGES = np.logspace(-4, 4, 17)
+_RIDGES = np.logspace(-7, 4, 23)
+_LEAST_IN_FLOAT32 = 6  # the place among them of 1e-4
 _NOISE = 64  # in units of ε: a column that varies less than this about its size is constant
 
 
@@ -119,8 +120,8 @@ def residuals(features: Array, columns: Array, seen: Array, ridge: ArrayLike | N
     values, vectors = factorize.eigh(covariance)
     values = jnp.maximum(values, 0)
     if ridge is None:
-        moments = matmul(vectors.T, cross), matmul(seen / count, columns**2)
-        ridge = _best_ridges(values, *lax.stop_gradient(moments), count)
+        moments = matmul(vectors.T, cross) ** 2, matmul(seen / count, columns**2)
+        ridge = best_ridges(values, *lax.stop_gradient(moments), count)
 
     def solve(_: Any, right: Array) -> Array:
         return matmul(vectors, matmul(vectors.T, right) / (values[:, None] + ridge))
@@ -131,18 +132,20 @@ def residuals(features: Array, columns: Array, seen: Array, ridge: ArrayLike | N
     return columns - matmul(features, coefficients)
 
 
-def _best_ridges(values: Array, cross: Array, variances: Array, count: Array) -> Array:
-    """Choose a ridge for each column by generalised cross-validation.
+def best_ridges(values: Array, squares: Array, variances: Array, count: Array) -> Array:
+    """Choose a ridge for each target by generalised cross-validation.
 
-    With one small ridge for all, a layer that holds little overfits and scores far below 0, which
-    would make the controls look worse than they are.
+    `values` are the eigenvalues of the features' correlations, and `squares` each target's squared
+    covariance with each eigenvector. With one small ridge for all, a layer that holds little
+    overfits and scores far below 0, which would make the controls look worse than they are.
     """
-    ridges = _RIDGES.astype(values.dtype)[:, None]
-    errors = variances - matmul((values + 2 * ridges) / (values + ridges) ** 2, cross**2)
-    errors = jnp.maximum(errors, 0) + _NOISE * linalg.epsilon(values.dtype) * variances
+    is_coarse = values.dtype == np.float32
+    ridges = _RIDGES[_LEAST_IN_FLOAT32 * is_coarse :, None].astype(values.dtype)
+    errors = variances - matmul((values + 2 * ridges) / (values + ridges) ** 2, squares)
+    errors = xp.maximum(errors, 0) + max(_NOISE * linalg.epsilon(values.dtype), 1e-10) * variances
     spare = count - 1 - (values / (values + ridges)).sum(1, keepdims=True)
-    scores = jnp.where(spare > 1, errors / spare**2, jnp.inf)
-    return jnp.asarray(ridges)[scores.argmin(0), 0]
+    best = xp.where(spare > 1, errors / spare**2, np.inf).argmin(0)
+    return xp.asarray(ridges)[xp.where(spare[-1] > 1, best, -1), 0]
 
 
 def center(rows: Array, weights: Array) -> Array:

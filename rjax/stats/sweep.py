@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import as_layers, checked_ranks, require_count, require_scalar
-from rjax.inputs.downstream import side_by_side
+from rjax.inputs.batches import side_by_side
 from rjax.inputs.rows import Rows
 from rjax.kernels.base import BaseKernel
 from rjax.numerics.backend import compiled, eager, is_traced, xp

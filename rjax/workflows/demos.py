@@ -23,7 +23,7 @@ from rjax.workflows.networks.next_token import train_on_process
 from rjax.workflows.networks.probe_model import probe_model
 from rjax.workflows.networks.route_model import model_views, route_views
 from rjax.workflows.networks.sequences import activations_by_position, filter_batch, sample_batch
-from rjax.workflows.networks.trace import trace
+from rjax.workflows.tracing.trace import trace
 
 _MODULUS, _TRAIN_SHARE, _RELUS = 31, 0.6, 128
 _LENGTH, _WIDTH, _PAST, _FUTURE, _SEQUENCES = 10, 64, 4, 2, 2048

@@ -242,12 +242,10 @@ def test_a_mode_that_is_present_but_unused_ablates_to_nothing():
     close(calculus.ablate(route(), H, lambda h: h[:, 1:], encoder=0, draws=2).modes, 1)
 
 
-def test_a_push_confirms_a_real_path_and_exposes_a_skip():
-    found = calculus.push(route(), H, lambda h: h @ READ)
-    close([found.measured, found.predicted], [R * TAU] * 2)
+def test_an_ablation_exposes_a_skip():
     copy = np.float32(np.hstack([X, H[:, 3:]]))
-    skipped = calculus.push(route(h=copy, y=X), copy, lambda h: X + 0 * h[:, :3])
-    close([np.linalg.norm(skipped.predicted), skipped.mismatch], [3**0.5, 1])
+    found = calculus.ablate(route(h=copy, y=X), copy, lambda h: X + 0 * h[:, :3], decoder=[0, 1, 2])
+    close(found.modes, 1)
 
 
 def test_the_fitted_rows_keep_their_weights_and_covariates():
@@ -374,7 +372,6 @@ def test_the_distance_has_a_gradient_and_a_traced_nan_is_no_number():
             "shares",
         ),
         (lambda: calculus.ablate(route(), H, jnp.sin, encoder=0, draws=2), "modes"),
-        (lambda: calculus.push(route(), H, lambda h: h @ READ), "measured"),
     ],
 )
 def test_pictures(make, shown):
@@ -405,8 +402,7 @@ BROKEN = np.where(np.arange(N)[:, None] == 7, np.float32(np.nan), Y)
         (lambda: calculus.block_mass(route(), X, Y, [X[1:]], [Y]), r"inputs\[0\] must have 200"),
         (lambda: calculus.ablate(route(), H, jnp.sin, decoder=[3]), "modes are 0 to 2"),
         (lambda: calculus.ablate(route(), H, jnp.sin), "at least one mode"),
-        (lambda: calculus.push(route(), H, lambda h: h[0]), "must give 200 rows"),
-        (lambda: calculus.push(route(), H, jnp.sin), "output of downstream has 6 columns"),
+        (lambda: calculus.ablate(route(), H, lambda h: h[0], encoder=0), "must give 200 rows"),
         (lambda: calculus.persistence(X, H, Y, **LINEAR), "must have a bandwidth"),
         (lambda: calculus.persistence(X, H, Y, scales=[2, 1]), "positive and rising"),
         (

@@ -32,7 +32,6 @@ def analyses(h):
         calculus.feature_profiles(r, h, activations=X),
         calculus.block_mass(r, X, Y, [X], [Y]),
         calculus.ablate(r, h, jnp.sin, decoder=0),
-        calculus.push(r, h, lambda h: h[:, :2]),
         stats.intervals(r, X, h, Y),
         stats.perturbation_bounds(r),
         stats.cross_validate(X, h, Y, kernels=[rjax.Linear()], ridges=[None], k=2).scores,

@@ -363,7 +363,6 @@ def test_what_does_not_apply_says_so():
         lambda: found.scores(y=y),
         lambda: rjax.evaluate(found, x, h, y),
         lambda: rjax.stream.evaluate(found, [(x, h, y)]),
-        lambda: calculus.push(found, h, downstream),
         lambda: calculus.compose(found, x, h, y, y),
         lambda: calculus.block_mass(found, x, y, [x], [y]),
         lambda: stats.perturbation_bounds(found),

@@ -32,8 +32,6 @@ def test_a_variable_that_only_correlates_is_present_and_not_used():
     assert found.advice() == []
     assert pd.DataFrame(found.table()).set_index("variable").loc["a", "used"] == found.used["a"]
     assert_drawn(found, list(found.used.values()))
-    routing = rjax.route(variables["b"], h, h[:, 0], k=1, kernel=rjax.Linear(), ridge=0)
-    assert_allclose(calculus.push(routing, h, first).measured, 0.9, atol=0.01)
 
 
 def test_what_no_variable_explains_and_what_is_too_alike_is_said():

@@ -48,9 +48,9 @@ def figures(found):
 
 @pytest.fixture(scope="module")
 def traced():
-    given = VARIABLES | collections(planted.trained()[1][1])
-    fresh = Stack().bind(collections(planted.untrained(0)))
-    return rjax.trace(Stack(), X, variables=given, algorithms=planted.ALGORITHMS, untrained=fresh)
+    weights = planted.trained()[1][1], planted.untrained(0)
+    model, fresh = (Stack().bind(collections(each)) for each in weights)
+    return rjax.trace(model, X, variables=VARIABLES, algorithms=planted.ALGORITHMS, untrained=fresh)
 
 
 def test_a_linen_model_gives_what_the_functions_on_its_arrays_do(traced):

@@ -8,6 +8,7 @@ import numpy as np
 from rjax.numerics.linalg import host_matmul
 from rjax.report.content import TOP_ROWS, Example, Extremes
 from rjax.routing.results import Routing
+from rjax.stats import extremes
 
 _SHOWN = 6
 _CONTEXT_ROWS, _CONTEXT_CHARACTERS = 3, 18
@@ -23,8 +24,7 @@ class TopRows:
         self, routing: Routing, h: Any = None, covariates: np.ndarray | None = None
     ) -> None:
         self.routing, self.seen = routing, 0
-        self.places = np.zeros(0, np.int64)
-        self.scores = np.zeros((0, sum(routing.R.shape)))
+        self.kept: extremes.Extremes | None = None
         if covariates is not None:
             self.center, scores = covariates.mean(0, dtype=np.float64), self._score(h)
             self.slopes = np.linalg.lstsq(covariates - self.center, scores, 1e-7)[0]
@@ -34,17 +34,17 @@ class TopRows:
         scores = self._score(h)
         if covariates is not None:
             scores -= host_matmul(covariates - self.center, self.slopes)
-        places = np.append(self.places, self.seen + np.arange(len(h)) if places is None else places)
-        scores, self.seen = np.vstack([self.scores, scores]), self.seen + len(h)
-        ends = (np.argsort(sign * scores, 0, stable=True)[:TOP_ROWS] for sign in (1, -1))
-        kept = np.union1d(*ends)
-        self.places, self.scores = places[kept], scores[kept]
+        places = self.seen + np.arange(len(h)) if places is None else np.asarray(places)
+        self.kept = extremes.with_rows(self.kept, scores, places, TOP_ROWS)
+        self.seen += len(h)
 
     def extremes(
         self, row_shape: tuple[int, ...], read_labels: Callable[[np.ndarray], np.ndarray | None]
     ) -> tuple[list[Extremes], list[Extremes]]:
         """For the encoder's modes, and the decoder's. A label is shown once, with its count."""
-        wanted = np.unique(np.maximum(self.places[:, None] - np.arange(_CONTEXT_ROWS + 1), 0))
+        assert self.kept is not None
+        distances, places = self.kept
+        wanted = np.unique(np.maximum(places[..., None] - np.arange(_CONTEXT_ROWS + 1), 0))
         texts = read_labels(wanted)
         labels = {} if texts is None else dict(zip(wanted.tolist(), texts.tolist(), strict=True))
         # Pieces of running text carry their own spaces; words and ids need some between them.
@@ -60,16 +60,18 @@ class TopRows:
                 context = "…" + context[1 - _CONTEXT_CHARACTERS :]
             return Example(labels.get(row, place), context, place, score, count)
 
-        def top(column: np.ndarray, sign: int) -> list[Example]:
-            order = np.argsort(sign * column, stable=True)[: min(TOP_ROWS, self.seen // 4)]
-            rows = self.places[order].tolist()
+        def top(mode: int, end: int) -> list[Example]:
+            rows, scores = places[end, : self.seen // 4, mode].tolist(), distances[end, :, mode]
             _, firsts, counts = np.unique(
                 [labels.get(r, r) for r in rows], True, return_counts=True
             )
             shown = sorted(zip(firsts.tolist(), counts.tolist(), strict=True))[:_SHOWN]
-            return [example(rows[i], float(column[order[i]]), count) for i, count in shown]
+            return [
+                example(rows[i], float(-scores[i] if end else scores[i]), count)
+                for i, count in shown
+            ]
 
-        found = [Extremes(top(column, -1), top(column, 1)) for column in self.scores.T]
+        found = [Extremes(top(mode, 0), top(mode, 1)) for mode in range(places.shape[2])]
         return found[: len(self.routing.sigma)], found[len(self.routing.sigma) :]
 
     def _score(self, h: np.ndarray) -> np.ndarray:

@@ -1,22 +1,17 @@
 """A model's activations, batch by batch."""
 
 import dataclasses
-import functools
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jax import Array
 
-from rjax import models
 from rjax.inputs.batches import Arrays, as_given, in_numpy, length, select, view_name, weights_of
-from rjax.models.torch_hooks import first_tensor, is_torch, map_tensors, to_numpy
 from rjax.numerics.backend import is_traced
+from rjax.sites.adapter import Module, adapter_for
+from rjax.sites.names import matches_of
 from rjax.workflows.networks.sequences import checked_mask
 
 Source = str | Callable[..., Any]
@@ -26,7 +21,7 @@ _PICK = "one call, one step of a scan or one part of a tuple is 'name[i]'"
 
 
 def model_batches(
-    model: Any,
+    model: Module,
     inputs: Iterable[Any],
     *,
     x: Source,
@@ -40,7 +35,7 @@ def model_batches(
 ) -> "ModelBatches":
     """Run a model on each of `inputs`, to give batches for `route_stream` and `stream.evaluate`.
 
-    All axes of H but the last are rows, and the other views start with the same axes. With two or
+    All axes of H but its features are rows, and the other views start with the same axes. With two or
     more of them, the first marks the sequences, which become the batch's `groups`. The model runs
     in evaluation mode, and is not changed.
 
@@ -48,7 +43,7 @@ def model_batches(
         model: An NNX module, a Linen module or a PyTorch module.
         inputs: Each is the model's argument, or a tuple of its arguments.
         x, h, y: A name for `models.capture`, or a function of the model's arguments. For one
-            pass over several, `h` and `y` may each be a list of names, or a dict.
+            pass over several, `h` and `y` may each be a pattern, a list or a dict.
         weights: A name or a function, for a weight for each row.
         mask: A name or a function, which is true at each real row. The others are left out.
         variables: For a Linen module, the result of `model.init`.
@@ -76,36 +71,27 @@ def model_batches(
     for name, source in sources.items():
         if not isinstance(source, str) and not callable(source):
             raise ValueError(f"{name} must be a layer's name or a function, not {source!r}")
-    if is_torch(model):
-        return ModelBatches(
-            _torch_views(model, sources, eval_mode, options), inputs, tuple(sources)
-        )
-    # Parameters are arguments, so that they are not compiled into the program.
-    is_nnx = isinstance(model, nnx.Module)
-    graph, keys, state = nnx.split(model, nnx.RngKey, ...) if is_nnx else (None, None, None)
-    random = keys, {"rngs": options.pop("rngs")} if "rngs" in options else {}
+    layers = [source for source in sources.values() if isinstance(source, str)]
 
-    @jax.jit(static_argnums=(1, 2))
-    def run(held: tuple, names: tuple, flags: tuple, number: Array, traced: list) -> Arrays:
-        arguments = [dict(flags).get(place, given) for place, given in enumerate(traced)]
-        state, variables, random = held
-        keys, rngs = _with_fresh_keys(random, number)
-        module = model if graph is None else nnx.merge(graph, keys, state)
-        chosen = {name: sources[name] for name in names}
-        layers = [source for source in chosen.values() if isinstance(source, str)]
-        given = options | rngs
-        found = models.capture(
-            module, *arguments, layers=layers, variables=variables, eval_mode=eval_mode, **given
-        )
-        return {n: found[s] if isinstance(s, str) else s(*arguments) for n, s in chosen.items()}
+    def views(wanted: tuple | None, arguments: tuple, found: Mapping[str, Any]) -> Arrays:
+        named = {}
+        for name, source in sources.items():
+            if not isinstance(source, str):
+                named[name] = source(*arguments)
+            elif (
+                len(matches := [source] if source in found else matches_of(source, list(found)))
+                == 1
+                and "*" not in source
+            ):
+                named[name] = found[matches[0]]
+            elif name[0] in "hy":
+                named |= {view_name(name[0], match): found[match] for match in matches}
+            else:
+                raise ValueError(f"{name} must be one layer, but {source!r} is a pattern")
+        return {name: named[name] for name in wanted or named}
 
-    def views(names: tuple, number: int, arguments: tuple, *, shapes: bool = False) -> Arrays:
-        # Flags such as `train` stay static, since models branch on them.
-        flags = tuple((place, a) for place, a in enumerate(arguments) if isinstance(a, bool))
-        call = run.eval_shape if shapes else run
-        return call((state, variables, random), names, flags, np.uint32(number), list(arguments))
-
-    return ModelBatches(views, inputs, tuple(sources))
+    adapter = adapter_for(model, options, variables, eval_mode)
+    return ModelBatches(adapter.reader(layers, views), inputs, mask is not None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +100,7 @@ class ModelBatches:
 
     _views: Callable[..., Arrays]
     _inputs: Iterable[Any]
-    _names: tuple[str, ...]
+    _has_mask: bool
 
     def __iter__(self) -> Iterator[Arrays]:
         return self.from_row(0)
@@ -131,54 +117,16 @@ class ModelBatches:
         sequences = 0
         for number, given in enumerate(self._inputs):
             arguments = given if isinstance(given, tuple) else (given,)
-            shape = _row_shape(self._views(self._names, number, arguments, shapes=True))
+            shape = _row_shape(self._views(None, number, arguments, shapes=True))
             count = math.prod(shape)
-            if start and "mask" in self._names:  # XLA drops all that the mask does not need
+            if start and self._has_mask:  # XLA drops all that the mask does not need
                 mask = self._views(("mask",), number, arguments)["mask"]
                 count = int(checked_mask(mask, shape).sum())
             if start < count:
-                views = self._views(self._names, number, arguments)
-                rows = _rows({name: views[name] for name in self._names}, shape, sequences)
+                rows = _rows(self._views(None, number, arguments), shape, sequences)
                 if length(rows):
                     yield as_given(select(in_numpy(rows), slice(start, None)) if start else rows)
             start, sequences = max(0, start - count), sequences + shape[0]
-
-
-def _torch_views(
-    model: Any, sources: Mapping[str, Source], eval_mode: bool, options: Mapping[str, Any]
-) -> Callable[..., Arrays]:
-    """PyTorch tells shapes only by running, so the last batch is kept for the next question."""
-    layers, last = [source for source in sources.values() if isinstance(source, str)], [None, {}]
-
-    def views(names: tuple, number: int, arguments: tuple, *, shapes: bool = False) -> Arrays:
-        if last[0] is not arguments:
-            with sys.modules["torch"].no_grad():
-                found = models.capture(
-                    model, *arguments, layers=layers, eval_mode=eval_mode, **options
-                )
-                own = {
-                    n: found[s] if isinstance(s, str) else s(*arguments) for n, s in sources.items()
-                }
-            last[:] = arguments, map_tensors(to_numpy, {n: first_tensor(v) for n, v in own.items()})
-        return {name: last[1][name] for name in names}
-
-    return views
-
-
-def _with_fresh_keys(tree: Any, number: Array) -> Any:
-    """Give each batch after the first keys of its own, or all would draw the same noise."""
-
-    def fresh(leaf: Any) -> Any:
-        dtype = getattr(leaf, "dtype", None)
-        typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-        if not typed and not (dtype == np.uint32 and leaf.shape == (2,)):  # `PRNGKey` gives pairs
-            return leaf
-        fold = functools.partial(jax.random.fold_in, data=number)
-        for _ in range(leaf.ndim if typed else 0):
-            fold = jax.vmap(fold)
-        return jnp.where(number == 0, leaf, fold(leaf))
-
-    return jax.tree.map(fresh, tree)
 
 
 def _rows(views: Arrays, shape: tuple[int, ...], first_group: int) -> Arrays:

@@ -18,8 +18,8 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from rjax.models.replacements import Place, Replacement
 from rjax.numerics.backend import is_traced
+from rjax.sites.flax.replacements import Place, Replacement
 
 _BRANCH = "it runs in only some branches of a cond, and the choice of branch is traced"
 _CALLS = "the branches of a cond call it differently, so its calls have no fixed order"

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import jax
 from jax.extend.core import get_opaque_trace_state, take_current_trace
 
-from rjax.models import staging
-from rjax.models.replacements import Place, Replacement
-from rjax.models.staging import Call, Skeleton, arrays_of
+from rjax.sites.flax import staging
+from rjax.sites.flax.replacements import Place, Replacement
+from rjax.sites.flax.staging import Call, Skeleton, arrays_of
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,

@@ -1,21 +1,20 @@
 """From a model's name and a file of texts to a trace in a folder."""
 
 import dataclasses
-import functools
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from rjax.io.texts import TEXT, Table, read_texts
-from rjax.models.pretrained import Pretrained, load_pretrained
+from rjax.models.pretrained import Loading, Pretrained, load_pretrained
 from rjax.report.content import TraceReport
 from rjax.workflows.files.output import Progress, write_report
-from rjax.workflows.networks.trace import trace
-from rjax.workflows.networks.traced_model import At
+from rjax.workflows.tracing.text_outputs import DEFAULT, output_for, splits_of
+from rjax.workflows.tracing.text_positions import TextPositions, names_a_column
+from rjax.workflows.tracing.trace import trace
 
 LENGTH, FEWEST_TEXTS = 256, 8
 _AT_ONCE = 256
@@ -26,7 +25,8 @@ class Request(NamedTuple):
 
     y: str
     layers: Sequence[str]
-    at: At
+    at: Sequence[str]
+    y_at: str | None
     variables: Sequence[str]
     against: str | None
     control: bool
@@ -35,6 +35,7 @@ class Request(NamedTuple):
     cotangents: int | None
     k: tuple[int, int]
     seed: int
+    loading: Loading
 
 
 class Texts(NamedTuple):
@@ -52,35 +53,30 @@ def trace_texts(
     columns = {name: table.values(name) for name in request.variables}
     others = table.cells(request.against) if request.against else None
     progress(f"Loading {source}")
-    loaded = load_pretrained(source)
+    loaded = load_pretrained(source, request.loading)
     if request.length and request.length > loaded.context:
         raise ValueError(
             f"--length is {request.length}, but {source} takes {loaded.context} tokens"
         )
     length = request.length or min(LENGTH, loaded.context)
     texts = _chosen(table, loaded, length, request)
-    inputs, against = _padded(texts.ids, loaded), None
-    if others is not None:
-        ids = _encoded([others[row] for row in texts.rows], loaded, length)[0]
-        for row, own, other in zip(texts.rows, texts.ids, ids, strict=True):
-            if len(own) != len(other):
-                raise ValueError(
-                    f"--against needs texts that line up token for token, but in line "
-                    f"{table.lines[row]} they have {len(own)} and {len(other)}"
-                )
-        against = _padded(ids, loaded)
+    against = None if others is None else _lined_up(others, texts, table, loaded, length)
+    y = output_for(request.y, loaded, table, texts.rows)
+    positions = TextPositions(table, texts.rows, texts.ids, loaded)
+    y_at = _y_at(request, loaded, positions)
 
     first: dict[tuple[int, ...], int] = {}
     found = trace(
         loaded.model,
-        inputs,
+        _padded(texts.ids, loaded),
         layers=request.layers,
-        y=_output(request.y, loaded, table, texts.rows),
-        at=request.at,
-        variables={name: own[texts.rows] for name, own in columns.items()},
+        y=y,  # pyright: ignore[reportArgumentType]
+        at=positions.several(request.at),
+        y_at=None if y_at is None else positions.one(y_at, "--y-at"),
+        variables={name: values[texts.rows] for name, values in columns.items()},
         against=against,
         untrained=loaded.untrained(request.seed) if request.control else None,
-        groups=[first.setdefault(tuple(own), len(first)) for own in texts.ids],
+        groups=[first.setdefault(tuple(ids), len(first)) for ids in texts.ids],
         cotangents=request.cotangents,
         k=request.k,
         checkpoint=out,
@@ -89,25 +85,63 @@ def trace_texts(
     )
     described = {
         "source": Path(source).name if Path(source).is_dir() else source,
+        "revision": request.loading.revision,
+        "device": str(loaded.model.device),
+        "dtype": str(loaded.model.dtype).removeprefix("torch."),
         "file": path.name,
-    }
-    described |= {
-        "y": request.y,
+        "y": f"the embedding ({loaded.pooling.mode})"
+        if loaded.pooling and request.y == DEFAULT
+        else request.y,
+        "at": ", ".join(request.at),
+        "y_at": found.settings["y_at"] if y_at in (None, "last") else y_at,
         "against": request.against,
         "seed": request.seed,
         "length": length,
+        "tokens": sum(map(len, texts.ids)),
+        "texts": texts.counts,
     }
-    described |= {"tokens": sum(map(len, texts.ids)), "texts": texts.counts}
     found = dataclasses.replace(found, settings=found.settings | described)
-    report = TraceReport(found, _Pieces(texts.ids, loaded), list(_notes(texts.counts, length)))
+    notes = [*_notes(texts.counts, length), *dict.fromkeys(positions.notes)]
+    report = TraceReport(found, _Pieces(texts.ids, loaded), notes)
     write_report(report, out, progress)
     return report
 
 
+def _y_at(request: Request, loaded: Pretrained, positions: TextPositions) -> str | None:
+    """Return where Y is read: an answer is at the mask if every text has one, and else at the end."""
+    if loaded.pooling is not None and request.y == DEFAULT:
+        if request.y_at not in (None, "all"):
+            raise ValueError(
+                "--y-at does not apply to an embedding, which is pooled from all tokens"
+            )
+        return "all"
+    if request.y_at is not None or loaded.decoder_start:
+        return request.y_at or "last"
+    if not splits_of(request.y) and list(request.at) in (["all"], ["first"], ["last"]):
+        return None
+    token = loaded.tokenizer.mask_token
+    return token if token and positions.masks().any(1).all() else "last"
+
+
+def _lined_up(
+    cells: list[str], texts: Texts, table: Table, loaded: Pretrained, length: int
+) -> dict[str, np.ndarray]:
+    """Return the counterfactual texts as inputs."""
+    others = _encoded([cells[row] for row in texts.rows], loaded, length)[0]
+    for row, ids, other in zip(texts.rows, texts.ids, others, strict=True):
+        if len(ids) != len(other):
+            raise ValueError(
+                f"--against needs texts that line up token for token, but in line "
+                f"{table.lines[row]} they have {len(ids)} and {len(other)}"
+            )
+    return _padded(others, loaded)
+
+
 def _chosen(table: Table, loaded: Pretrained, length: int, request: Request) -> Texts:
-    """Each row once; and under `--tokens` a random choice, since a file may be sorted."""
+    """Take each row once; and under `--tokens` a random choice, since a file may be sorted."""
     names = [TEXT, *request.variables, *filter(None, [request.against])]
-    names += [side for pair in _splits(request.y) for side in pair if table.has(side)]
+    names += [side for pair in splits_of(request.y) for side in pair if table.has(side)]
+    names += [what for what in (*request.at, request.y_at or "all") if names_a_column(what, table)]
     distinct: dict[tuple[str, ...], int] = {}
     for row, cells in enumerate(zip(*map(table.cells, names), strict=True)):
         distinct.setdefault(cells, row)
@@ -140,12 +174,12 @@ def _chosen(table: Table, loaded: Pretrained, length: int, request: Request) -> 
 def _encoded(
     texts: list[str], loaded: Pretrained, length: int
 ) -> tuple[list[list[int]], list[bool]]:
-    """The ids of each text, and whether it was cut."""
+    """Return the ids of each text, and whether it was cut."""
     ids, longer = (
         loaded.tokenizer(texts, truncation=True, max_length=most)["input_ids"]
         for most in (length, length + 1)
     )
-    return ids, [len(own) > length for own in longer]
+    return ids, [len(each) > length for each in longer]
 
 
 def _padded(ids: list[list[int]], loaded: Pretrained) -> dict[str, np.ndarray]:
@@ -153,7 +187,9 @@ def _padded(ids: list[list[int]], loaded: Pretrained) -> dict[str, np.ndarray]:
     real = np.arange(lengths.max()) < lengths[:, None]
     table = np.full(real.shape, loaded.model.config.pad_token_id, np.int32)
     table[real] = np.concatenate(ids)
-    return {"input_ids": table, "attention_mask": real.astype(np.int8)}
+    start = loaded.decoder_start
+    decoder = {"decoder_input_ids": np.tile(start, (len(ids), 1))} if start else {}
+    return {"input_ids": table, "attention_mask": real.astype(np.int8), **decoder}
 
 
 def _notes(counts: dict[str, int], length: int) -> Iterator[str]:
@@ -166,59 +202,6 @@ def _notes(counts: dict[str, int], length: int) -> Iterator[str]:
     return (sentence.format(counts[name]) for name, sentence in sentences.items() if counts[name])
 
 
-def _output(what: str, loaded: Pretrained, table: Table, rows: list[int]) -> str | Callable | None:
-    """`y` for `trace`: the logits, their entropy, the difference of two, or else a layer."""
-    if what == "logits":
-        return None
-    if what == "entropy":
-        return lambda output: (
-            -((own := output.logits.float().log_softmax(-1)).exp() * own).sum(-1, True)
-        )
-    if not (splits := _splits(what)):
-        return what
-    found = [[_logit(side, loaded, table, rows) for side in pair] for pair in splits]
-    found = [pair for pair in found if all(side is not None for side in pair)]
-    if len(found) != 1:
-        known = (
-            "single tokens" if loaded.labels is None else f"classes ({', '.join(loaded.labels)})"
-        )
-        raise ValueError(f"--y {what} must be A-B, for two {known}, or two columns that hold them")
-    pairs = np.stack([np.broadcast_to(side, len(rows)) for side in found[0]], 1)  # pyright: ignore
-
-    def difference(output: Any, rows: np.ndarray) -> Any:
-        a, b = (output.logits[np.arange(len(rows)), ..., own] for own in pairs[rows].T)
-        return (a.float() - b.float())[..., None]
-
-    return difference
-
-
-def _splits(what: str) -> list[tuple[str, str]]:
-    return [(what[: m.start()], what[m.end() :]) for m in re.finditer("[-,]", what)]
-
-
-def _logit(name: str, loaded: Pretrained, table: Table, rows: list[int]) -> Any:
-    """The place of a class or a token among the logits, or one for each row; else None."""
-
-    @functools.cache
-    def place(word: str) -> int | None:
-        if (labels := loaded.labels) is not None:
-            known = {str(i): i for i in labels.values()} | {
-                n.casefold(): i for n, i in labels.items()
-            }
-            return known.get(word.strip().casefold())
-        spellings = loaded.tokenizer([f" {word.strip()}", word.strip()], add_special_tokens=False)
-        return next((ids[0] for ids in spellings["input_ids"] if len(ids) == 1), None)
-
-    if not table.has(name):
-        return place(name) if name.strip() else None
-    cells = table.cells(name)
-    for row in (row for row in rows if place(cells[row]) is None):
-        raise ValueError(
-            f"in line {table.lines[row]}, {name} is {cells[row]!r}, which is not one logit"
-        )
-    return np.array([place(cells[row]) for row in rows])
-
-
 class _Pieces:
     """The text of each token of a sequence, with its space, decoded only when a page asks."""
 
@@ -229,6 +212,6 @@ class _Pieces:
         ids = self._ids[sequence]
         before = [ids[max(0, place - 1) : place] for place in range(len(ids))]
         return [
-            self._decode([*last, own]).removeprefix(self._decode(last))
-            for last, own in zip(before, ids, strict=True)
+            self._decode([*last, token]).removeprefix(self._decode(last))
+            for last, token in zip(before, ids, strict=True)
         ]

@@ -1,4 +1,4 @@
-"""Reading and replacing the activations of a Flax or a PyTorch model."""
+"""Reading and replacing the activations of a Flax model by name, as a pure function."""
 
 import functools
 import warnings
@@ -8,122 +8,39 @@ from typing import Any, NamedTuple
 import jax
 from flax import linen, nnx
 
-from rjax.models import hooks, torch_hooks
-from rjax.models.evaluation import asks_for_training
-from rjax.models.names import OUTPUT, OWN_OUTPUT, Address, address_of, shown
-from rjax.models.recording import Recorder, list_names, record
-from rjax.models.replacements import Replacement, checked_index, checked_part
+from rjax.sites.flax import hooks
+from rjax.sites.flax.evaluation import asks_for_training
+from rjax.sites.flax.recording import Recorder, list_names, record
+from rjax.sites.flax.replacements import Replacement
+from rjax.sites.names import (
+    OUTPUT,
+    OWN_OUTPUT,
+    Address,
+    address_of,
+    checked_index,
+    checked_part,
+    shown,
+    spelled_out,
+)
 
 
-def capture(
-    model: Any,
-    *inputs: Any,
-    layers: Sequence[str] | None = None,
-    variables: Mapping[str, Any] | None = None,
-    replace: Mapping[str, Any] | None = None,
-    eval_mode: bool = True,
-    **options: Any,
-) -> dict[str, Any]:
-    """Run a model in evaluation mode and return its activations by name.
-
-    The model is not changed. A name is the dotted path of a submodule, for its output; or of a
-    value that the model sows as an intermediate; or "output", for what the model returns. A
-    submodule that is itself called `output` is ".output".
-
-    A submodule that is called several times gives a tuple. Under a scan or a vmap it gives a
-    stack, with the axes of the scans first. An index picks one call or step, as in "blocks.mlp[2]".
-    In PyTorch, activations are tensors, and head i of an attention module is "attn.heads.i".
-
-    Args:
-        model: An NNX module, a Linen module or a PyTorch module.
-        inputs: The model's positional arguments.
-        layers: The names to return. None is all that there are.
-        variables: For a Linen module, the result of `model.init`.
-        replace: As for `patch`.
-        eval_mode: Whether to turn dropout off, use running statistics, and set flags such as
-            `train` for evaluation. False runs the model as it stands, and so does passing it a
-            flag for training, such as `train=True`.
-        options: The model's keyword arguments.
-
-    Returns:
-        A dict from each name to its activation.
-
-    Example:
-        >>> import rjax
-        >>> from flax import nnx
-        >>> model = rjax.models.Transformer(3, 8, width=16, rngs=nnx.Rngs(0))
-        >>> found = rjax.models.capture(model, [0, 2, 1], layers=["blocks.1.resid_post"])
-        >>> found["blocks.1.resid_post"].shape
-        (4, 16)
-    """
-    if isinstance(layers, str):
-        raise ValueError(f"layers must be a list of names, such as [{layers!r}]")
-    if torch_hooks.is_torch(model):
-        hooked = torch_hooks.Hooked(model, inputs, options, eval_mode)
-        layers = [OUTPUT, *map(shown, hooked.listed().sites)] if layers is None else layers
-        return hooked.run(inputs, options, layers, replace or {})
-    return _run(_runner(model, variables, inputs, options, eval_mode), layers, replace or {})
-
-
-def patch(
-    model: Any,
-    *inputs: Any,
-    replace: Mapping[str, Any],
-    variables: Mapping[str, Any] | None = None,
-    eval_mode: bool = True,
-    **options: Any,
-) -> Any:
-    """Run a model in evaluation mode, with the outputs of some submodules replaced.
-
-    Args:
-        model, inputs, variables, eval_mode, options: As for `capture`.
-        replace: Maps a name to an array that broadcasts to what `capture` gives, or to a function
-            from the activation of one call or step to a new one. Gradients reach both. A tuple
-            has one of them for each call, or each step of a scan, and None leaves one as it is.
-
-    Returns:
-        The model's output.
-
-    Example:
-        >>> import numpy as np, rjax
-        >>> from flax import nnx
-        >>> model = rjax.models.MLP(3, 2, widths=[6], rngs=nnx.Rngs(0))
-        >>> print(rjax.models.patch(model, np.ones(3), replace={"hidden.0": 0}))  # only the bias
-        [0. 0.]
-    """
-    given = {"variables": variables, "replace": replace, "eval_mode": eval_mode}
-    return capture(model, *inputs, layers=[OUTPUT], **given, **options)[OUTPUT]
-
-
-def order_of_names(model: Any, variables: Any, inputs: tuple, options: dict) -> list[str]:
-    """The activations of a Flax model that can be replaced, in the order that they finish."""
-    known = list_names(_runner(model, variables, inputs, options, True).call)
-    return [shown(name) for name in known.finished]
-
-
-class _Runner(NamedTuple):
+class Runner(NamedTuple):
     """`call` gives the model's output, and the new state of `stateful` arguments such as `Rngs`."""
 
     call: Callable[[Recorder], tuple[Any, dict]]
     stateful: list[Any]
 
 
-def _runner(model: Any, variables: Any, inputs: tuple, options: dict, eval_mode: bool) -> _Runner:
+def runner_of(model: Any, variables: Any, inputs: tuple, options: dict, eval_mode: bool) -> Runner:
     if isinstance(model, linen.Module):
         if variables is None:
             raise ValueError("a Linen model needs variables=, the result of model.init")
         run, entry = functools.partial(hooks.run_linen, model, variables), model
-    elif isinstance(model, nnx.Module):
+    else:
         if variables is not None:
             raise ValueError("variables is for Linen models; an NNX model holds its own")
         run = functools.partial(hooks.run_nnx, model)
         entry = model.to_nnx__module if isinstance(model, nnx.bridge.ToNNX) else model
-    else:
-        raise ValueError(
-            f"model must be a Flax NNX or Linen module, or PyTorch's, not {type(model).__name__}"
-        )
-    if not isinstance(eval_mode, bool):
-        raise ValueError(f"eval_mode must be True or False, not {eval_mode!r}")
     eval_mode = eval_mode and not asks_for_training(_method(entry, options), inputs, options)
     stateful = [given for given in (*inputs, *options.values()) if isinstance(given, nnx.Pytree)]
 
@@ -145,7 +62,7 @@ def _runner(model: Any, variables: Any, inputs: tuple, options: dict, eval_mode:
             if list(map(id, jax.tree.leaves(state))) != list(map(id, before[place]))
         }
 
-    return _Runner(call, stateful)
+    return Runner(call, stateful)
 
 
 def _method(model: Any, options: Mapping[str, Any]) -> Any:
@@ -156,14 +73,21 @@ def _method(model: Any, options: Mapping[str, Any]) -> Any:
     return getattr(model, chosen or "__call__", None)
 
 
-def _run(
-    runner: _Runner, layers: Sequence[str] | None, replace: Mapping[str, Any]
+def captured(
+    runner: Runner, layers: Sequence[str] | None, replace: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Run the model once if every name is exact, and list its names only if one is not."""
     addresses = {key: address_of(key) for key in (*(layers or ()), *replace)}
     (output, changed), recorder = _record(runner, addresses, layers, replace)
     if any(not _is_reached(key, addresses[key], recorder, layers, replace) for key in addresses):
         known = list_names(runner.call)
-        resolved = {key: _resolve(key, one, known, replace) for key, one in addresses.items()}
+        names = [*map(shown, {**known.finished, **known.reducers})]
+        layers = layers and list(spelled_out(dict.fromkeys(layers), names))
+        replace = spelled_out(replace, names)
+        resolved = {
+            key: _resolve(key, address_of(key), known, replace)
+            for key in (*(layers or ()), *replace)
+        }
         if resolved != addresses:
             addresses = resolved
             (output, changed), recorder = _record(runner, addresses, layers, replace)
@@ -173,7 +97,7 @@ def _run(
 
     if layers is None:
         for name, reason in recorder.hidden.items():
-            warnings.warn(f"capture leaves out {shown(name)!r}: {reason}", stacklevel=3)
+            warnings.warn(f"capture leaves out {shown(name)!r}: {reason}", stacklevel=4)
         names = (shown(call.name) for call in recorder.calls if call.name not in recorder.hidden)
         layers = list(dict.fromkeys([OUTPUT, *names]))
         addresses = {key: address_of(key)._replace(path=()) for key in layers}
@@ -185,7 +109,7 @@ def _run(
 
 
 def _record(
-    runner: _Runner,
+    runner: Runner,
     addresses: Mapping[str, Address],
     layers: Sequence[str] | None,
     replace: Mapping[str, Any],

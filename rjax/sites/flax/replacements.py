@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rjax.sites.names import checked_index, checked_part
+
 
 class Place(NamedTuple):
     """Which of `size` "calls", "steps" of a scan or "members" of a vmap is running."""
@@ -111,23 +113,6 @@ class Replacement:
                 f"{self.name} has the structure {structure}, but its replacement has "
                 f"{jax.tree.structure(new)}"
             ) from error
-
-
-def checked_index(name: str, index: int, count: int, kind: str) -> int:
-    """Return an index among `count` calls, steps or parts, counted from the front."""
-    if not -count <= index < count:
-        raise ValueError(f"{name!r} is out of range: there are {count} {kind}")
-    return index % count
-
-
-def checked_part(name: str, index: int, value: Any) -> int:
-    """Return an index into the tuple that a submodule returned."""
-    if not isinstance(value, tuple | list):
-        raise ValueError(
-            f"{name!r} has an index too many: an index picks one of several calls, a step of a "
-            "scan, a member of a vmap, or a part of a tuple"
-        )
-    return checked_index(name, index, len(value), "parts")
 
 
 def _is_one_value(new: Any, value: Any) -> bool:

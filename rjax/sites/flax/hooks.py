@@ -12,8 +12,8 @@ from typing import Any
 
 from flax import linen, nnx, traverse_util
 
-from rjax.models.evaluation import evaluation_arguments, evaluation_attributes
-from rjax.models.recording import Recorder
+from rjax.sites.flax.evaluation import evaluation_arguments, evaluation_attributes
+from rjax.sites.flax.recording import Recorder
 
 _SOWN = "intermediates"
 _HOOK = "_pytree__rjax_hook"  # `ToNNX` takes attributes without this prefix for Linen variables

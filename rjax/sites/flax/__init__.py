@@ -1,0 +1,1 @@
+"""The way into Flax models, NNX and Linen."""

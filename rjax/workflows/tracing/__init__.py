@@ -1,0 +1,1 @@
+"""Traces and rankings of a whole model, from Python and from a file of texts."""

@@ -1,0 +1,84 @@
+"""`contrast`: which layers and heads carry the change from each input to its counterfactual."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rjax.causal.estimates import checked_level
+from rjax.causal.rankings import Ranking, ranked
+from rjax.inputs.arguments import require_count
+from rjax.routing.metric import checked_request
+from rjax.sites.adapter import Module, adapter_for
+from rjax.sites.inputs import MASK, Inputs
+from rjax.sites.model import Model
+from rjax.sites.opening import Choice, opened
+from rjax.sites.positions import At, SeveralAt
+
+CHECKED = 5  # of the layers, and of the heads
+
+
+def contrast(
+    model: Module,
+    inputs: Any,
+    against: Any,
+    *,
+    layers: str | Sequence[str] | None = None,
+    y: str | Callable[..., Any] | None = None,
+    at: SeveralAt = "all",
+    y_at: At | None = None,
+    checked: int = CHECKED,
+    metric: Any = None,
+    mask: Any = None,
+    level: float = 0.9,
+    batch_size: int | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Ranking:
+    """Rank layers and attention heads by how much of a change in the inputs they carry to Y.
+
+    The estimate is g·(h′ − h), from one backward pass for all of them, where g is the gradient of Y
+    along its own change. A derivative misses what saturates, so the top ones are swapped too.
+
+    Args:
+        model, inputs, against, layers, y, at, y_at, metric, mask, level, batch_size, options: As
+            for `trace`.
+        checked: How many of the top layers, and of the top heads, to check by a real swap.
+
+    Returns:
+        A `Ranking`: by name, the largest first, the `estimate` as a share of the whole change in Y;
+        and for the top ones, the share when `swapped`. Each has an interval, `low` to `high`.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> from flax import nnx
+        >>> model = rjax.models.MLP(3, 1, widths=[16], rngs=nnx.Rngs(0))
+        >>> x = np.random.default_rng(0).normal(size=(100, 3))
+        >>> print(f"{rjax.contrast(model, x, -x, layers='hidden.0')['hidden.0'].estimate:.2f}")
+        1.00
+    """
+    request, level = checked_request(metric, None), checked_level(level)
+    logits = None if metric is None else request.metric == "logits"
+    choice = Choice(layers, y, at, y_at, logits, batch_size, heads=True)
+    subject = opened(adapter_for(model, options or {}), Inputs.of(inputs, mask), choice)
+    others, units = counterfactuals(subject, against, mask), np.arange(len(subject.inputs))
+    return ranked(subject, others, units, request, level, require_count("checked", checked, 0))
+
+
+def counterfactuals(model: Model, against: Any, mask: Any) -> Inputs:
+    """Return the inputs `against`, checked to line up with the model's own token for token."""
+    inputs, has_mask = model.inputs, isinstance(against, Mapping) and MASK in against
+    others = Inputs.of(against, None if has_mask else mask, "against")
+    if (shape := others.arguments.first.shape) != inputs.arguments.first.shape:
+        raise ValueError(f"against has shape {shape}, and inputs {inputs.arguments.first.shape}")
+    others = model.adapter.completed(others).but(any_length=inputs.any_length)
+    if inputs.any_length:
+        unlike = others.extents != inputs.extents
+    else:
+        masks = (np.ones(1, bool) if each.mask is None else each.mask for each in (inputs, others))
+        unlike = np.not_equal(*masks)
+    if (unlike := unlike.reshape(len(unlike), -1).any(1)).any():
+        raise ValueError(
+            f"against must line up with the inputs token for token, but {unlike.sum():,} sequences "
+            f"differ in length, first number {unlike.argmax()}"
+        )
+    return others

@@ -1,0 +1,339 @@
+"""`trace`: what every layer of a model holds, beside what the model uses."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from rjax.causal.algorithms import Algorithm, checked_algorithms
+from rjax.causal.estimates import checked_level
+from rjax.causal.experiment import Experiment, fitted_metric
+from rjax.causal.rankings import Ranking, ranked
+from rjax.causal.swaps import EffectSwaps
+from rjax.causal.traces import Findings
+from rjax.causal.verdicts import TrialSwaps, checked_steps, judged
+from rjax.inputs.arguments import checked_ranks, require_count
+from rjax.io.journal import Journal, journals_in
+from rjax.io.schema import stored_as
+from rjax.kernels.dot import Linear
+from rjax.kernels.gradients import Gradients
+from rjax.numerics import devices, memory
+from rjax.report.content import TraceReport
+from rjax.routing.metric import checked_request, whole_rounds
+from rjax.routing.options import KernelOption, Method, RidgeOption, checked_options
+from rjax.sites.adapter import Module, adapter_for
+from rjax.sites.inputs import Inputs
+from rjax.sites.model import Model
+from rjax.sites.names import HEADS
+from rjax.sites.opening import Choice, default_y_at, opened
+from rjax.sites.positions import At, SeveralAt
+from rjax.workflows.files.output import reserved, write_report
+from rjax.workflows.tracing.contrast import CHECKED, counterfactuals
+from rjax.workflows.tracing.fit import SOLVER_SQUARES, Fit, FitOptions, Views
+from rjax.workflows.tracing.held_out import HeldOut
+from rjax.workflows.tracing.input_view import input_views
+from rjax.workflows.tracing.loud_start import loud_sites
+
+Progress = Callable[[str], None]
+
+# Swaps run on as many positions as take a model this many multiplications, within these limits.
+_SWAP_WORK, _FEWEST_SWAPPED, _MOST_SWAPPED = 2**37, 1024, 16384
+_WIDEST_EXACT = 4  # a Y that gets a backward pass for each column
+_JOURNALS = ".rjax-trace", ".rjax-control"
+
+
+@stored_as("trace", "layers interchange contrasts similarity control settings")
+class Trace(Findings):
+    """What `trace` finds.
+
+    Attributes:
+        layers: By name, each with `present` and `used`, its `observed` and `causal` routing, and
+            the `effects` of the variables.
+        interchange: The test of the algorithms, if there are any. `verdict` is its verdict.
+        contrasts: With `against`, each layer and head's `estimate`, the largest first, and for the
+            top ones the effect when `swapped`.
+        similarity: The linear CKA of each two layers.
+        control: The same findings for the `untrained` model.
+        settings: What was traced, and on how many rows.
+    """
+
+    def write(self, folder: str | os.PathLike[str], *, tokens: Any = None) -> None:
+        """Write the page `report.html` and its figures, `trace.json`.
+
+        Args:
+            folder: Where to. It is made if it is not there.
+            tokens: For each sequence, the text of each position, to show for the modes.
+
+        Returns:
+            Nothing.
+        """
+        with reserved(folder) as out:
+            write_report(TraceReport(self, tokens), out, _quiet)
+
+
+def trace(
+    model: Module,
+    inputs: Any,
+    *,
+    layers: str | Sequence[str] | None = None,
+    y: str | Callable[..., Any] | None = None,
+    x: Any = None,
+    at: SeveralAt = "all",
+    y_at: At | None = None,
+    variables: Mapping[str, Any] | None = None,
+    algorithms: Any = None,
+    against: Any = None,
+    untrained: Module | None = None,
+    refine: int = 0,
+    metric: Any = None,
+    cotangents: int | None = None,
+    mask: Any = None,
+    groups: Any = None,
+    held_out: float = 0.5,
+    swapped: int | None = None,
+    level: float = 0.9,
+    k: int | tuple[int, int] = 8,
+    kernel: KernelOption | None = None,
+    ridge: RidgeOption = None,
+    method: Method | None = None,
+    batch_size: int | None = None,
+    options: Mapping[str, Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+    key: Array | None = None,
+) -> Trace:
+    """Find what each layer of a model holds, and what the model uses.
+
+    On half of the sequences, each backward pass gives all layers' gradients, for an observed and
+    a causal routing of each. On the other half, it swaps each layer and variable.
+    Rows stay on the model's device, and memory does not grow with their number. The model runs in
+    evaluation mode, unchanged.
+
+    Args:
+        model: A PyTorch module, an NNX module, or a Linen module that is bound to its variables.
+        inputs: An array whose first axis is the sequences; or a tuple or a dict of such, for the
+            model's positional or keyword arguments.
+        layers: Names or patterns, as for `models.capture`. None is the model's numbered blocks.
+        y: A layer's name, or a function of the model's output. If it has an argument `rows`, that
+            gets the numbers of the batch's sequences. None is the output, or its `logits`.
+        x: An array or a function of the inputs. None is the first input, or for tokens the codes
+            of each one and its context. A layer whose rows have neither gets no σ and no R.
+        at: The positions of a layer that are its rows: "all", "first" or "last"; a number, or one
+            for each sequence, among its real tokens and from the end if negative; or booleans by
+            position. A dict of those, or "each", gives layers such as "h.5@subject" or "h.5@3".
+        y_at: Where Y is read, in the same way. None is `at` if that is "all" or "first", and else
+            "last".
+        variables: As for `causal.effects`; a value may be a function of the inputs.
+        algorithms, refine: As for `causal.interchange`.
+        against: Counterfactual inputs, which line up with `inputs`. Layers and attention heads are
+            ranked by how much of the change in Y they carry, as by `contrast`.
+        untrained: The same architecture with random weights, which is traced as a control.
+        metric: As for `causal.route`. None is "logits" if the output has those of one softmax.
+        cotangents: The backward passes for each batch. None is one; or, if each sequence has one
+            Y of at most four columns, one for each, which is exact.
+        mask: True at real positions: an array, or a function of the inputs. None is the inputs'
+            `attention_mask`, if they have one.
+        groups, held_out, level: As for `causal.effects`.
+        swapped: The most held-out positions to run swaps on, in at least 8 sequences. None is
+            16,384 for a small model, and down to 1,024 for a large one.
+        k, kernel, ridge, method: As for `route_stream`, but None is a linear kernel, which is
+            standardised if a few columns of a layer are loud.
+        batch_size: The most sequences in a pass. None goes by the device's free memory.
+        options: Static keyword arguments for the model.
+        checkpoint: A folder for progress, from which the same call goes on after a kill.
+        progress: Is called with a line of text at each step.
+        key: Chooses all that is random. None is a fixed key.
+
+    Returns:
+        A `Trace`, with `layers`, a `verdict`, `table()` and `write(folder)`.
+
+    Raises:
+        MemoryError: At the start, if the layers are too wide or too many.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> from flax import nnx
+        >>> model = rjax.models.MLP(3, 1, widths=[16, 16], rngs=nnx.Rngs(0))
+        >>> x = np.random.default_rng(0).normal(size=(2000, 3))
+        >>> t = rjax.trace(model, x, layers=["hidden.*"], variables={"a": x[:, 0]})
+        >>> print({name: round(layer.used, 2) for name, layer in t.layers.items()})
+        {'hidden.0': 1.0, 'hidden.1': 1.0}
+    """
+    adapter, given = adapter_for(model, options or {}), Inputs.of(inputs, mask)
+    request, progress = checked_request(metric, cotangents), progress or _quiet
+    logits = None if metric is None else request.metric == "logits"
+    choice = Choice(layers, y, at, y_at, logits, batch_size, heads=against is not None)
+    with_heads = opened(adapter, given, choice)
+    others = None if against is None else counterfactuals(with_heads, against, mask)
+    subject = with_heads.only(name for name in with_heads.sites if name not in with_heads.heads)
+    _require_memory(subject)
+
+    experiment = Experiment(subject, {} if variables is None else variables, groups, held_out, key)
+    experiment.loud = loud_sites(subject)
+    fitting = checked_options(Linear() if kernel is None else kernel, ridge, method, key)
+    job = _Job(
+        FitOptions(
+            input_views(subject, x),
+            fitting,
+            kernel is None,
+            checked_ranks(k),
+            _cotangents(subject, request),
+        ),
+        request,
+        [] if algorithms is None else checked_algorithms(algorithms, experiment.names),
+        checked_steps(refine, untrained),
+        experiment.first(_swapped(subject, swapped)),
+        checked_level(level),
+    )
+    settings = _settings(type(model).__name__, choice, with_heads, experiment, job)
+
+    with journals_in(checkpoint, _JOURNALS) as paths:
+        found, trials = _traced(experiment, job, settings, paths[0], progress)
+        ranking, control, control_trials = Ranking(), None, None
+        if others is not None:
+            ranking = ranked(
+                with_heads, others, experiment.units, request, job.level, CHECKED, progress
+            )
+        if untrained is not None:
+            choice = choice._replace(logits=subject.logits, heads=False)
+            other = experiment.on(opened(adapter_for(untrained, options or {}), given, choice))
+            control, control_trials = _traced(
+                other, job, settings, paths[1], lambda line: progress(f"Control. {line}")
+            )
+    interchange = judged(trials, control_trials, job.level) if job.algorithms else None
+    return Trace(found.layers, interchange, ranking, found.similarity, control, settings)
+
+
+class _Job(NamedTuple):
+    """What is asked of a model and of its control alike. `swapped` are the sequences to swap."""
+
+    fit: FitOptions
+    request: Gradients
+    algorithms: Sequence[Algorithm]
+    refine: int
+    swapped: np.ndarray
+    level: float
+
+
+def _traced(
+    experiment: Experiment, job: _Job, settings: dict, path: Path | None, progress: Progress
+) -> tuple[Trace, TrialSwaps]:
+    """Fit each site's routings and probes on one half, and score and swap them on the other."""
+    journal = Journal(path, _identity(experiment, job, settings) if path else "")
+    state = journal.read() or {"fit": {}, "held out": {}}
+
+    def note(line: str) -> None:
+        journal.note(state)
+        progress(line)
+
+    metric = fitted_metric(experiment.model, job.request, experiment.fitted)
+    fit = Fit(experiment, job.fit, metric, state["fit"])
+    for part in fit.steps():
+        note(f"Taking gradients: {part.number} of {part.count}")
+    progress("Solving the routings")
+    fits, probes = fit.solved(refined=job.refine > 0)
+
+    tested, effects = (
+        HeldOut(experiment, fit, fits, job.fit.x, state["held out"]),
+        EffectSwaps(experiment, probes),
+    )
+    trials = TrialSwaps(experiment, probes, metric, job.algorithms, job.refine, tested.sums)
+    tested.run(job.swapped, metric, effects, trials, note)
+    layers = {site: tested.layer(site, effects, job.level) for site in fits}
+    return Trace(layers, None, Ranking(), tested.similarity(), None, settings), trials
+
+
+def _cotangents(model: Model, request: Gradients) -> int:
+    is_narrow = model.y_rows.is_single and model.y_width <= _WIDEST_EXACT
+    return whole_rounds(request.cotangents or (model.y_width if is_narrow else 1), model.y_width)
+
+
+def _swapped(model: Model, given: int | None) -> int:
+    affordable = _SWAP_WORK // (model.adapter.size + 1)
+    default = min(max(affordable, _FEWEST_SWAPPED), _MOST_SWAPPED)
+    return default if given is None else require_count("swapped", given)
+
+
+def _settings(
+    source: str, choice: Choice, model: Model, experiment: Experiment, job: _Job
+) -> dict[str, Any]:
+    first, site = next(iter(experiment.model.sites.items()))
+    positions, starts = site.positions, site.positions.grid.whole.places[:, :1]
+    scored = (positions.real & ((positions.places != starts) | (first not in experiment.loud))).sum(
+        1
+    )
+    return {
+        "source": source,
+        "y": choice.y if isinstance(choice.y, str) else "logits" if model.logits else "the output",
+        "at": _described(choice.at),
+        "y_at": "all"
+        if model.y_read is model.y_read.grid.whole
+        else _described(choice.y_at if choice.y_at is not None else default_y_at(choice.at)),
+        "metric": "logits" if model.logits else job.request.metric,
+        "cotangents": job.fit.cotangents,
+        "k": list(job.fit.k),
+        "level": job.level,
+        "sequences": len(model.inputs),
+        "rows": {
+            "fitted": int(scored[experiment.fitted].sum()),
+            "held_out": int(scored[experiment.tested].sum()),
+            "swapped": int(positions.counts[job.swapped].sum()),
+        },
+        "loud_start": bool(experiment.loud),
+        "heads": [name for name in model.sites if HEADS in name] if choice.heads else [],
+    }
+
+
+def _described(at: SeveralAt) -> str:
+    if isinstance(at, Mapping):
+        return ", ".join(map(str, at))
+    return str(at) if np.ndim(at) == 0 else "chosen for each sequence"
+
+
+def _identity(experiment: Experiment, job: _Job, settings: Mapping) -> str:
+    """Return a digest of the job, in which the views of a few sequences stand for the model."""
+    model, of_rows = experiment.model, experiment.model.readout.of_rows
+    views = Views(model.run(model.inputs.examples()), job.fit.x)
+    arrays = (
+        model.inputs.arguments,
+        [[each.values for each in named.values()] for named in experiment.variables.values()],
+        [
+            (each.places, each.real)
+            for each in (model.y_read, *(s.positions for s in model.sites.values()))
+        ],
+        [
+            [devices.to_host(view[:, -1]) for view in views.of(site).values()]
+            for site in model.sites
+        ],
+        (experiment.fitted, experiment.units, job.request.matrix, of_rows and of_rows.table),
+    )
+    names = list(model.sites), experiment.names, [each.name for each in job.algorithms]
+    digest = hashlib.sha256(repr((settings, names, job.fit.options, job.refine)).encode())
+    for array in jax.tree.leaves(arrays):
+        digest.update(np.ascontiguousarray(array).tobytes())
+    return digest.hexdigest()
+
+
+def _require_memory(model: Model) -> None:
+    """Each site has two totals of its width squared on its device, and the host solves the widest."""
+    sites, needs = model.sites.values(), {}
+    widest = max(site.width for site in sites)
+    for site in sites:
+        place = model.adapter.place_of(site.layer)
+        free, needed = needs.get(str(place.device), (devices.free_bytes_beside(place), 0))
+        needs[str(place.device)] = free, needed + 8 * site.width**2
+    free, needed = needs.get("cpu", (memory.free_bytes(), 0))
+    needs["cpu"] = free, needed + 4 * SOLVER_SQUARES * widest**2
+    for free, needed in needs.values():
+        if needed > free:
+            job = f"tracing {len(sites)} layers, up to {widest:,} wide,"
+            raise memory.too_large(job, needed, free, "trace fewer layers at a time")
+
+
+def _quiet(line: str) -> None:
+    pass
