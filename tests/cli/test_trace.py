@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import rjax
 from rjax.cli.main import app
-from rjax.models.pretrained import load_pretrained
+from rjax.io.pretrained import load_pretrained
 from tests.causal.test_trace import figures
 
 torch = pytest.importorskip("torch")

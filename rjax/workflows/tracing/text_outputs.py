@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rjax.io.pretrained import Pooling, Pretrained
 from rjax.io.texts import Table
-from rjax.models.pretrained import Pooling, Pretrained
 from rjax.numerics.devices import Tensor, beside, kept_where, library_of
 from rjax.sites.inputs import Batch
 from rjax.sites.outputs import OfRows

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rjax.io.pretrained import Pretrained
 from rjax.io.texts import TEXT, Table
-from rjax.models.pretrained import Pretrained
 from rjax.sites.positions import At, SeveralAt
 
 WORDS = "all", "first", "last", "each"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from rjax.io.pretrained import Loading, Pretrained, load_pretrained
 from rjax.io.texts import TEXT, Table, read_texts
-from rjax.models.pretrained import Loading, Pretrained, load_pretrained
 from rjax.report.content import TraceReport
 from rjax.workflows.files.output import Progress, write_report
 from rjax.workflows.tracing.text_outputs import DEFAULT, output_for, splits_of
