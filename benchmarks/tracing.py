@@ -92,7 +92,7 @@ def leaving(_: Path) -> None:
 
 
 def passes(_: Path) -> None:
-    """Pythia-70M's shape, with random weights. The bare backward pass skips the weights' gradients."""
+    """Pythia-70M's shape, with random weights. The bare passes skip the weights' gradients."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
     config = transformers.GPTNeoXConfig(vocab_size=50304, num_hidden_layers=6, **sizes)
     model = transformers.GPTNeoXForCausalLM(config).eval().requires_grad_(False)

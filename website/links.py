@@ -1,4 +1,4 @@
-"""A Sphinx extension: code such as `rjax.route`, `calculus.ablate` or `cca(a, b)` becomes a link."""
+"""A Sphinx extension: code such as `rjax.route` or `cca(a, b)` becomes a link."""
 
 import pkgutil
 import re

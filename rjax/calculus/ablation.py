@@ -186,7 +186,7 @@ class _Edited:
         )
 
     def each(self, function: Callable[[Array], Any], keys: Array) -> Any:
-        """Stack a function's results over keys. PyTorch cannot be traced, so it takes them in turn."""
+        """Stack a function's results over keys. PyTorch takes them in turn."""
         if not self.rest.is_torch:
             return lax.map(function, keys)
         return jax.tree.map(lambda *parts: jnp.stack(parts), *map(function, keys))

@@ -90,7 +90,7 @@ class Algorithm(NamedTuple):
         return Target(values.argmax(-1), values, metric)
 
     def _by_row(self, found: np.ndarray, pairs: Pairs) -> np.ndarray:
-        """Return its result for Y's rows. It may have all positions, where Y is read at only some."""
+        """Return its result for Y's rows. It may have positions at which Y is not read."""
         model, window, count = pairs.run.model, pairs.run.y_window, len(pairs.run.index)
         lengths = [1] * model.y_rows.is_single + [model.y_rows.grid.size]
         widths = [1] * (found.dtype.kind in "iub") + [model.y_width]

@@ -54,7 +54,7 @@ class Sums:
         self.totals = {} if totals is None else totals
 
     def add(self, name: Hashable, values: Tensor, real: np.ndarray, blocks: np.ndarray) -> None:
-        """Add (sequences, rows, ...) where they are `real`. A sequence of block −1 does not count."""
+        """Add (sequences, rows, ...) where they are `real`. Block −1 does not count."""
         sums = library_of(values).sum(kept_where(real, in_float64(values)), axis=1)
         self.merge(Sums({name: sum_by(blocks % (BLOCKS + 1), sums, BLOCKS + 1)[:BLOCKS]}))
 

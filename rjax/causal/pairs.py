@@ -36,7 +36,7 @@ class Pairing(NamedTuple):
             donors = np.concatenate(
                 [np.resize(members[other], len(each)) for other, each in others]
             )
-            # The first of each unit, then the second: so a donor is near its base, and in its batch.
+            # The first of each unit, then the second: so a donor is in its base's batch.
             turns = np.argsort(
                 np.concatenate([np.arange(len(each)) for each in bases]), stable=True
             )

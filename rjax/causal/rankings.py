@@ -112,7 +112,7 @@ def _swaps(run: Run, other: Run, direction: Tensor) -> Iterator[tuple]:
 
 
 def _direction(y: Tensor, other: Tensor, metric: Metric) -> Tensor:
-    """Return c, where c·(y′ − y) is the two's distance: for logits, their symmetric KL divergence."""
+    """Return c, where c·(y′ − y) is their distance: for logits, the symmetric KL divergence."""
     if metric.logits:
         return softmax(other) - softmax(y)
     return library_of(y).sign(other - y) if y.shape[-1] == 1 else metric.times(other - y)

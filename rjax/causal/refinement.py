@@ -66,7 +66,7 @@ def refined(
 
 @functools.cache
 def _optimizer(steps: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Return `init` and `update` as one program each: step by step they take a second to compile."""
+    """Return `init` and `update` as one program each: step by step they compile for a second."""
     import optax  # here, since it is slow to load
 
     descent = optax.sgd(optax.cosine_decay_schedule(RATE, steps), momentum=0.5)

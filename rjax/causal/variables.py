@@ -1,4 +1,4 @@
-"""Named variables: their values at a site's rows, as columns for a probe and as an algorithm gets them."""
+"""Named variables at a site's rows: as columns for a probe, and as an algorithm gets them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class Variable:
         return np.where(window.real[..., None], table, 0.0).astype(float)
 
     def given(self, window: Window, partners: np.ndarray | None = None) -> np.ndarray:
-        """Return a batch's values in the shape given, with those of its rows from any `partners`."""
+        """Return a batch's values in the shape given, with its rows' from any `partners`."""
         if partners is None or self.positions == 1:
             return self.values[window.index if partners is None else window.index[partners]]
         table = self._table(window)

@@ -76,7 +76,7 @@ def trace(
         list[str] | None,
         Option(
             metavar="WHERE",
-            help="all, by default; first; last; each; a number; the mask token; or a column of words.",
+            help="all (default), first, last, each, a number, the mask token or a column of words.",
         ),
     ] = None,
     y_at: Annotated[

@@ -155,8 +155,9 @@ def _kind_of(source: str, config: Any, revision: str | None) -> tuple[str, Pooli
         is_encoder = has_encoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if not is_encoder or not all(name.endswith("Model") for name in names):
             raise ValueError(
-                f"{source} is a {', '.join(names) or config.model_type}, and not a causal, masked or "
-                "classifier model, an embedder or a text-to-text one; call rjax.trace on it from Python"
+                f"{source} is a {', '.join(names) or config.model_type}, and not a causal, masked "
+                "or classifier model, an embedder or a text-to-text one; call rjax.trace on it "
+                "from Python"
             )
     return "AutoModelForTextEncoding" if has_encoder else "AutoModel", pooling or Pooling()
 

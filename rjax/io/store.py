@@ -31,7 +31,7 @@ Result = Fitted | Findings | Effects | Interchange | Ranking
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
-    """Write a routing, held-out evidence, a stream's state, a trace, effects, a verdict or a ranking.
+    """Write a routing, its evidence, a stream's state, a trace, effects, a verdict or a ranking.
 
     The write is atomic. To score new rows, the file holds the fitted rows or landmarks of any
     kernel that needs them.

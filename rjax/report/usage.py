@@ -35,7 +35,7 @@ def draw_trace(figure: FigureBase, found: Findings) -> None:
 
 
 def draw_traces(figure: FigureBase, traces: Mapping[str, Findings]) -> None:
-    """A column for each trace, and a row for the whole layer and for each of the first variables."""
+    """A column for each trace, and a row for the whole layer and each of the first variables."""
     names = variables_of(traces)
     grid = figure.subplots(len(names), len(traces), sharey="row", squeeze=False)
     for row, name in zip(grid, names, strict=True):

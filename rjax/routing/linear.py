@@ -1,4 +1,4 @@
-"""Under linear kernels, means and covariances from anywhere enter the one path at its statistics."""
+"""Under linear kernels, means and covariances enter the one path at its statistics."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -40,7 +40,7 @@ class Metric(NamedTuple):
     def pulled_back(
         self, pull: Callable[[Tensor], Any], y: Tensor, rows: Any, real: Any, seed: Any, count: int
     ) -> list[Any]:
-        """Return `pull` of `count` cotangents, whose outer products sum to M in each row on average.
+        """Return `pull` of `count` cotangents, whose outer products sum to M on average, by row.
 
         Each has random signs in its share of Y's columns, so one for each column is exact. `rows`
         number those of Y, and a row's signs depend on nothing else. Only `real` ones count.

@@ -17,7 +17,7 @@ Edit = Callable[[Tensor], Tensor]
 
 
 class Pass(Protocol):
-    """One run of a model on a batch. Values and gradients have the axes that the model gave them."""
+    """One run of a model on a batch. Values and gradients have the model's own axes."""
 
     @property
     def y(self) -> Tensor: ...

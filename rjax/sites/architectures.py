@@ -17,7 +17,7 @@ HEAD_WIDTHS = "head_dim", "v_head_dim", "head_size", "attention_head_size", "key
 
 
 class Block(NamedTuple):
-    """The parts of one kind of block, as paths within it. None leaves a part to the general rule."""
+    """The parts of one kind of block, as paths within it. None follows the general rule."""
 
     attention: str | None = None
     projection: str | None = None

@@ -51,7 +51,7 @@ def leading_axes(shape: Shape) -> Axes:
 
 
 def axes_between(name: str, fewer: Shape, shape: Shape, *, channels_first: bool = False) -> Axes:
-    """Return a layer's axes, from its shapes for one sequence fewer than `EXAMPLES`, and for all."""
+    """Return a layer's axes, from its shapes for `EXAMPLES` − 1 sequences and for `EXAMPLES`."""
     grown = [
         axis for axis, sizes in enumerate(zip(fewer, shape, strict=False)) if len({*sizes}) > 1
     ]

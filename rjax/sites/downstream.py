@@ -73,7 +73,7 @@ class Rest:
 
 
 class Linearized(NamedTuple):
-    """A forward pass in JAX's arrays. With it, `eager` can tell if `downstream` holds traced ones."""
+    """A forward pass in JAX's arrays. It shows `eager` if `downstream` holds traced ones."""
 
     downstream: Downstream
     states: Array

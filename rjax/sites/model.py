@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Batch `number` of `count`: the places `start` to `stop` in an order, and what is to be run."""
+    """Batch `number` of `count`: the places `start` to `stop` in an order, and what to run."""
 
     start: int
     stop: int
@@ -192,7 +192,7 @@ class Model:
         if part.stop == part.start + 1 or self.batch_positions <= longest:
             raise MemoryError(
                 f"the device has too little memory for a batch of {len(part.sequences)}, with "
-                f"{longest:,} positions each; take shorter sequences, fewer layers or half precision"
+                f"{longest:,} positions each; take shorter ones, fewer layers or half precision"
             ) from error
         self.batch_positions = len(part.sequences) * longest // 2
 

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -57,6 +57,16 @@ def matching(patterns: Sequence[str], names: Sequence[str]) -> list[str]:
     return sorted(dict.fromkeys(found), key=lambda name: places[_split(name)[0]])
 
 
+def require_offered(
+    patterns: Iterable[str], names: Sequence[str], refused: Mapping[str, str]
+) -> None:
+    """Say why, if a pattern matches only parts that failed their check."""
+    for pattern in patterns:
+        if not matches_of(pattern, names):
+            for name in matches_of(_split(pattern)[0], list(refused)):
+                raise ValueError(refused[name])
+
+
 def spelled_out(by_pattern: Mapping[str, T], names: Sequence[str]) -> dict[str, T]:
     """Give each name the entry of its pattern. One that matches nothing stays, to be refused."""
     return {
@@ -76,7 +86,9 @@ def blocks_among(names: Sequence[str]) -> list[str]:
         starts = tuple(f"{member}." for member in members)
         return sum(f"{name}.".startswith(starts) for name in names)
 
-    return max(families.values(), key=size, default=[])
+    # A lone number is part of a name, as in "wav2vec2", unless it starts a count.
+    counted = (members for members in families.values() if members[1:] or members[0][-1] == "0")
+    return max(counted, key=size, default=[])
 
 
 def checked_index(name: str, index: int, count: int, kind: str) -> int:

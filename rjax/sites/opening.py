@@ -14,11 +14,11 @@ from rjax.sites.adapter import Layout, ModuleAdapter, Survey
 from rjax.sites.axes import EXAMPLES, Axes, Shape
 from rjax.sites.inputs import Batch, Inputs, first_of
 from rjax.sites.model import Model, Site
-from rjax.sites.names import OUTPUT, address_of, matches_of, matching
-from rjax.sites.outputs import OfRows, Readout, output_axes
+from rjax.sites.names import OUTPUT, address_of, matching, require_offered
+from rjax.sites.outputs import OfRows, Output, Readout, output_axes
 from rjax.sites.positions import At, Grid, Positions, SeveralAt, is_word
 
-# Positions in a batch. A CPU is no quicker beyond what fills its products, or takes this many bytes.
+# Positions in a batch. A CPU is no quicker beyond what fills its products, or this many bytes.
 _MOST_ON_DEVICE, _MOST_ON_CPU, _ENOUGH_ON_CPU, _CPU_BYTES = 65536, 4096, 512, 2**28
 _STATE_COPIES, _OUTPUT_COPIES = 4, 5
 
@@ -41,59 +41,75 @@ class Choice(NamedTuple):
 
 
 def opened(adapter: ModuleAdapter, given: Inputs, choice: Choice) -> Model:
+    """Learn from a small example which layers a model has, their axes, and those of its output."""
     inputs = adapter.prepared(given)
-    survey = adapter.survey((example := inputs.example()).arguments)
+    survey = adapter.survey(inputs.example().arguments)
     asked, readout = _layers(survey, choice.layers), _readout(survey, choice.y)
-    layers = list(dict.fromkeys([*asked, *_calls(survey, survey.heads if choice.heads else ())]))
+    heads = [head for head in _calls(survey, survey.heads) if choice.heads and head not in asked]
     # A user's y may need whole sequences, so on the short example a layer stands in for it.
-    probed = readout if readout.function is None else Readout(layers[0])
-    layout = adapter.layout(example, layers, probed)
-    if inputs.any_length and not _scales(layout, example):
+    layers, probed = [*asked, *heads], readout if readout.function is None else Readout(asked[0])
+    layout = adapter.layout(inputs.example(), layers, probed)
+    if inputs.any_length and not _scales(layout, inputs.example()):
         inputs = inputs.but(any_length=False)
-        layout = adapter.layout(example := inputs.example(), layers, probed)
-    grids, sites = _Grids(adapter, inputs, example), {}
-    for layer in layers:
-        # A head that was not asked for by name, and has no rows like the others, is left out.
-        with contextlib.suppress(*() if layer in asked else (ValueError,)):
-            if isinstance(found := layout.layers[layer], ValueError):
-                raise found
-            axes, grid = grids.of(layer, found)
-            if grid.is_decoder and not choice.layers and not grids.takes(grid, choice.at):
-                continue  # the positions are the encoder's
-            for suffix, positions in grids.chosen(grid, choice.at).items():
-                sites[layer + suffix] = Site(layer, axes, positions)
+        layout = adapter.layout(inputs.example(), layers, probed)
 
-    output = layout.output
-    shapes = {grids.example_length} - {()} | {site.axes.positions for site in sites.values()}
-    if readout.function is not None:
-        grids.example = first_of(inputs.batch(inputs.examples()), EXAMPLES - 1)
-        output = adapter.layout(grids.example, (), readout).output
-        shapes = {grids.example_length} - {()} | {
-            s.positions.grid.mask.shape[1:] for s in sites.values()
-        }
-    is_softmax = output.is_softmax and readout.of_rows is None
-    logits = is_softmax if choice.logits is None else choice.logits
-    axes = output.axes or output_axes(output, len(grids.example.rows), shapes, logits=logits)
-    axes, grid = grids.of("the decoder's output", axes)
-    y_at = "all" if output.spans_positions else default_y_at(choice.at)
-    y_read = y_rows = grid.at(y_at if choice.y_at is None else choice.y_at, "y_at")
-    width = axes.width
-    if (of_rows := readout.of_rows) is not None:
-        width, y_rows = of_rows.width or width, grids.single.whole if of_rows.pools else y_read
+    grids = _Grids(adapter, inputs, inputs.example())
+    sites = {}
+    for layer in asked:
+        sites |= _sites(layer, layout, grids, choice)
+    for head in heads:
+        with contextlib.suppress(ValueError):  # it was not asked for by name, and has no such rows
+            sites |= _sites(head, layout, grids, choice)
+    y = _y(adapter, layout.output, readout, sites, grids, choice)
 
-    readout = dataclasses.replace(readout, axes=axes)
-    model = Model(adapter, inputs, sites, readout, y_read, y_rows, width, logits, np.ones(1), 0)
-    model.heads = [name for name, site in sites.items() if site.layer not in asked]
-    longest = max(grid.size for grid in grids.known.values())
-    model.lengths = np.full(len(inputs), max(longest, math.prod(grids.input_length)))
-    if model.trims:
-        model.lengths = inputs.extents + (inputs.decoder_mask.shape[1] if inputs.has_decoder else 0)
+    lengths = np.full(len(inputs), grids.longest)
+    if inputs.any_length and readout.function is None:
+        lengths = inputs.extents + (inputs.decoder_mask.shape[1] if inputs.has_decoder else 0)
+    added = [name for name, site in sites.items() if site.layer in heads]
+    model = Model(adapter, inputs, sites, *y, lengths, batch_positions=0, heads=added)
     if choice.batch_size is None:
-        each = example.arguments.first.shape[1] if inputs.any_length else model.lengths.max()
+        each = inputs.example().arguments.first.shape[1] if inputs.any_length else lengths.max()
         model.batch_positions = _batch_positions(model, survey.saved_bytes / EXAMPLES / each)
     else:
-        model.batch_positions = require_count("batch_size", choice.batch_size) * model.lengths.max()
+        model.batch_positions = require_count("batch_size", choice.batch_size) * lengths.max()
     return model
+
+
+def _sites(layer: str, layout: Layout, grids: "_Grids", choice: Choice) -> dict[str, Site]:
+    """Return a layer's site at each of the chosen positions."""
+    if isinstance(found := layout.layers[layer], ValueError):
+        raise found
+    axes, grid = grids.of(layer, found)
+    if grid.is_decoder and not choice.layers and not grids.takes(grid, choice.at):
+        return {}  # the positions are the encoder's
+    chosen = grids.chosen(grid, choice.at)
+    return {layer + ending: Site(layer, axes, positions) for ending, positions in chosen.items()}
+
+
+def _y(
+    adapter: ModuleAdapter,
+    output: Output,
+    readout: Readout,
+    sites: Mapping[str, Site],
+    grids: "_Grids",
+    choice: Choice,
+) -> tuple[Readout, Positions, Positions, int, bool]:
+    """Return how Y is read, at which positions, its rows, its width, and whether it is logits."""
+    shapes = {site.axes.positions for site in sites.values()}
+    if readout.function is not None:
+        grids.example = first_of(grids.inputs.batch(grids.inputs.examples()), EXAMPLES - 1)
+        output = adapter.layout(grids.example, (), readout).output
+        shapes = {site.positions.grid.mask.shape[1:] for site in sites.values()}
+    shapes |= {grids.example_length} - {()}
+    of_rows, logits = readout.of_rows, choice.logits
+    logits = output.is_softmax and of_rows is None if logits is None else logits
+    axes = output.axes or output_axes(output, len(grids.example.rows), shapes, logits=logits)
+    axes, grid = grids.of("the decoder's output", axes)
+    usual = "all" if output.spans_positions else default_y_at(choice.at)
+    read = grid.at(usual if choice.y_at is None else choice.y_at, "y_at")
+    rows = grids.single.whole if of_rows and of_rows.pools else read
+    width = (of_rows and of_rows.width) or axes.width
+    return dataclasses.replace(readout, axes=axes), read, rows, width, logits
 
 
 def _layers(survey: Survey, given: str | Sequence[str] | None) -> list[str]:
@@ -112,10 +128,7 @@ def _calls(survey: Survey, names: Sequence[str]) -> list[str]:
 
 
 def _matching(patterns: Sequence[str], survey: Survey) -> list[str]:
-    for pattern in patterns:
-        if not matches_of(pattern, list(survey.calls)):
-            for name in matches_of(pattern, list(survey.refused)):
-                raise ValueError(survey.refused[address_of(name).name or ""])
+    require_offered(patterns, list(survey.calls), survey.refused)
     found = matching(patterns, list(survey.calls))
     for key in found:
         if (calls := survey.calls.get(key, 1)) > 1:
@@ -161,18 +174,23 @@ class _Grids:
     """Finds the grid of each layer's positions, from their sizes in an `example`."""
 
     def __init__(self, adapter: ModuleAdapter, inputs: Inputs, example: Batch) -> None:
-        self._adapter, self._inputs, self.example = adapter, inputs, example
+        self._adapter, self.inputs, self.example = adapter, inputs, example
         mask = inputs.mask
         self._live = (
             np.ones(len(inputs), bool) if mask is None else mask.reshape(len(mask), -1).any(1)
         )
         self.single = Grid(self._live)
-        self.known: dict[tuple[bool, Shape], Grid] = {(False, ()): self.single}
+        self._known: dict[tuple[bool, Shape], Grid] = {(False, ()): self.single}
         self._chosen: dict[Grid, dict[str, Positions]] = {}
 
     @property
+    def longest(self) -> int:
+        """The most positions that the input, or any layer so far, has."""
+        return max(math.prod(self.input_length), *(grid.size for grid in self._known.values()))
+
+    @property
     def input_length(self) -> Shape:
-        return () if (tokens := self._inputs.tokens) is None else tokens.shape[1:]
+        return () if (tokens := self.inputs.tokens) is None else tokens.shape[1:]
 
     @property
     def example_length(self) -> Shape:
@@ -180,22 +198,22 @@ class _Grids:
 
     def of(self, layer: str, axes: Axes) -> tuple[Axes, Grid]:
         """Return a layer's grid, and its axes with those beside the tokens' taken for features."""
-        inputs, tokens = self._inputs, self.example_length
+        inputs, tokens = self.inputs, self.example_length
         if inputs.has_decoder:
             decoded = self.example.arguments.kwargs["decoder_input_ids"].shape[1:]
             if axes.along(*decoded).positions == decoded and (
                 decoded != tokens or "decoder" in layer
             ):
                 mask = inputs.decoder_mask & self._live[:, None]
-                return axes.along(*decoded), self.known.setdefault(
+                return axes.along(*decoded), self._known.setdefault(
                     (True, ()), Grid(mask, is_decoder=True)
                 )
         axes = axes.along(*tokens) if tokens else axes
         shape = self.input_length if tokens and axes.positions == tokens else axes.positions
-        if (False, shape) not in self.known:
+        if (False, shape) not in self._known:
             columns = inputs.columns if shape == self.input_length else None
-            self.known[False, shape] = Grid(self._mask_for(layer, shape), columns)
-        return axes, self.known[False, shape]
+            self._known[False, shape] = Grid(self._mask_for(layer, shape), columns)
+        return axes, self._known[False, shape]
 
     def takes(self, grid: Grid, at: SeveralAt) -> bool:
         try:
@@ -217,7 +235,7 @@ class _Grids:
         return self._chosen[grid]
 
     def _mask_for(self, layer: str, shape: Shape) -> np.ndarray:
-        mask, whole = self._inputs.mask, (len(self._live), *shape)
+        mask, whole = self.inputs.mask, (len(self._live), *shape)
         if mask is not None and mask.shape == whole:
             return mask
         if mask is None or math.prod(shape) == 1 or mask[self._live].all():
@@ -236,9 +254,9 @@ def _batch_positions(model: Model, saved_bytes: float) -> int:
     """Return as many positions as half of the fullest device's free memory holds."""
     longest, layers = model.lengths.max(), {s.layer: s.width for s in model.sites.values()}
     y_share = model.y_read.real.shape[1] / longest if model.readout.function is None else 1
-    numbers = (
-        _STATE_COPIES * sum(layers.values()) + _OUTPUT_COPIES * y_share * model.readout.axes.width
-    )  # pyright: ignore[reportOptionalMemberAccess]
+    assert model.readout.axes is not None
+    numbers = _STATE_COPIES * sum(layers.values())
+    numbers += _OUTPUT_COPIES * y_share * model.readout.axes.width
     each = saved_bytes + 4 * numbers
     places = {str(p.device): p for p in map(model.adapter.place_of, layers)}.values()
     totals = 8 * sum(site.width**2 for site in model.sites.values()) / len(places)

@@ -73,7 +73,7 @@ class Readout:
         return self.function(output, rows=batch.rows) if self.takes_rows else self.function(output)
 
     def rows(self, array: Tensor, batch: Batch, *, picked: bool = False) -> Tensor:
-        """Turn that array into Y. It is `picked` if the model computed only the wanted positions."""
+        """Turn that array into Y. It is `picked` if the model computed only those positions."""
         assert self.axes is not None
         rows = self.axes.rows(array, len(batch.rows))
         rows = rows if picked or batch.y_columns is None else at_columns(rows, batch.y_columns)

@@ -77,7 +77,7 @@ class Grid:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Positions:
-    """Some positions of a grid, moved to the front of each sequence. Sites that share rows share one.
+    """Some positions of a grid, moved to the front. Sites that share their rows share one.
 
     Attributes:
         places: (sequences, rows), where each row is among the user's positions.

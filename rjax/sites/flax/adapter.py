@@ -31,7 +31,7 @@ class FlaxAdapter(ModuleAdapter):
     def __init__(self, model: Module, options: Mapping, variables: Any, eval_mode: bool) -> None:
         if not isinstance(model, linen.Module | nnx.Module):
             raise ValueError(
-                f"model must be a Flax NNX or Linen module, or PyTorch's, not {type(model).__name__}"
+                f"model must be a Flax NNX, Linen or PyTorch module, not {type(model).__name__}"
             )
         if isinstance(model, linen.Module) and model.scope is not None and variables is None:
             model, variables = model.unbind()

@@ -1,4 +1,4 @@
-"""The adapter for a PyTorch model. It runs by hooks, on the model's devices and in its precision."""
+"""The adapter for a PyTorch model. It runs by hooks, on its devices and in its precision."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from rjax.numerics.devices import beside, share_gpu, to_host
 from rjax.sites.adapter import Edit, Layout, ModuleAdapter, Survey
 from rjax.sites.axes import EXAMPLES, Axes, axes_between, shape_of
 from rjax.sites.inputs import MASK, Arguments, Batch, Inputs, first_of
-from rjax.sites.names import OUTPUT, address_of, blocks_among, shown, spelled_out
+from rjax.sites.names import OUTPUT, address_of, blocks_among, require_offered, shown, spelled_out
 from rjax.sites.outputs import Output, Readout
 from rjax.sites.pytorch import hooks, outputs
 from rjax.sites.pytorch.hooks import Target, first_tensor, map_tensors
@@ -88,12 +88,11 @@ class TorchAdapter(ModuleAdapter):
 
         layers = [OUTPUT, *called] if layers is None else list(resolved(dict.fromkeys(layers)))
         replace, targets = resolved(replace), targets | self.parts.targets
+        require_offered([*layers, *replace], list(targets), self.parts.refused)
         for name in (address_of(key).name for key in (*layers, *replace)):
             if name is not None and name not in targets:
-                unknown = (
-                    f"the model has no activation {name!r}; it has {', '.join([*called, OUTPUT])}"
-                )
-                raise ValueError(self.parts.refused.get(name, unknown))
+                known = ", ".join([*called, OUTPUT])
+                raise ValueError(f"the model has no activation {name!r}; it has {known}")
         counts = {self.parts.targets[n].module: count for n, count in self.parts.calls.items()}
         calls = {name: counts.get(target.module, 1) for name, target in targets.items()}
         return hooks.hooked_call(lambda: self.call(arguments), targets, calls, layers, replace)
@@ -200,14 +199,7 @@ class TorchAdapter(ModuleAdapter):
     def output_array(self, output: Any, batch: Batch, readout: Readout) -> Tensor:
         """Return the array that Y is read from. A user's y sees the user's own padding."""
         if readout.function is not None and batch.columns is not None:
-            sequences = np.arange(len(batch.columns))[:, None]
-
-            def restored(tensor: Tensor) -> Tensor:
-                if tensor.shape[:2] != np.shape(batch.columns):
-                    return tensor
-                return tensor[beside(sequences, tensor), beside(batch.columns, tensor)]
-
-            output = map_tensors(restored, output)
+            output = outputs.in_columns(output, batch.columns, has_decoder=self._has_decoder)
         main = outputs.main_tensor if readout.source == OUTPUT else first_tensor
         return readout.array(output, batch, main)
 
@@ -263,8 +255,8 @@ class TorchAdapter(ModuleAdapter):
         moved = axes.rows(fewer, EXAMPLES - 1).float().nan_to_num(0, 0, 0) - rows[:-1]
         if moved.norm() > _UNLIKE * (rows - rows.mean((0, 1))).norm() + 2e-2 * rows.norm():
             raise ValueError(
-                f"{key!r} gave other values for the same sequences in a second run, so an edit could "
-                "not be told from chance: the model is random in evaluation mode, mixes the "
+                f"{key!r} gave other values for the same sequences in a second run, so an edit "
+                "could not be told from chance: the model is random in evaluation mode, mixes the "
                 "sequences of a batch, or does not keep them in order there"
             )
         return axes

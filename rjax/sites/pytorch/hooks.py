@@ -1,4 +1,4 @@
-"""Calling a PyTorch model with hooks that read and replace its activations, and end with the call."""
+"""Calling a PyTorch model with hooks that read and replace activations, for one call."""
 
 import collections
 import contextlib

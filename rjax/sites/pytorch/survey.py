@@ -1,4 +1,4 @@
-"""What one run shows of a PyTorch model: its layers in order, their channels, its heads and MLPs."""
+"""What one run shows of a PyTorch model: its layers in order, their channels, heads and MLPs."""
 
 import collections
 import contextlib
@@ -160,12 +160,13 @@ class _Block:
             self.targets[name] = Target(write.module)
         elif not hasattr(self._whole.module, "mlp"):
             self.refused[name] = (
-                f"{name} is not offered: the outputs of {write.name} and of the attention do not add "
-                "up to the block's change of the stream; name its MLP with rjax.models.describe_block"
+                f"{name} is not offered: the outputs of {write.name} and of the attention do not "
+                "add up to the block's change of the stream; name its MLP with "
+                "rjax.models.describe_block"
             )
 
     def _write(self, part: _Call, product: _Call | None) -> _Call:
-        """Return the call that gives what a part adds; its name means that if it adds the stream."""
+        """Return the call that gives what a part adds; its name means that, not the stream."""
         if product is None or are_close(product.output, part.output):
             return part
         if not any(are_close(total, part.output) for total in _sums(part.inputs, [product.output])):

@@ -35,9 +35,9 @@ def model_batches(
 ) -> "ModelBatches":
     """Run a model on each of `inputs`, to give batches for `route_stream` and `stream.evaluate`.
 
-    All axes of H but its features are rows, and the other views start with the same axes. With two or
-    more of them, the first marks the sequences, which become the batch's `groups`. The model runs
-    in evaluation mode, and is not changed.
+    All axes of H but its features are rows, and the other views start with the same axes. With two
+    or more of them, the first marks the sequences, which become the batch's `groups`. The model
+    runs in evaluation mode, and is not changed.
 
     Args:
         model: An NNX module, a Linen module or a PyTorch module.

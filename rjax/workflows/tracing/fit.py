@@ -44,7 +44,7 @@ class FitOptions(NamedTuple):
 
 
 class SiteFit(NamedTuple):
-    """What was fitted at one site. `subspaces` are its causal modes, and its principal components."""
+    """What was fitted at one site. `subspaces` are its causal modes and top components."""
 
     observed: Routing
     causal: Routing
@@ -172,7 +172,7 @@ class Fit:
         return on_device
 
     def _rows(self, part: Part) -> list[tuple]:
-        """Run one batch forwards and backwards, and let go of its graph before anything is added."""
+        """Run one batch forwards and backwards, and free its graph before anything is added."""
         run, asked = self._model.run(part.sequences, gradients=True), self._asked
         views, window = Views(run, asked.x), run.y_window
         numbers = run.index[:, None] * self._model.y_rows.real.shape[1] + np.arange(

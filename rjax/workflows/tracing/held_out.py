@@ -120,7 +120,7 @@ class HeldOut:
         return cka_map(samples, samples)
 
     def _score(self, run: Run, start: int, stop: int) -> None:
-        """Score a batch's first sequences, which are these in the order of all, unless that is done."""
+        """Score a batch's first sequences, `start` to `stop` of all, unless that is done."""
         places = start + np.arange(len(run.index))
         counted = (places >= self._state["scored"]) & (places < stop)
         if not counted.any():
@@ -147,7 +147,7 @@ class HeldOut:
         self._state["ends"], self._state["sample"], self._state["scored"] = ends, sample, stop
 
     def _sample(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """Choose sequences and their rows to compare the sites on; or if those differ, whole ones."""
+        """Choose rows to compare the sites on; or if their rows differ, whole sequences."""
         tested, shared = (
             self._experiment.tested,
             {site.positions for site in self._model.sites.values()},

@@ -1,4 +1,4 @@
-"""What the command's `--y` means: the logits, their entropy, a difference of two, or an embedding."""
+"""What the command's `--y` means: logits, their entropy, a difference of two, an embedding."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""What the command's `--at` and `--y-at` mean in each text: a number, the mask token, or a phrase."""
+"""What the command's `--at` and `--y-at` mean in each text: a number, the mask or a phrase."""
 
 import re
 from collections.abc import Sequence
@@ -63,7 +63,8 @@ class TextPositions:
             return self.masks()
         raise ValueError(
             f"{option} takes {', '.join(WORDS[: 3 + (option == '--at')])}, a number, "
-            f"{f'{token}, ' * bool(token)}or a column ({', '.join(self._table.names)}); not {what!r}"
+            f"{f'{token}, ' * bool(token)}or a column ({', '.join(self._table.names)}); "
+            f"not {what!r}"
         )
 
     def masks(self) -> np.ndarray:
@@ -98,8 +99,9 @@ class TextPositions:
             repeated += [number] * (len(spans) > 1)
         if 2 * len(repeated) > len(texts):
             raise ValueError(
-                f"most texts hold their {column} more than once, as in line {self._line(repeated[0])}, "
-                f"so {option} cannot tell which is meant; give a longer phrase, or a number"
+                f"most texts hold their {column} more than once, as in line "
+                f"{self._line(repeated[0])}, so {option} cannot tell which is meant; give a longer "
+                "phrase, or a number"
             )
         if repeated:
             self.notes.append(

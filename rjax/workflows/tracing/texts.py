@@ -108,7 +108,7 @@ def trace_texts(
 
 
 def _y_at(request: Request, loaded: Pretrained, positions: TextPositions) -> str | None:
-    """Return where Y is read: an answer is at the mask if every text has one, and else at the end."""
+    """Return where Y is read: an answer is at the mask if every text has one, or the end."""
     if loaded.pooling is not None and request.y == DEFAULT:
         if request.y_at not in (None, "all"):
             raise ValueError(

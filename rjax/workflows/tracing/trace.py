@@ -320,7 +320,7 @@ def _identity(experiment: Experiment, job: _Job, settings: Mapping) -> str:
 
 
 def _require_memory(model: Model) -> None:
-    """Each site has two totals of its width squared on its device, and the host solves the widest."""
+    """Each site has two totals of its width squared on its device; the host solves the widest."""
     sites, needs = model.sites.values(), {}
     widest = max(site.width for site in sites)
     for site in sites:
