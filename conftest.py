@@ -11,7 +11,9 @@ from hypothesis import settings
 
 _SUITS_HOST = "rjax.numerics.backend._suits_host"
 
-collect_ignore = ["tests/tiny_models.py"]  # it has no doctests, and needs the extra "hf"
+# They have no doctests, and need the extra "hf".
+collect_ignore = ["rjax/sites/pytorch", "tests/tiny_models.py", "tests/crossings.py"]
+collect_ignore += ["tests/sites/by_hand.py"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
@@ -33,7 +35,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["MPLBACKEND"] = "agg"
     if config.getoption("numprocesses", None):
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and slow other workers
+        # Idle threads spin, and slow the other workers.
+        os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
     if config.getoption("--quick-compile"):
         # Tracing makes millions of small objects, and lowering records a traceback for each step.
         gc.set_threshold(200_000, 20, 100)

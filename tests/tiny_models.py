@@ -19,10 +19,14 @@ KINDS = {
 }
 
 
+_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+OTHERS = {"BertModel": _BERT, "T5ForConditionalGeneration": _T5 | {"decoder_start_token_id": 0}}
+
+
 def tiny(kind):
     torch.manual_seed(0)
     made = getattr(transformers, kind)
-    return made(made.config_class(vocab_size=len(WORDS), **KINDS[kind]))
+    return made(made.config_class(vocab_size=len(WORDS), **(KINDS | OTHERS)[kind]))
 
 
 def saved(kind, folder):
@@ -30,6 +34,7 @@ def saved(kind, folder):
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"unk_token": "<unk>", "eos_token": "<end>"}
+    special |= {"mask_token": "w35"} if "Masked" in kind else {}
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
     tiny(kind).save_pretrained(folder)
     return str(folder)

@@ -33,7 +33,7 @@ _INTERNAL = {
     "Effects": {"sentences"},
     "Estimate": {"columns", "from_one", "within"},
     "Findings": {"sentences"},
-    "LayerTrace": {"sentences"},
+    "LayerTrace": {"has_x", "sentences"},
     "Process": {"operators"},
     "Routing": {"of", "provenance", "readouts", "scores_of"},
     "State": {"baselines", "frame", "tally"},

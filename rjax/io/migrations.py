@@ -52,7 +52,7 @@ _ADDED_IN_3: dict[str, dict[str, Any]] = {
 
 def up_to_date(tree: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
     """The tree in the current format. Arrays that an older one lacks are added to `arrays`."""
-    for step in (from_format_1, from_format_2)[version - 1 :]:
+    for step in (from_format_1, from_format_2)[version - 1 :]:  # format 4 only adds kinds
         tree = step(tree, arrays)
     return tree
 

@@ -45,7 +45,7 @@ from rjax.stats.sweep import Sweep
 
 T = TypeVar("T")
 
-FORMAT = 3
+FORMAT = 4
 
 _SUMMARY = "sigma R tau converged encoder decoder x h y method"
 _EVIDENCE = "encoder decoder p_encoder p_decoder testable_encoder testable_decoder serial repeats"

@@ -7,6 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
@@ -84,15 +85,16 @@ def draw_flow(axes: Axes, routing: Summary, encoder: Side, decoder: Side) -> Non
     along = np.linspace(0, 1, 24)
     ease = along**2 * (3 - 2 * along)
     strongest = np.argsort(np.abs(matrix), axis=None)[-_MOST_RIBBONS:]
-    ribbons = [(j, k) for j, k in zip(*np.unravel_index(strongest, matrix.shape), strict=True)]
-    widest = 120 / max(*matrix.shape, 6)
-    for j, k in ribbons:
-        shown = encoder.significant[j] and decoder.significant[k]
-        color = GRAY if not shown else POSITIVE if matrix[j, k] > 0 else NEGATIVE
-        curve = np.column_stack([along, heights[0][j] + ease * (heights[1][k] - heights[0][j])])
-        size = float(abs(matrix[j, k]))
-        style = {"color": color, "alpha": min(0.12 + size, 0.85), "zorder": 1 + shown}
-        axes.add_collection(LineCollection([curve], linewidths=widest * size, **style))
+    sources, targets = np.unravel_index(strongest, matrix.shape)
+    values, shown = matrix[sources, targets], encoder.significant[sources]
+    shown = shown & decoder.significant[targets]
+    starts, ends = heights[0][sources, None], heights[1][targets, None]
+    curves = np.stack(np.broadcast_arrays(along, starts + ease * (ends - starts)), -1)
+    colors = to_rgba_array(np.where(shown, np.where(values > 0, POSITIVE, NEGATIVE), GRAY))
+    colors[:, 3] = np.fmin(0.12 + np.abs(values), 0.85)
+    widths, order = 120 / max(*matrix.shape, 6) * np.abs(values), np.argsort(shown, stable=True)
+    ribbons = LineCollection(list(curves[order]), colors=colors[order], linewidths=widths[order])
+    axes.add_collection(ribbons, autolim=False)
 
     for position, text in ((-0.16, "X → H"), (0.5, "R, inside H"), (1.16, "H → Y")):
         axes.text(position, 0.02, text, ha="center", va="bottom", fontweight="bold")

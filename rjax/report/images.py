@@ -6,22 +6,37 @@ import warnings
 from collections.abc import Callable
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-
-def image(draw: Callable[[Axes], None], height: float, width: float = 5.6) -> str:
-    return figure(lambda own: draw(own.add_subplot()), width, height)
+Margins = tuple[float, float, float, float]  # left, bottom, right and top, in inches
 
 
-def figure(draw: Callable[[Figure], None], width: float, height: float) -> str:
+def image(
+    draw: Callable[[Axes], None],
+    height: float,
+    width: float = 5.6,
+    *,
+    margins: Margins | None = None,
+) -> str:
+    """Known `margins` save finding a layout, which draws everything twice more."""
+    if margins is None:
+        return figure(lambda whole: draw(whole.add_subplot()), width, height)
+    left, bottom, right, top = np.divide(margins, (width, height) * 2)
+    place = left, bottom, 1 - left - right, 1 - bottom - top
+    return figure(lambda whole: draw(whole.add_axes(place)), width, height, layout=None)
+
+
+def figure(
+    draw: Callable[[Figure], None], width: float, height: float, layout: str | None = "constrained"
+) -> str:
     svg = io.BytesIO()
     with (
         matplotlib.rc_context({"svg.hashsalt": "rjax", "text.usetex": False}),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's tables have the names
-        own = Figure(figsize=(width, height), layout="constrained")
-        draw(own)
-        own.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
+        draw(whole := Figure(figsize=(width, height), layout=layout))
+        whole.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

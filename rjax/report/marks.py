@@ -44,7 +44,8 @@ def heat_map(
         for (j, k), value in np.ndenumerate(matrix):
             color = "white" if abs(value) > 0.6 * top else INK
             number = f"{value:z.2f}".replace("-", "−")
-            axes.text(k + 1, j + 1, number, ha="center", va="center", color=color, fontsize=7.5)
+            style = {"color": color, "fontsize": 7.5, "in_layout": False}
+            axes.text(k + 1, j + 1, number, ha="center", va="center", **style)
     axes.set(**text)
     axes.xaxis.set_major_locator(whole_ticks())
     axes.yaxis.set_major_locator(whole_ticks())

@@ -72,17 +72,15 @@ def _heads(found: Findings) -> str | None:
 
 def _present(layer: LayerTrace, tokens: Any) -> dict[str, Any]:
     routing, sides = layer.causal, figures.sides(layer.causal, None)
-    height, example = (
-        min(7.0, max(3.4, 0.27 * max(routing.R.shape))),
-        functools.partial(_examples, tokens),
-    )
+    height = min(7.0, max(3.4, 0.27 * max(routing.R.shape)))
+    example = functools.partial(_examples, tokens)
+    flow = functools.partial(figures.draw_flow, routing=routing, encoder=sides[0], decoder=sides[1])
+    matrix = functools.partial(figures.draw_matrix, routing=routing)
+    notes = (sentence for sentence in layer.sentences() if sentence.startswith(ON_SINGLE_MODES))
     return {
-        "notes": spelled(
-            (s for s in layer.sentences() if s.startswith(ON_SINGLE_MODES)), command=True
-        ),
-        "flow": layer.has_x
-        and image(lambda axes: figures.draw_flow(axes, routing, *sides), height),
-        "matrix": layer.has_x and image(lambda axes: figures.draw_matrix(axes, routing), height),
+        "notes": spelled(notes, command=True),
+        "flow": layer.has_x and image(flow, height, margins=(0.2, 0.05, 0.2, 0.05)),
+        "matrix": layer.has_x and image(matrix, height, margins=(0.6, 0.5, 0.45, 0.1)),
         "ends": list(zip(map(example, layer.highest), map(example, layer.lowest), strict=True)),
     }
 

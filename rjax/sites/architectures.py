@@ -53,7 +53,7 @@ def describe_block(
 
     Example:
         >>> import rjax
-        >>> rjax.models.describe_block("MixerBlock", attention="mix", projection="mix.out", heads=4)
+        >>> rjax.models.describe_block("MyOwnBlock", attention="mix", projection="mix.out", heads=4)
     """
     if heads is not None:
         require_count("heads", heads)

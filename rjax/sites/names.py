@@ -87,8 +87,11 @@ def blocks_among(names: Sequence[str]) -> list[str]:
         return sum(f"{name}.".startswith(starts) for name in names)
 
     # A lone number is part of a name, as in "wav2vec2", unless it starts a count.
-    counted = (members for members in families.values() if members[1:] or members[0][-1] == "0")
-    return max(counted, key=size, default=[])
+    counted = [members for members in families.values() if members[1:] or members[0][-1] == "0"]
+    best, inner, *_ = [*sorted(counted, key=size, reverse=True), [], []]
+    # The steps of a `Sequential` may be a whole network and its pooling.
+    is_pipeline = best is families.get("") and len(inner) > 1 and 2 * size(inner) > size(best)
+    return inner if is_pipeline else best
 
 
 def checked_index(name: str, index: int, count: int, kind: str) -> int:

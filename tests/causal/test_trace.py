@@ -182,6 +182,7 @@ def test_the_map_of_layers_is_the_debiased_cka():
         ({"y": lambda output: output[:1]}, ValueError, "must give 2 rows"),
         ({"y": lambda output: jnp.log(output - 9)}, ValueError, "output has NaN"),
         ({"variables": {"v": X[1:, 0]}}, ValueError, "'v' has shape"),
+        ({"variables": {"params": {}}}, ValueError, r"pass model.bind\(variables\)"),
         ({"against": X[1:]}, ValueError, "against has shape"),
         ({"mask": np.ones(3)}, ValueError, "mask must have shape"),
         (

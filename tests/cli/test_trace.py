@@ -25,7 +25,8 @@ def run(tmp_path, monkeypatch):
     def run(kind, *arguments, rows=ROWS, fails=False):
         with (file := tmp_path / "texts.csv").open("w", newline="") as table:
             csv.writer(table).writerows([("text", "mood", "other"), *rows])
-        model = tiny_models.saved(kind, tmp_path / kind) if kind in tiny_models.KINDS else kind
+        is_tiny = kind in tiny_models.KINDS | tiny_models.OTHERS
+        model = tiny_models.saved(kind, tmp_path / kind) if is_tiny else kind
         out = tmp_path / "out"
         result = CliRunner().invoke(app, ["trace", model, str(file), "--out", str(out), *arguments])
         assert result.exit_code == fails, (result.output, result.exception)
@@ -129,6 +130,12 @@ def test_cut_and_repeated_texts_are_counted_and_a_budget_is_kept(run, tmp_path):
         (["--against", "mood"], ROWS, "line up token for token, but in line 2"),
         (["--y", "good-"], ROWS, "must be A-B"),
         (["--layers", "blocks.*"], ROWS, "transformer.h.*.mlp"),
+        (["--at", "each"], ROWS, "--at each needs texts that line up, but lines 2 and"),
+        (["--at", "9"], ROWS, "--at 9 is beyond the 4 tokens of the text in line"),
+        (["--at", "other"], ROWS, "which is not in the text"),
+        (["--y-at", "middle"], ROWS, "--y-at takes all, first, last, a number, or a column"),
+        (["--device", "cuda:99"], ROWS, "--device cuda:99 cannot be used"),
+        (["--revision", "v2"], ROWS, "is a folder"),
         (["--tokens", "9"], ROWS, "--length cuts each"),
         (["--length", "99"], ROWS, "takes 16 tokens"),
         ([], ROWS[:3] * 9, "takes 8 different texts"),
@@ -180,3 +187,70 @@ def test_a_classifiers_gradients_are_exact_unless_fewer_are_asked_for(run):
     rough = run(kind, "--at", "first", "--cotangents", "1")["layers"][-1]
     assert 0 < abs(rough["tau"][0] - exact["tau"][0]) < 3 * rough["noise"][0]
     assert any("Raise --cotangents" in warning for warning in rough["warnings"])
+
+
+def ids_of(texts):
+    ids = [[tiny_models.WORDS.index(word) for word in text.split()] for text in texts]
+    real = np.arange(max(map(len, ids))) < np.array(list(map(len, ids)))[:, None]
+    table = np.zeros(real.shape, int)
+    table[real] = np.concatenate(ids)
+    return {"input_ids": table, "attention_mask": real * 1}
+
+
+def test_positions_by_a_column_a_number_and_a_word_read_the_answer_at_the_end(run):
+    rows = [(f"w1 w2 {text}", mood, f"w1 w2 {other}") for text, mood, other in dict.fromkeys(ROWS)]
+    options = "--y", "w3-w4", "--against", "other", "--layers", "h.0"
+    found = run("GPT2LMHeadModel", *options, "--at", "mood", "--at", "-2", "--at", "all", rows=rows)
+    texts, _, others = zip(*rows, strict=True)
+    right = rjax.contrast(
+        tiny_models.tiny("GPT2LMHeadModel"),
+        ids_of(texts),
+        ids_of(others),
+        layers="h.0",
+        y=lambda output: output.logits[..., 7] - output.logits[..., 8],
+        at={"mood": 2, "-2": -2, "all": "all"},
+        y_at="last",
+    )
+    ranked = {row["name"]: row["estimate"] for row in found["against"]}
+    assert ranked == pytest.approx({name: each.estimate for name, each in right.items()}, abs=1e-4)
+
+
+def test_a_masked_model_answers_at_its_mask(run):
+    plain = [row for row in ROWS if "w35" not in row[0]]
+    rows = [(f"w1 w35 {text}", mood, f"w1 w35 {other}") for text, mood, other in plain]
+    found = run("RobertaForMaskedLM", "--y", "good-bad", "--at", "mask", "--at", "mood", rows=rows)
+    used = {layer["name"].split(".")[-1]: layer["used"] for layer in found["layers"]}
+    assert_allclose([used["1@mask"], used["1@mood"]], [1, 0], atol=1e-4)
+    assert found["settings"]["y_at"] == "w35"
+
+
+def test_each_position_of_texts_that_line_up(run):
+    rows = [(" ".join(text.split()[:3]), mood, "") for text, mood, _ in ROWS]
+    found = run("GPT2LMHeadModel", "--at", "each", "--layers", "h.1", rows=rows)["layers"]
+    assert [layer["name"] for layer in found] == [f"transformer.h.1@{i}" for i in range(3)]
+    assert_allclose([layer["used"] for layer in found], [0, 0, 1], atol=1e-4)
+
+
+def test_an_embedder_is_pooled_as_its_files_say(run, tmp_path):
+    mean = run("BertModel", "--at", "first")
+    assert mean["settings"]["y"] == "the embedding (mean)"
+    assert mean["layers"][-1]["used"] < 0.5
+    steps = [{"type": f"sentence_transformers.models.{n}", "path": n} for n in ("Pooling",)]
+    (tmp_path / "BertModel/modules.json").write_text(json.dumps(steps))
+    (tmp_path / "BertModel/Pooling").mkdir()
+    (tmp_path / "BertModel/Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    assert run("BertModel", "--at", "first")["layers"][-1]["used"] == pytest.approx(1, abs=1e-4)
+
+
+def test_t5_is_read_at_the_first_word_of_its_answer(run):
+    found = run("T5ForConditionalGeneration", "--y", "good-bad", "--against", "other")
+    ranked = {row["name"]: row["swapped"] for row in found["against"]}
+    assert len(found["layers"]) == 4
+    assert_allclose([ranked["encoder.block.1"], ranked["decoder.block.1"]], 1, atol=1e-3)
+
+
+def test_half_precision_gives_nearly_the_same(run):
+    options = "LlamaForCausalLM", "--device", "cpu", "--variable", "mood", "--dtype"
+    full, half = run(*options, "float32"), run(*options, "bfloat16")
+    assert half["settings"]["dtype"] == "bfloat16"
+    assert_allclose(*([layer["tau"] for layer in each["layers"]] for each in (half, full)), 0.05)

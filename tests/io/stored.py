@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import rjax
 
@@ -75,12 +76,28 @@ def results():
         "padded": rjax.route(words, *padded, k=1, kernel=(rjax.Delta(), *finite[1:])),
         "causal": rjax.causal.route(x, h - 1e6, jnp.sin, k=2, kernel=finite, cotangents=1),
         "fitted_kernel": rjax.route(x, h, y, k=1, kernel=[dual.kernels[v] for v in "xhy"]),
+    } | findings()
+
+
+def findings():
+    """What `trace` and `rjax.causal` give."""
+    x = np.cos(np.arange(128.0).reshape(64, 2) ** 2)
+    model, fresh = (rjax.models.MLP(2, 1, widths=[3], rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    variables, algorithm = {"a": x[:, 0], "b": x[:, 1] > 0}, lambda a: a
+    options = {"variables": variables, "algorithms": algorithm, "untrained": fresh, "k": 1}
+    return {
+        "trace": rjax.trace(model, x, layers="hidden.0", against=-x, **options),
+        "effects": rjax.causal.effects(variables, x, lambda h: h.sum(1)),
+        "verdict": rjax.causal.interchange(variables, algorithm, x, lambda h: h.sum(1)),
+        "ranking": rjax.contrast(model, x, -x, layers="hidden.0"),
     }
 
 
 def readings(result):
     """Every documented field, and what the result goes on to compute, as nested lists."""
     x, h, y = rows()
+    if type(result).__name__ in ("Trace", "Effects", "Interchange", "Ranking"):
+        return {str(number): row for number, row in enumerate(result.table())}
     if hasattr(result, "state"):
         result = result.state
     if isinstance(result, rjax.stream.State):

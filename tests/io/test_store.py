@@ -21,6 +21,7 @@ from tests.io import stored
 X, H, Y = systems.network(60)
 WORDS = np.int32(X > 0)
 STORED = sorted(Path(__file__).parent.glob("format_*/every_kind/*.safetensors"))
+FINDINGS = "trace", "effects", "verdict", "ranking"
 NEW = systems.network(7, seed=1)
 
 
@@ -133,7 +134,7 @@ def test_other_files_are_refused(path, routing):
         (whole[:-9], "truncated"),
         (pickle.dumps({"sigma": 1}), "not safetensors"),
         (safetensors.numpy.save({"a": X}), "not written by rjax.save"),
-        (safetensors.numpy.save(arrays, metadata | {"format": "4"}), "format 4.*upgrade"),
+        (safetensors.numpy.save(arrays, metadata | {"format": "99"}), "format 99.*upgrade"),
         (
             safetensors.numpy.save(arrays, metadata | {"tree": '{"class": "os", "fields": {}}'}),
             "damaged",
@@ -177,12 +178,33 @@ def test_a_file_of_every_kind_and_format_opens_whole(path, tmp_path):
     wanted = json.loads((path.parent / "readings.json").read_text())[path.stem]
     assert_reads_as(stored.readings(loaded), wanted, path.stem)
 
+    if path.stem in FINDINGS:  # they are no pytrees, and the next test holds them whole
+        return
     held = {np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(loaded)}
     with safe_open(path, "numpy") as file:
         probes = re.findall(r'"probe": {"array": "(\w+)"', file.metadata()["tree"])
         assert all(file.get_tensor(name).tobytes() in held for name in {*file.keys()} - {*probes})
     rjax.save(tmp_path / "again", loaded)
     assert_identical(rjax.load(tmp_path / "again", kernel=stored.laplace), loaded)
+
+
+def test_traces_effects_verdicts_and_rankings_come_back_whole(path, tmp_path):
+    found = stored.findings()
+    for result in found.values():
+        rjax.save(path, result)
+        loaded = rjax.load(path)
+        assert (type(loaded), repr(loaded)) == (type(result), repr(result))
+        assert str(loaded.table()) == str(result.table())
+        assert rjax.plot(loaded).axes
+    rjax.save(path, traced := found["trace"])
+    for name, each in {"before": traced, "after": (loaded := rjax.load(path))}.items():
+        each.write(tmp_path / name)
+    for file in ("trace.json", "report.html"):
+        assert (tmp_path / "after" / file).read_bytes() == (tmp_path / "before" / file).read_bytes()
+    h = np.eye(3)
+    assert_array_equal(*(t.layers["hidden.0"].causal.scores(h=h).w_tilde for t in (traced, loaded)))
+    titles = [axes.get_title() for axes in rjax.plot({"old": traced, "new": loaded}).axes]
+    assert titles[:4] == ["old: the whole layer", "new: the whole layer", "old: a", "new: a"]
 
 
 @pytest.mark.filterwarnings("ignore::rjax.ConvergenceWarning")

@@ -51,7 +51,7 @@ def shares(model, inputs, against, y, path, columns=None, where=True):
     def run(given, change):
         def visit(state):
             seen.append(change(state))
-            return seen[-1]
+            return seen[-1].clone()
 
         def after(module, args, value):
             return (visit(value[0]), *value[1:]) if isinstance(value, tuple) else visit(value)

@@ -57,8 +57,8 @@ def test_a_batch_that_runs_out_of_memory_is_tried_smaller():
     model.transformer.h[1].register_forward_pre_hook(limited)
     assert_same(traced(model), right)
     assert 2 <= len(refused) <= 8  # the smaller size is remembered
+    room[0] = 29
     with pytest.raises(MemoryError, match="too little memory for a batch of 1, with 30 positions"):
-        room[0] = 29
         rjax.trace(model, texts(length=30)[0])
 
 

@@ -174,6 +174,7 @@ def test_compiled_and_checkpointed_models_are_the_plain_one(kind, training):
     assert all(module.training == training for module in model.modules())
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_transformers_own_checkpointing_changes_nothing():
     plain, model = tiny("llama"), tiny("llama").train()
     model.gradient_checkpointing_enable({"use_reentrant": True})

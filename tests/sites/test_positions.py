@@ -97,7 +97,8 @@ def test_skipping_the_positions_before_an_edit_changes_nothing(llama, monkeypatc
     hook = llama.model.layers[2].register_forward_pre_hook
     with hook(lambda module, args: lengths.append(args[0].shape[:2])):
         quick = rjax.trace(llama, inputs, **options)
-    assert (30, LENGTH - 3) in lengths
+    # From position 3 on; and from position 5, where the shortest text ends.
+    assert {length for count, length in lengths if count > 3} == {LENGTH, LENGTH - 3, LENGTH - 5}
     monkeypatch.setattr("rjax.sites.pytorch.shortcuts.Shortcuts._holds", lambda *_: False)
     assert_allclose(figures(quick), figures(rjax.trace(llama, inputs, **options)), atol=1e-4)
 

@@ -1,5 +1,6 @@
 import copy
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -158,3 +159,17 @@ def test_y_may_be_a_built_in_function():
     model = twin(planted.untrained(0))
     found = [rjax.trace(model, X, layers="0", y=y) for y in (torch.tanh, lambda y: y.tanh())]
     assert_allclose(*map(figures, found), atol=1e-6)
+
+
+def test_ablating_a_mode_in_pytorch_is_as_in_jax():
+    x = np.random.default_rng(0).normal(size=(300, 3)).astype(np.float32)
+    weights = np.float32([[1, 0], [0.5, 2], [0, 0]])
+    routing = rjax.route(x, x, np.tanh(x @ weights), k=2, kernel=rjax.Linear())
+    rests = (
+        (x, lambda h: jax.numpy.tanh(h @ weights)),
+        (torch.tensor(x), lambda h: torch.tanh(h @ torch.tensor(weights))),
+    )
+    right, found = (rjax.calculus.ablate(routing, *rest, decoder=[0], draws=3) for rest in rests)
+    assert 0.2 < right.modes < 0.8
+    for name in ("modes", "isotropic", "whitened", "moved", "outputs"):
+        assert_allclose(getattr(found, name), getattr(right, name), atol=1e-4)

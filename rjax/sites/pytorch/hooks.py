@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from rjax.inputs.arguments import parameters_of
+from rjax.numerics.devices import is_float
 from rjax.sites.inputs import Arguments
 from rjax.sites.names import Address, address_of, checked_index, checked_part
 
@@ -126,13 +127,13 @@ def first_parameter(model: nn.Module) -> Tensor | None:
 def first_tensor(value: Any) -> Any:
     """Return the state among a module's outputs, which comes first."""
     while isinstance(value, tuple | list | Mapping) and len(value):
-        value = next(iter(value.values())) if isinstance(value, Mapping) else value[0]
+        value = value[_state_key(value) if isinstance(value, Mapping) else 0]
     return value
 
 
 def with_first_tensor(value: Any, new: Tensor) -> Any:
     if isinstance(value, Mapping):
-        value, key = copy.copy(value), next(iter(value))
+        value, key = copy.copy(value), _state_key(value)
         value[key] = with_first_tensor(value[key], new)  # pyright: ignore[reportIndexIssue]
         return value
     if not isinstance(value, tuple | list):
@@ -146,6 +147,12 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def copied(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().clone(), value)
+
+
+def _state_key(value: Mapping) -> Any:
+    """A dict may hand on the tokens and their mask before it."""
+    floats = (n for n, each in value.items() if not isinstance(each, Tensor) or is_float(each))
+    return next(floats, next(iter(value)))
 
 
 def _visitor(replace: Mapping[str, Any], calls: int, seen: list, keep: bool) -> Visit:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from rjax.inputs.arguments import parameters_of
 from rjax.sites.inputs import MASK, Arguments, Batch
 from rjax.sites.names import OUTPUT, address_of
 from rjax.sites.outputs import Readout
@@ -55,6 +56,8 @@ class Shortcuts:
     def __init__(self, host: Host, example: Batch) -> None:
         self._host, self._example = host, example._replace(columns=None)
         self._verdicts: dict[tuple[str, ...], bool] = {}
+        is_renamed = "cache" in parameters_of(host.model.forward)  # in later Transformers
+        self._cache_name = "cache" if is_renamed else "past_key_values"
 
     def worth_keeping(self, read: Sequence[str]) -> list[str]:
         """Return the modules whose outputs let a later pass skip them."""
@@ -104,7 +107,7 @@ class Shortcuts:
     def past_of(self, batch: Batch) -> Past:
         with torch.no_grad(), self._at(np.zeros((len(batch.rows), 1), int)):
             output = self._host.hooked(batch.arguments, [OUTPUT], {}, use_cache=True)[OUTPUT]
-        return Past(batch, output.past_key_values)
+        return Past(batch, output[self._cache_name])
 
     @torch.no_grad()
     def continued(
@@ -185,7 +188,7 @@ class Shortcuts:
         with hooks.replaying(
             {module: map_tensors(later, kept) for module, kept in skipped.items()}
         ):
-            more = {"past_key_values": cache, "use_cache": True}
+            more = {self._cache_name: cache, "use_cache": True}
             return self._host.hooked(arguments, [OUTPUT], {layer: later(state)}, **more)[OUTPUT]
 
     def _picks_logits(self) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from rjax.numerics.devices import to_host
-from rjax.sites.model import Model
+from rjax.sites.model import Model, Part
 
 _LOUD = 4  # times the usual distance from the other rows' median
 _COMPARED = 8  # positions of each example
@@ -26,11 +26,15 @@ def loud_sites(model: Model) -> frozenset[str]:
             mixed[name] = site._replace(positions=grid.whole)
     if not mixed:
         return frozenset()
-    run = dataclasses.replace(model, sites=mixed).run(model.inputs.examples(_COMPARED)[:2])
-    rows = (
-        (run.rows(name)[:, :_COMPARED], run.window_of(name).real[:, :_COMPARED]) for name in mixed
-    )
-    return frozenset(mixed if any(_is_loud(to_host(each), real) for each, real in rows) else ())
+    whole = dataclasses.replace(model, sites=mixed)
+
+    def starts(part: Part) -> list[tuple[np.ndarray, np.ndarray]]:
+        run, first = whole.run(part.sequences), (slice(None), slice(_COMPARED))
+        return [(to_host(run.rows(name)[first]), run.window_of(name).real[first]) for name in mixed]
+
+    batches = whole.in_batches(model.inputs.examples(_COMPARED)[:2], starts)
+    is_loud = all(any(_is_loud(*site) for site in sites) for _, sites in batches)
+    return frozenset(mixed if is_loud else ())
 
 
 def _is_loud(rows: np.ndarray, real: np.ndarray) -> bool:

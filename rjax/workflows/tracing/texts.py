@@ -1,6 +1,7 @@
 """From a model's name and a file of texts to a trace in a folder."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -206,12 +207,12 @@ class _Pieces:
     """The text of each token of a sequence, with its space, decoded only when a page asks."""
 
     def __init__(self, ids: list[list[int]], loaded: Pretrained) -> None:
-        self._ids, self._decode = ids, loaded.tokenizer.decode
+        self._ids, self._decode = ids, functools.cache(lambda *ids: loaded.tokenizer.decode([*ids]))
 
     def __getitem__(self, sequence: int) -> list[str]:
         ids = self._ids[sequence]
         before = [ids[max(0, place - 1) : place] for place in range(len(ids))]
         return [
-            self._decode([*last, token]).removeprefix(self._decode(last))
+            self._decode(*last, token).removeprefix(self._decode(*last))
             for last, token in zip(before, ids, strict=True)
         ]
