@@ -74,12 +74,14 @@ def gpt2(folder: Path) -> None:
     )
 
 
+def _random(family: str, **sizes: int) -> Any:
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+
+
 def leaving(_: Path) -> None:
     sizes = {"n_embd": 128, "n_layer": 4, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
-    model, counts = (
-        transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=2000, **sizes)),
-        [],
-    )
+    model, counts = _random("gpt2", vocab_size=2000, **sizes), []
     for tokens in (TOKENS, 8 * TOKENS):
         ids = np.random.default_rng(0).integers(2000, size=(tokens // LENGTH, LENGTH))
         with numbers_leaving() as count:
@@ -94,8 +96,7 @@ def leaving(_: Path) -> None:
 def passes(_: Path) -> None:
     """Pythia-70M's shape, with random weights. The bare passes skip the weights' gradients."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
-    config = transformers.GPTNeoXConfig(vocab_size=50304, num_hidden_layers=6, **sizes)
-    model = transformers.GPTNeoXForCausalLM(config).eval().requires_grad_(False)
+    model = _random("gpt_neox", vocab_size=50304, num_hidden_layers=6, **sizes)
     ids = np.random.default_rng(0).integers(50304, size=(TOKENS // LENGTH, LENGTH))
 
     def bare() -> None:

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rjax.causal.distances import are_probabilities, hellinger, probabilities
+from rjax.causal.distances import are_probabilities, probabilities
 from rjax.causal.pairs import Pairs
+from rjax.causal.uses import CANNOT_TELL
 from rjax.causal.variables import Variable
 from rjax.inputs.arguments import parameters_of
 from rjax.numerics.devices import Tensor, beside, kept_where, library_of
 from rjax.routing.metric import Metric
 from rjax.sites.positions import at_columns
 
-NEITHER, CANNOT_TELL = "neither", "cannot tell"
+NEITHER = "neither"
 
 
 class Target(NamedTuple):
@@ -32,12 +33,25 @@ class Target(NamedTuple):
     def differs_from(self, other: "Target") -> np.ndarray:
         if self.values is None or other.values is None:
             return self.labels != other.labels
-        return ~np.isclose(self.values, other.values, 1e-9, 0).all(-1)
+        return np.count_nonzero(~np.isclose(self.values, other.values, 1e-9, 0), -1) > 0
 
-    def distances(self, y: Tensor, real: np.ndarray) -> Tensor:
+    def points(self, y: Tensor) -> Tensor:
+        """Return it as points in the plain distance, beside a network's output `y`."""
+        wanted = self._beside(y)
+        return library_of(y).sqrt(wanted) if self.metric is None else self.metric.points(wanted)
+
+    def points_of(self, y: Tensor, real: np.ndarray) -> Tensor:
+        """Return a network's output in the same space. Classes get Hellinger's distance."""
         if self.metric is not None:
-            return self.metric.distances(y, self._beside(y))
-        return hellinger(probabilities(_even_unless(real, y)), self._beside(y))
+            return self.metric.points(kept_where(real, y))
+        return library_of(y).sqrt(probabilities(_even_unless(real, y)))
+
+    def misfit(self, y: Tensor, real: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return the network's points, and those less its own. Against a class, the top one counts."""
+        points, xp = self.points_of(y, real), library_of(y)
+        if self.values is None:
+            points = xp.astype(points == xp.max(points, axis=-1, keepdims=True), points.dtype)
+        return points, points - self.points(y)
 
     def cotangent(self, y: Tensor, real: np.ndarray) -> Tensor:
         """Return the gradient in Y of the squared distance, or for classes of the cross-entropy."""

@@ -1,4 +1,4 @@
-"""Outputs as probabilities of classes, and the distance between those."""
+"""Outputs as probabilities of classes."""
 
 from rjax.numerics.devices import Tensor, library_of, to_host
 from rjax.routing.metric import below_top, by_row
@@ -22,12 +22,3 @@ def softmax(logits: Tensor) -> Tensor:
 def probabilities(outputs: Tensor) -> Tensor:
     """Return outputs over classes, from logits unless they are probabilities already."""
     return outputs if are_probabilities(outputs) else softmax(outputs)
-
-
-def hellinger(first: Tensor, second: Tensor) -> Tensor:
-    """Return a distance that is Fisher's metric for distributions that are near.
-
-    Unlike a KL divergence it is bounded, so to make a model unsure is little gain on a sure answer.
-    """
-    xp = library_of(first)
-    return 4 * xp.sum((xp.sqrt(first) - xp.sqrt(second)) ** 2, axis=-1)

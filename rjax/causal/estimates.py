@@ -17,7 +17,7 @@ from rjax.numerics.devices import (
 )
 
 BLOCKS = 64
-_FEWEST_BLOCKS = 4
+FEWEST_BLOCKS = 4
 
 
 class Estimate(float):
@@ -60,7 +60,23 @@ class Sums:
 
     def merge(self, other: "Sums") -> None:
         for name, new in other.totals.items():
-            self.totals[name] = new + beside(self.totals[name], new) if name in self.totals else new
+            if name not in self.totals:
+                self.totals[name] = new
+            elif isinstance(new, list):
+                self.totals[name] = self.totals[name] + new
+            else:
+                self.totals[name] = new + beside(self.totals[name], new)
+
+    def keep(self, name: Hashable, numbers: np.ndarray, values: Tensor) -> None:
+        """Bring to the host the rows of (sequences, rows, ...) that have a number in a sample."""
+        flat, is_kept = values.reshape(numbers.size, -1), numbers.ravel() >= 0
+        rows = to_host(flat[beside(np.flatnonzero(is_kept), flat)])
+        self.merge(Sums({name: [(numbers.ravel()[is_kept], rows)]}))
+
+    def kept(self, name: Hashable) -> np.ndarray:
+        """Return all the rows of a sample, in the order of their numbers."""
+        numbers, rows = map(np.concatenate, zip(*self.totals[name], strict=True))
+        return rows[np.argsort(numbers)].astype(float)
 
     def by_block(self, name: Hashable) -> np.ndarray:
         self.totals[name] = to_host(self.totals[name]).astype(float, copy=False)
@@ -87,17 +103,22 @@ def jackknife(function: Callable[..., Any], parts: np.ndarray, level: float) -> 
 
     It is NaN if the last total is 0, and the blocks that count are those where it is not.
     """
-    from scipy.special import stdtrit
-
     whole, count = parts.sum(1, keepdims=True), np.count_nonzero(parts[-1])
     if not count:
         return Estimate()
     with np.errstate(all="ignore"):
         value, without = function(*whole)[0], function(*(whole - parts[:, parts.any(0)]))
-    if count < _FEWEST_BLOCKS:
+    if count < FEWEST_BLOCKS:
         return Estimate(value)
-    margin = stdtrit(count - 1, (1 + level) / 2) * math.sqrt((len(without) - 1) * without.var())
+    margin = student(level, count - 1) * math.sqrt((len(without) - 1) * without.var())
     return Estimate(value, value - margin, value + margin)
+
+
+def student(level: float, degrees: float) -> float:
+    """Return how many standard errors an interval reaches to each side."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees, (1 + level) / 2))
 
 
 def checked_level(level: Any) -> float:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rjax.causal.counterfactuals import Counterfactual, Table, given
+from rjax.causal.mean_swaps import CONTRASTS, FOLDS, MeanSwaps
 from rjax.causal.pairs import Pairing, Pairs
 from rjax.causal.probes import Probes, ProbeTotals
 from rjax.causal.variables import Variable, variables_by_site
@@ -17,6 +19,7 @@ from rjax.inputs.views import NUMBERS
 from rjax.kernels.dot import Linear
 from rjax.kernels.gradients import Gradients
 from rjax.numerics import backend
+from rjax.routing import advice
 from rjax.routing.linear import linear_whitener
 from rjax.routing.metric import Metric, require_width
 from rjax.routing.options import checked_options
@@ -40,6 +43,7 @@ class Experiment:
         fitted, tested: The numbers of the sequences, in a random order.
         units: For each sequence, a number that it shares with those it depends on.
         serial: Whether neighbours were found alike, and so split by stretches.
+        table: The inputs by the variables' values, if they hold the counterfactuals of each.
         loud: The sites whose fits leave out each sequence's first token.
     """
 
@@ -48,10 +52,11 @@ class Experiment:
     ) -> None:
         self.model, self.variables = model, variables_by_site(variables, model)
         self.loud: frozenset[str] = frozenset()
-        live, seed, count = (
+        self.table = Table.of(model, self.variables)
+        live, count, seed = (
             np.flatnonzero(model.live),
-            np.asarray(seed_from(key)),
             len(model.inputs),
+            np.asarray(seed_from(key)),
         )
         self._seed = seed.tolist()
         codes = None if groups is None else group_codes(groups, count)[0][live]
@@ -61,7 +66,8 @@ class Experiment:
             if codes is not None:
                 codes, group_count, _ = group_codes(codes, len(live))
                 rows = rows.but(groups=codes, group_count=group_count)
-            found = dependence_in(rows, False)
+            # The rows of a table are draws of its cells, so they may repeat, and in any order.
+            found = Dependence() if self.table else dependence_in(rows, False)
             fitted, tested = _split(live, codes, found, seed, held_out)
             if found.serial and self._has_new_categories(fitted, tested):
                 found = found._replace(serial=None)  # a table in order, rather than a series
@@ -80,10 +86,35 @@ class Experiment:
             )
         self.fitted, self.tested = (self.generator(0).permutation(s) for s in (fitted, tested))
 
+        originals = self.units.copy()
+        if found.first is not None:
+            originals[live] = live[found.first] if codes is None else found.first[codes]
+        self._repeats = int(np.sum(originals != self.units))
+        kinds, numbers = np.unique(originals[self.fitted], return_inverse=True)
+        self._distinct = len(kinds) / len(np.unique(self.units[self.fitted]))
+        self._folds = np.zeros(count, int)
+        self._folds[self.fitted] = self.generator(4).permutation(len(kinds))[numbers] % FOLDS
+
     @property
     def names(self) -> list[str]:
         """The names of the variables."""
         return list(next(iter(self.variables.values())))
+
+    def guesses(self, site: str | None = None) -> tuple[str, ...]:
+        """Return what was taken for padding, repeats, a series, or at a site a loud token."""
+        found = list(advice.about_padding(self.model.guessed_padding))
+        found += advice.about_dependence(False, self._repeats)
+        if self.serial:
+            found.append(
+                "Neighbouring rows are alike, so they were held out in stretches. If you know "
+                "which rows belong together, give groups=."
+            )
+        if site in self.loud or (site is None and self.loud):
+            found.append(
+                "The first token of each sequence has huge activations, which would take over the "
+                "fits, so they leave it out. Swaps include it."
+            )
+        return tuple(found)
 
     def generator(self, purpose: int) -> np.random.Generator:
         return np.random.default_rng([purpose, *self._seed])
@@ -97,14 +128,40 @@ class Experiment:
         if ours != theirs:
             raise ValueError("untrained must have the same layers and rows as the network")
         other = copy.copy(self)
-        other.model = model
+        other.model, other.table = model, self.table and Table.of(model, self.variables)
         return other
 
-    def first(self, positions: int) -> np.ndarray:
+    def weighed(self, changed: Mapping[str, Counterfactual]) -> dict[str, Counterfactual]:
+        """Check a user's counterfactuals against the variables, and give them their weights."""
+        variables = next(iter(self.variables.values()))
+        for name in changed.keys() - variables.keys():
+            known = ", ".join(map(repr, variables)) or "none"
+            raise ValueError(f"against names {name!r}, but the variables are {known}")
+        return {n: given(n, variables[n], self.model, each) for n, each in changed.items()}
+
+    def seen(self, site: str, name: str) -> np.ndarray:
+        """Return which of a variable's columns both fits of a mean swap have rows for."""
+        variable, positions = self.variables[site][name], self.model.sites[site].positions
+        if variable.categories is None:
+            return np.ones(variable.width, bool)
+        sides = CONTRASTS[0][self._folds[self.fitted]]
+        return np.all([variable.seen(positions, self.fitted[sides == s]) for s in (1, -1)], 0)
+
+    def totals(self, site: str, state: dict[str, Any] | None = None) -> ProbeTotals:
+        """Return a site's totals. Without a `state` for a journal, they are in float64."""
+        kept, variables = {} if state is None else state, self.variables[site]
+        means = MeanSwaps(
+            self.model.sites[site], variables, self.fitted, kept.setdefault("means", {})
+        )
+        return ProbeTotals(
+            variables, means, self._folds, self._distinct, kept, precise=state is None
+        )
+
+    def first(self, positions: int, fewest: int = _FEWEST_UNITS) -> np.ndarray:
         """Return as many tested sequences as have this many positions, but enough for intervals."""
         count = np.searchsorted(np.cumsum(self.model.lengths[self.tested]), positions, "right")
         firsts = np.sort(np.unique(self.units[self.tested], return_index=True)[1])
-        return self.tested[: max(count, firsts[:_FEWEST_UNITS][-1] + 1)]
+        return self.tested[: max(count, firsts[:fewest][-1] + 1)]
 
     def fit_rows(self, run: Run, site: str) -> np.ndarray:
         """Return which of a site's rows are fitted and scored. A swap takes all the real ones."""
@@ -118,13 +175,13 @@ class Experiment:
         """Fit each site's probes, in one pass over the fitted sequences."""
         if not self.names:
             return {}
-        totals = {site: ProbeTotals(self.variables[site]) for site in self.model.sites}
+        totals = {site: self.totals(site) for site in self.model.sites}
         for _, run in self.model.in_batches(
             self.fitted, lambda part: self.model.run(part.sequences)
         ):
             for site, each in totals.items():
                 each.add(run.rows(site), run.window_of(site), self.fit_rows(run, site))
-        return varying({site: each.solved(keep_spread=refined) for site, each in totals.items()})
+        return varying({site: Probes(each, keep_spread=refined) for site, each in totals.items()})
 
     def pairing(self, index: np.ndarray, generator: np.random.Generator) -> Pairing:
         return Pairing.drawn(index, self.units, self.model.lengths, generator)

@@ -7,47 +7,58 @@ from typing import Any
 
 import numpy as np
 
+from rjax.causal.mean_swaps import MeanSwaps
 from rjax.causal.variables import Variable
 from rjax.numerics import backend, factorize
-from rjax.numerics.devices import Tensor, beside, in_float64, library_of, product
+from rjax.numerics.devices import Tensor, beside, in_float64, product
+from rjax.routing.metric import squared_norms
 from rjax.sites.edits import Subspace
 from rjax.sites.positions import Window
 from rjax.sites.totals import Totals
 from rjax.stats.regression import best_ridges
 
 ALIKE = 0.95  # the share of some direction of a variable that the others explain
-_SAME, _NULL = 0.9999, 1e-10
+_SAME, _NULL, _ROUNDING = 0.9999, 1e-10, 1e-7
+_CHANCE, _COMPONENTS = 0.05, 16
 
 
 class ProbeTotals:
     """The covariances of one site with its variables, batch by batch.
+
+    Args:
+        folds: For each sequence, its fold of the `means`.
+        distinct: The share of the fitted sequences that repeat no other.
 
     Attributes:
         totals: Those of the block "h", and of "v" with it. A trace adds its own blocks to them.
     """
 
     def __init__(
-        self, variables: Mapping[str, Variable], state: dict[str, Any] | None = None
+        self,
+        variables: Mapping[str, Variable],
+        means: MeanSwaps,
+        folds: np.ndarray,
+        distinct: float,
+        state: dict[str, Any],
+        *,
+        precise: bool,
     ) -> None:
+        self.variables, self.means, self._folds, self.distinct = variables, means, folds, distinct
         # The variables' own covariance stays on the host, where float64 shows its null directions.
-        self._variables, kept = variables, {} if state is None else state
-        self._joint = Totals(kept.setdefault("variables", {}), precise=True)
-        self.totals = Totals(kept.setdefault("rows", {}), precise=state is None)
+        self.joint = Totals(state.setdefault("variables", {}), precise=True)
+        self.totals = Totals(state.setdefault("rows", {}), precise=precise)
 
     def add(self, rows: Tensor, window: Window, real: np.ndarray, **others: Tensor) -> None:
         """Add a site's rows, with any `others` whose covariance with them is wanted too."""
-        if self._variables:
-            columns = np.concatenate([v.columns(window) for v in self._variables.values()], -1)
-            self._joint.add({"v": columns}, real, [("v", "v")])
+        if self.variables:
+            columns = np.concatenate([v.columns(window) for v in self.variables.values()], -1)
+            self.joint.add({"v": columns}, real, [("v", "v")])
+            self.means.add(rows, window, real, self._folds[window.index])
             # Centred before they leave float64, in case their mean is large.
-            origin = self._joint.state.get(("v", "origin"), 0)
+            origin = self.joint.state.get(("v", "origin"), 0)
             others["v"] = beside(columns - origin, in_float64(rows[:0]))
         blocks = {"h": rows, **others}
         self.totals.add(blocks, real, [(name, "h") for name in blocks])
-
-    def solved(self, *, keep_spread: bool) -> "Probes":
-        widths = {name: variable.width for name, variable in self._variables.items()}
-        return Probes(self.totals, self._joint, widths, keep_spread)
 
 
 def projection_on(reads: np.ndarray, covariance: np.ndarray) -> Subspace:
@@ -68,51 +79,87 @@ class Probes:
     Attributes:
         reads: By variable, the coefficients on H.
         constant: The variables that did not vary.
+        counts: The variables of integers that are read much better as a number than as classes.
+        components: The map from H to its top principal components, once it is standardised.
         spread: If it was kept, a root of the covariance of H, with a row for each direction.
     """
 
-    def __init__(
-        self, totals: Totals, joint: Totals, widths: Mapping[str, int], keep_spread: bool
-    ) -> None:
-        ends = np.cumsum([0, *widths.values()])
-        self._places = {n: np.arange(a, b) for n, a, b in zip(widths, ends, ends[1:], strict=False)}
-        self._means = {"h": totals.mean("h"), "v": joint.mean("v")}
-        self._cross, self._joint = totals.covariance("v", "h").T, joint.covariance("v", "v")
+    def __init__(self, given: ProbeTotals, *, keep_spread: bool) -> None:
+        totals, self.means, self._variables = given.totals, given.means, given.variables
+        self._center, means = totals.mean("h"), given.joint.mean("v")
+        cross, joint = totals.covariance("v", "h").T, given.joint.covariance("v", "v")
         deviations, values, vectors = _standard_eigenpairs(
-            totals.covariance("h", "h"), self._means["h"]
+            totals.covariance("h", "h"), self._center
         )
         basis = vectors * _reciprocal(deviations)[:, None]
+        self.components = basis[:, -_COMPONENTS:]
         self.spread = (vectors * np.sqrt(values)).T * deviations if keep_spread else np.zeros(0)
-        self.reads, self.constant = {}, set[str]()
-        for name, places in self._places.items():
-            cross, variance = basis.T @ self._cross[:, places], self._joint[places, places].sum()
-            self.constant |= set() if variance else {name}
-            squares = np.sum(cross**2, 1, keepdims=True)
-            with backend.host():
-                (ridge,) = best_ridges(values, squares, variance, totals.count)  # pyright: ignore[reportArgumentType]
-            self.reads[name] = basis @ (cross / (values + ridge)[:, None])
-
-    def errors(self, name: str, rows: Tensor, columns: np.ndarray) -> tuple[Tensor, np.ndarray]:
-        """Return for each row the squared error of the probe, and that of the mean."""
-        centered = columns - self._means["v"][self._places[name]]
-        read = product(rows - beside(self._means["h"], rows), self.reads[name])
-        return library_of(rows).sum((beside(centered, read) - read) ** 2, axis=-1), np.sum(
-            centered**2, -1
+        count = _rows_that_count(
+            values, np.count_nonzero(deviations), totals.count * given.distinct
         )
 
+        self.reads, self.constant, self.counts = {}, set[str](), set[str]()
+        ends, sources = np.cumsum([0, *(each.width for each in self._variables.values())]), []
+        for (name, variable), start, stop in zip(
+            self._variables.items(), ends, ends[1:], strict=False
+        ):
+            along, variances = basis.T @ cross[:, start:stop], joint[start:stop, start:stop]
+            read, score = _ridge(values, along, np.trace(variances), count)
+            if (number := variable.as_count) is not None:
+                other, rival = _ridge(
+                    values, along @ number, np.sum(number.T @ variances @ number), count
+                )
+                if rival > 2 * max(score, 0) + _CHANCE:
+                    read = other
+                    self.counts.add(name)
+            self.reads[name] = basis @ read
+            self.constant |= set() if np.trace(variances) else {name}
+            sources.append(slice(start, stop))
+
+        def recoded(columns: np.ndarray) -> np.ndarray:
+            named = zip(self._variables, sources, strict=True)
+            return np.concatenate([self._recoded(n, columns[..., part]) for n, part in named], -1)
+
+        self._cross, self._joint, self._means = (
+            recoded(cross),
+            recoded(recoded(joint).T),
+            recoded(means),
+        )
+        ends = np.cumsum([0, *(read.shape[1] for read in self.reads.values())])
+        self._places = {
+            n: np.arange(a, b) for n, a, b in zip(self.reads, ends, ends[1:], strict=False)
+        }
+
+    def centered(self, name: str, columns: np.ndarray) -> np.ndarray:
+        """Return what a variable's probe aims at, from its columns."""
+        return self._recoded(name, columns) - self._means[self._places[name]]
+
+    def scores(self, rows: Tensor, coefficients: np.ndarray) -> Tensor:
+        return product(rows - beside(self._center, rows), coefficients)
+
+    def errors(self, name: str, rows: Tensor, window: Window) -> tuple[Tensor, np.ndarray]:
+        """Return for each row the squared error of the probe, and that of the mean."""
+        wanted = self.centered(name, self._variables[name].columns(window))
+        read = self.scores(rows, self.reads[name])
+        return squared_norms(beside(wanted, read) - read), squared_norms(wanted)
+
+    def companions(self, name: str, among: Sequence[str]) -> list[str]:
+        """Return the others that a variable cannot change without."""
+        fixed = [other for other in among if other != name]
+        while self._shared(name, fixed) > _SAME:
+            fixed.remove(max(fixed, key=lambda other: self._shared(name, [other])))
+        return [other for other in among if other != name and other not in fixed]
+
     def swap(self, name: str, among: Sequence[str]) -> Subspace:
-        """Return a variable's swap, with the others held fixed but any it cannot move without."""
-        others = [other for other in among if other != name]
-        while self._shared(name, others) > _SAME:
-            others.remove(max(others, key=lambda other: self._shared(name, [other])))
-        places, rest = self._places[name], self._whitener(others)
+        """Return the swap of what a variable's probe reads, with all but its companions fixed."""
+        moved = name, *self.companions(name, among)
+        places, rest = self._places[name], self._whitener([n for n in among if n not in moved])
         along = self._joint[places] @ rest
         cross = self._cross[:, places] - self._cross @ rest @ along.T
         whitener = self._whitener([name])[places]
         left = np.eye(whitener.shape[1]) - whitener.T @ along @ along.T @ whitener
-        return Subspace(
-            self.reads[name], whitener @ np.linalg.pinv(left, _NULL) @ (cross @ whitener).T
-        )
+        write = whitener @ np.linalg.pinv(left, _NULL) @ (cross @ whitener).T
+        return Subspace(self.reads[name], write)
 
     def together(self, names: Sequence[str]) -> Subspace:
         """Return the swap of all these variables at once."""
@@ -128,6 +175,10 @@ class Probes:
             return tuple(pairs)
         return *pairs, tied if len(tied) > 1 else tuple(names)
 
+    def _recoded(self, name: str, columns: np.ndarray) -> np.ndarray:
+        number = self._variables[name].as_count
+        return columns @ number if name in self.counts and number is not None else columns
+
     def _of(self, names: Sequence[str]) -> np.ndarray:
         return np.concatenate([np.zeros(0, int), *(self._places[name] for name in names)])
 
@@ -135,7 +186,7 @@ class Probes:
         """Return the map from all variables' columns to white coordinates of these ones' span."""
         places = self._of(names)
         joint = self._joint[np.ix_(places, places)]
-        deviations, values, vectors = _standard_eigenpairs(joint, self._means["v"][places])
+        deviations, values, vectors = _standard_eigenpairs(joint, self._means[places])
         found = np.zeros((len(self._joint), np.count_nonzero(kept := values > _NULL)))
         found[places] = _reciprocal(deviations)[:, None] * vectors[:, kept] / np.sqrt(values[kept])
         return found
@@ -144,6 +195,24 @@ class Probes:
         """Return the top squared canonical correlation of a variable with others."""
         cross = self._whitener([name]).T @ self._joint @ self._whitener(others)
         return float(np.linalg.norm(cross, 2) ** 2) if cross.size else 0.0
+
+
+def _rows_that_count(values: np.ndarray, width: int, rows: float) -> float:
+    """Where most rows add a direction to H, the rest are repeats, which any fit would predict."""
+    rank = np.count_nonzero(values > _ROUNDING * values[-1])
+    return min(rows, rank + 1) if rows / 2 < rank < width - 2 else rows
+
+
+def _ridge(
+    values: np.ndarray, cross: np.ndarray, variance: float, count: float
+) -> tuple[np.ndarray, float]:
+    """Return the coefficients on H's eigenvectors, and R² by generalised cross-validation."""
+    squares = np.sum(cross**2, 1, keepdims=True)
+    with backend.host():
+        (ridge,) = np.asarray(best_ridges(values, squares, variance, count))  # pyright: ignore[reportArgumentType]
+    error = variance - (values + 2 * ridge) / (values + ridge) ** 2 @ squares[:, 0]
+    spare = max(1 - (1 + np.sum(values / (values + ridge))) / count, 1 / count)
+    return cross / (values + ridge)[:, None], 1 - error / spare**2 / (variance or 1)
 
 
 def _standard_eigenpairs(covariance: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, ...]:

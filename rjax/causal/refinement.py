@@ -51,9 +51,8 @@ def refined(
     epochs = (experiment.pairs(metric, pairing, PAIRS) for pairing in pairings)
     for pairs in itertools.islice(itertools.chain.from_iterable(epochs), steps):
         differences = pairs.differences(site)
-        run = pairs.run.edited(
-            {site: edits.add(with_shift(shift).change(differences))}, gradients=True
-        )
+        edit = edits.add(with_shift(shift).change(differences))
+        run = pairs.run.edited({site: edit}, gradients=[site])
         target = algorithm.target(pairs, site, experiment.variables[site], name)
         found = run.vjp(target.cotangent(run.y, run.y_window.real))[site]
         read = product(differences, swap.read @ whitener)  # 0 for those that are only donors

@@ -1,243 +1,209 @@
-"""`effects`: how present each variable is in a layer, and how much the output uses it."""
+"""The swaps behind the `Effects` of every site, batch by batch."""
 
-import dataclasses
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Mapping
 
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
 
-from rjax.causal.estimates import BLOCKS, Estimate, Sums, checked_level
-from rjax.causal.experiment import Experiment, fitted_metric
-from rjax.causal.pairs import Pairs
+from rjax.causal.counterfactuals import Counterfactual
+from rjax.causal.estimates import BLOCKS, Estimate, Sums, jackknife
+from rjax.causal.experiment import Experiment
+from rjax.causal.mean_swaps import change_by, change_by_each
+from rjax.causal.pairs import Pairing, Pairs, Sample
 from rjax.causal.probes import Probes
-from rjax.numerics.devices import Tensor, library_of, product, take_rows
-from rjax.numerics.pytree import show
-from rjax.routing import advice
-from rjax.routing.metric import checked_request
-from rjax.routing.results import Routing
-from rjax.sites.downstream import Downstream, from_arrays
-from rjax.sites.edits import Subspace
+from rjax.causal.regression import ADDITIVE, QUADRATIC, Design, Features
+from rjax.causal.usage import SKETCH, OwnSwaps, Regressors, Usage, contrast_of
+from rjax.causal.uses import ESTIMATED, FOUND, GIVEN, Effects, judged_use
+from rjax.numerics.devices import Tensor, library_of
+from rjax.routing.metric import by_row, sketched, squared_norms
+from rjax.sites.positions import Positions
 
-_LEAST_CHANGE = 0.01  # of a variable's variance, or of the effect of unrelated rows
-_MUCH_UNEXPLAINED = 0.1
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Effects:
-    """What swaps in one layer do to the output, on held-out rows.
-
-    Each figure is a float with an interval, `low` to `high`. Effects are E‖Δy‖²_M, as a share of
-    that between unrelated rows.
-
-    Attributes:
-        present: By variable, the R² of a ridge probe on H.
-        used: The effect of swapping the variable, with the others held fixed.
-        control: The effect of changes of the same size, in random directions.
-        layer: The effect of swapping all of H.
-        unexplained: The effect of swapping what the variables leave of H, as a share of `layer`.
-        alike: Groups of variables that are too alike to tell apart.
-        tau: If the variables are the modes of a routing, their strengths.
-        serial: Whether neighbouring rows were found alike, and so held out in stretches.
-    """
-
-    present: dict[str, Estimate]
-    used: dict[str, Estimate]
-    control: dict[str, Estimate]
-    layer: Estimate
-    unexplained: Estimate
-    alike: tuple[tuple[str, ...], ...]
-    tau: dict[str, float] | None = None
-    serial: bool = False
-
-    def __repr__(self) -> str:
-        names = "tau", "present", "used", "control", "layer", "unexplained"
-        fields = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return show("Effects", **fields, **({"advice": found} if (found := self.advice()) else {}))
-
-    def table(self) -> list[dict[str, Any]]:
-        """The effects as rows, for `pandas.DataFrame` or `csv.DictWriter`.
-
-        Returns:
-            A dict for each `variable`, with `present`, `used` and `control`, the `_low` and `_high`
-            end of each, and for a mode its `tau`.
-        """
-        return [
-            {"variable": name, **({"tau": self.tau[name]} if self.tau else {})}
-            | self.present[name].columns("present")
-            | self.used[name].columns("used")
-            | self.control[name].columns("control")
-            for name in self.present
-        ]
-
-    def advice(self) -> list[str]:
-        """What to know before reading these figures.
-
-        Returns:
-            A sentence or two for each thing, with its remedy.
-        """
-        return advice.spelled(self.sentences())
-
-    def sentences(self) -> Iterator[str]:
-        """The advice before its options are spelled."""
-        if math.isnan(self.layer):
-            yield "The output is the same for every pair of held-out rows, so no swap can show."
-            return
-        if math.isnan(self.layer.low):
-            yield "The held-out rows or sequences are too few for intervals. Bring 16 or more."
-        for group in self.alike:
-            yield (
-                f"The variables {', '.join(map(repr, group))} are too alike to tell apart, so one "
-                "may get the credit for another. Bring rows on which they differ."
-            )
-        for name in (name for name, used in self.used.items() if math.isnan(used)):
-            yield (
-                f"The variable {name!r} is the same at matching positions of all sequences, so a "
-                "swap never changes it. Pass the positions as separate rows."
-            )
-        if self.used and self.unexplained > _MUCH_UNEXPLAINED and self.layer > _LEAST_CHANGE:
-            yield (
-                "The variables leave over a tenth of the layer's effect unexplained. "
-                "One that only correlates with what is missing can look used; name that too."
-            )
-        if self.serial:
-            yield (
-                "Neighbouring rows are alike, so they were held out in stretches. If you know "
-                "which rows belong together, give groups=."
-            )
-
-
-def effects(
-    variables: Mapping[str, ArrayLike] | Routing,
-    h: ArrayLike,
-    downstream: Downstream,
-    *,
-    metric: str | ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    groups: Any = None,
-    held_out: float = 0.5,
-    level: float = 0.9,
-    key: Array | None = None,
-) -> Effects:
-    """Measure how present each variable is in H, and how much the output uses it.
-
-    A ridge probe reads the variable, and its coefficients in the regression of H on all the
-    variables write it. On held-out rows, the swap is h ← h + write · read(h′ − h), where h′ is
-    another row, or the matching position of another sequence. It needs no derivative, and does not
-    run under `jit`.
-
-    Args:
-        variables: By name, a value or a vector for each row or each sequence. Floats are
-            quantities; integers, booleans and text are categories. Or a routing, whose decoder
-            modes are then the variables "mode 0", "mode 1" and so on.
-        h, downstream, metric, mask: As for `causal.route`. For "logits", effects are KL
-            divergences. If `downstream` has an argument `rows`, it gets only `h[rows]`.
-        groups: A label for each row or sequence, where those of one group depend on each other.
-        held_out: The share of the rows to swap. The probes are fitted to the others.
-        level: The intended coverage of each interval, given those probes.
-        key: Chooses the split, the pairs and the controls. None is a fixed key.
-
-    Returns:
-        `Effects`: `present`, `used` and `control` by variable, and what they leave `unexplained`.
-
-    Raises:
-        ValueError: If a variable is constant or has the wrong length, or if `downstream` gives NaN
-            or the wrong rows.
-
-    Example:
-        H holds b as clearly as a, and b correlates with Y at 0.9. But Y reads only a.
-
-        >>> import numpy as np, rjax
-        >>> a, noise = np.random.default_rng(0).normal(size=(2, 2000))
-        >>> b = 0.9 * a + 0.44 * noise
-        >>> e = rjax.causal.effects({"a": a, "b": b}, np.stack([a, b], 1), lambda h: h[:, 0])
-        >>> print(f"{e.present['b']:.2f} {e.used['b']:.2f} {e.used['a']:.2f}")
-        1.00 0.00 1.00
-    """
-    request, level, tau = checked_request(metric, None), checked_level(level), None
-    if isinstance(h, Mapping):
-        raise ValueError("h must be one layer; for all the layers of a model, use rjax.trace")
-    model = from_arrays(h, downstream, mask, logits=request.metric == "logits")
-    if isinstance(variables, Routing):
-        scores = np.asarray(
-            variables.scores(h=h, mask=model.sites["h"].positions.grid.mask).w_tilde
-        )
-        tau = {f"mode {j}": float(t) for j, t in enumerate(np.asarray(variables.tau)) if t > 0}
-        variables = {name: scores[..., j] for j, name in enumerate(tau)}
-    experiment = Experiment(model, variables, groups, held_out, key)
-    swaps, sums = EffectSwaps(experiment, experiment.probes()), Sums()
-    for pairs in experiment.pairs(fitted_metric(model, request, experiment.fitted)):
-        swaps.add(sums, pairs, "h")
-    return dataclasses.replace(swaps.result(sums, "h", level), tau=tau)
+# Rows that come to the host, for the regressions: of a Y with many columns, with few, and of H.
+_ROWS_IF_WIDE, _ROWS_IF_NARROW, _PROBED_ROWS = 2048, 8192, 2048
+_MUCH_MORE, _FEWEST_PROBED = 0.15, 48
+_EXACT = Estimate(0, 0, 0)
 
 
 class EffectSwaps:
-    """The swaps behind the `Effects` of every site."""
+    """A variable with counterfactuals is measured by them, and any other is estimated."""
 
-    def __init__(self, experiment: Experiment, probes: Mapping[str, Probes]) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        probes: Mapping[str, Probes],
+        pairing: Pairing,
+        given: Mapping[str, Counterfactual],
+    ) -> None:
         self._experiment, self._probes, self._names = experiment, probes, experiment.names
-        self._each = {
-            site: {name: fit.swap(name, self._names) for name in self._names}
+        self._pairing, self._changed, table = pairing, dict(given), experiment.table
+        self._basis = {
+            n: GIVEN if n in given else FOUND if table else ESTIMATED for n in self._names
+        }
+        for name in self._names:
+            if table and name not in given:
+                self._changed[name] = table.counterfactual(name, pairing, experiment.generator(5))
+        self._estimated = [name for name in self._names if name not in self._changed]
+        self._moved = {
+            site: {name: [name, *fit.companions(name, self._names)] for name in self._estimated}
             for site, fit in probes.items()
         }
-        self._together = {site: fit.together(self._names) for site, fit in probes.items()}
+        self._samples: dict[Positions, Sample] = {}
+        self._regressors: dict[Positions, Regressors] = {}
 
     def add(self, sums: Sums, pairs: Pairs, site: str) -> None:
         """Run one site's swaps on a batch, and add their effects to `sums`."""
-        run, differences = pairs.run, pairs.differences(site)
         pairs.add(sums, (site, "unrelated"), pairs.unrelated)
-        whole = pairs.unrelated if run.model.carries_all(site) else pairs.effect(site, differences)
-        pairs.add(sums, (site, "layer"), whole)
-        if not self._names:
-            return
-        rest = differences - self._together[site].change(differences)
-        pairs.add(sums, (site, "rest"), pairs.effect(site, rest))
-        window, scored = run.window_of(site), self._experiment.fit_rows(run, site)
-        for name, swap in self._each[site].items():
-            columns = self._experiment.variables[site][name].columns(window)
-            moved = np.sum((take_rows(columns, pairs.sources(site)) - columns) ** 2, -1)
-            error, variance = self._probes[site].errors(name, run.rows(site), columns)
-            pairs.add(sums, (site, name, "change"), moved, window.real)
-            pairs.add(sums, (site, name, "error"), error, scored)
-            pairs.add(sums, (site, name, "variance"), variance, scored)
-            change = swap.change(differences)
-            turned = self._turned(pairs.blocks, differences, swap, change)
-            pairs.add(sums, (site, name, "used"), pairs.effect(site, change))
-            pairs.add(sums, (site, name, "control"), pairs.effect(site, turned))
+        if self._estimated:
+            self._add_mean_swaps(sums, pairs, site)
+        else:
+            pairs.add(sums, (site, "layer"), pairs.whole_effect(site))
+        for name, changed in self._changed.items():
+            if name not in pairs.counterfactuals:
+                pairs.counterfactuals[name] = changed.beside(pairs.run)
+            other = pairs.counterfactuals[name]
+            if pairs.run.model.carries_all(site):
+                effect = pairs.metric.distances(pairs.points, pairs.real_rows(other.finite_y()))
+            else:
+                effect = pairs.effect(site, other.rows(site) - pairs.run.rows(site))
+            pairs.add(sums, (site, name, "used"), effect * changed.weight)
+        if self._names:
+            add_presence(sums, pairs, self._experiment, self._probes[site], site, (site,))
+            scores = self._probes[site].scores(pairs.run.rows(site), self._probes[site].components)
+            sums.keep((site, "summary"), self._sample_of(site).numbers(pairs), scores)
 
     def result(self, sums: Sums, site: str, level: float) -> Effects:
-        def present(name: str) -> Estimate:
-            if name in self._probes[site].constant:
-                return Estimate()
-            return sums.ratio((site, name, "error"), (site, name, "variance"), level).from_one()
+        layer = sums.ratio((site, "layer"), (site, "unrelated"), level)
+        used, control, present, nonlinear, words = {}, {}, {}, {}, {}
+        guesses, unexplained = self._experiment.guesses(site), Estimate()
+        if self._estimated:
+            usage = self._usage(sums, site, level)
+            unexplained = usage.unexplained()
+            for name, moved in self._moved[site].items():
+                used[name], control[name] = usage.of(moved, _own_swaps(sums, (site, name)))
+        elif not self._names or self._experiment.table:
+            unexplained = _EXACT if self._names else _EXACT.from_one()
 
-        def effect(name: str, kind: str) -> Estimate:
-            change, variance = (sums.total((site, name, each)) for each in ("change", "variance"))
-            if change <= _LEAST_CHANGE * variance or name in self._probes[site].constant:
-                return Estimate()
-            return sums.ratio((site, name, kind), (site, "unrelated"), level)
-
+        for name in self._names:
+            is_constant = name in self._probes[site].constant
+            present[name] = Estimate() if is_constant else presence(sums, (site, name), level)
+            if name in self._changed:
+                used[name] = sums.ratio((site, name, "used"), (site, "unrelated"), level)
+                control[name] = _EXACT
+            companions = self._moved[site].get(name, [])[1:]
+            evidence = used[name], control[name], self._basis[name], layer, unexplained, companions
+            words[name] = judged_use(*evidence)
+            if name in self._probes[site].counts:
+                guesses += (f"The integers of {name!r} are probed as a count, and not as classes.",)
+        if unread := [name for name in self._names if present[name] < 1 - _MUCH_MORE]:
+            for name, found in self._kernel_probes(sums, site, unread, level).items():
+                if found > max(present[name], 0) + _MUCH_MORE and found.low > present[name].high:
+                    nonlinear[name] = found
         return Effects(
-            {name: present(name) for name in self._names},
-            {name: effect(name, "used") for name in self._names},
-            {name: effect(name, "control") for name in self._names},
-            sums.ratio((site, "layer"), (site, "unrelated"), level),
-            sums.ratio((site, "rest" if self._names else "layer"), (site, "layer"), level),
-            self._probes[site].alike(self._names) if self._names else (),
-            serial=self._experiment.serial,
+            present,
+            nonlinear,
+            {name: used[name] for name in self._names},
+            {name: control[name] for name in self._names},
+            {name: verdict for name, (verdict, _) in words.items()},
+            {name: reason for name, (_, reason) in words.items()},
+            self._basis,
+            layer,
+            unexplained,
+            self._probes[site].alike(self._names) if self._estimated else (),
+            guesses,
+            self._experiment.serial,
         )
 
-    def _turned(
-        self, blocks: np.ndarray, differences: Tensor, swap: Subspace, change: Tensor
-    ) -> Tensor:
-        """Return the change at its own size in each row, along each block's random directions."""
-        xp, values, parts = library_of(change), product(differences, swap.read), []
-        starts = np.flatnonzero(np.diff(blocks, prepend=-2)).tolist()
-        for start, stop in zip(starts, [*starts[1:], None], strict=True):
-            generator = self._experiment.generator(BLOCKS + blocks[start])
-            parts.append(product(values[start:stop], generator.normal(size=swap.write.shape)))
-        turned = xp.concat(parts)
-        wanted, size = (xp.linalg.vector_norm(e, axis=-1, keepdims=True) for e in (change, turned))
-        return turned * wanted / xp.where(size == 0, 1, size)
+    def _add_mean_swaps(self, sums: Sums, pairs: Pairs, site: str) -> None:
+        means, rows = self._probes[site].means, pairs.run.rows(site)
+        steps_of = functools.partial(means.steps, pairs.run.window_of(site), pairs.sources(site))
+        numbers, xp = self._outputs.numbers(pairs), library_of(pairs.points)
+
+        def keep(*name: str, values: Tensor) -> None:
+            sums.keep((site, *name), numbers, values)
+
+        def swapped(name: str, moved: list[str]) -> list[Tensor]:
+            steps = steps_of(moved)
+            changes = [change_by(steps, fit, rows) for fit in means.halves]
+            first, second = (pairs.step(site, change) for change in changes)
+            keep(name, "product", values=by_row(lambda a, b: xp.sum(a * b, axis=1), first, second))
+            first, second = sketched(first, SKETCH), sketched(second, SKETCH)
+            error = change_by_each(steps, means.errors, contrast_of(pairs.blocks), rows)
+            response = sketched(pairs.step(site, changes[0] + error), SKETCH) - first
+            keep(name, "steps", values=xp.concat([first, second, response], axis=-1))
+            return [first, second]
+
+        whole = pairs.whole_step(site)
+        pairs.add(sums, (site, "layer"), by_row(squared_norms, whole))
+        whole = sketched(whole, SKETCH)
+        own_swaps = [swapped(name, moved) for name, moved in self._moved[site].items()]
+        if len(self._names) > 1:
+            changes = (change_by(steps_of(self._names), fit, rows) for fit in means.halves)
+            own_swaps = [[sketched(pairs.step(site, change), SKETCH) for change in changes]]
+        keep("rests", values=xp.concat([whole - step for step in own_swaps[0]], axis=-1))
+        keep("sizes", values=xp.stack([pairs.unrelated, squared_norms(whole)], axis=-1))
+
+    def _usage(self, sums: Sums, site: str, level: float) -> Usage:
+        experiment, positions = self._experiment, self._experiment.model.sites[site].positions
+        if positions not in self._regressors:
+            seen = {name: experiment.seen(site, name) for name in self._names}
+            regressors = Regressors(experiment.variables[site], positions, self._outputs, seen)
+            self._regressors = {positions: regressors}  # one at a time, since they are large
+        unrelated, whole = sums.kept((site, "sizes")).T
+        rests = np.array(np.hsplit(sums.kept((site, "rests")), 2))
+        return Usage(self._regressors[positions], unrelated, whole, rests, level)
+
+    def _kernel_probes(
+        self, sums: Sums, site: str, names: list[str], level: float
+    ) -> dict[str, Estimate]:
+        """Fit each half of the held-out rows, and score the other."""
+        sample, summary = self._sample_of(site), sums.kept((site, "summary"))
+        if len(summary) < _FEWEST_PROBED or len(np.unique(sample.blocks)) < 2:
+            return {}
+        if site in self._experiment.loud:  # as the mean row, it adds nothing
+            summary = np.where(sample.places()[:, 1:2], np.median(summary, 0), summary)
+        summary = summary - summary.mean(0)
+        parts = [summary / (np.sqrt(summary.var(0).sum()) or 1)]
+        features = (Features(parts, kernel).of_rows for kernel in (QUADRATIC, ADDITIVE))
+        designs, found = [Design(rows - rows.mean(0), sample.blocks) for rows in features], {}
+        for name in names:
+            columns = sample.values_of(self._experiment.variables[site][name], sample.positions)[0]
+            wanted = self._probes[site].centered(name, columns)
+            wanted = sketched(wanted - wanted.mean(0), SKETCH)
+            errors = np.vstack([design.errors(np.array([wanted] * 2)) for design in designs])
+            variances = np.bincount(sample.blocks, squared_norms(wanted), BLOCKS)
+            parts = np.array([errors[errors.sum(1).argmin()], variances])
+            found[name] = jackknife(np.divide, parts, level).within(0, np.inf).from_one()
+        return found
+
+    def _sample_of(self, site: str) -> Sample:
+        positions = self._experiment.model.sites[site].positions
+        if positions not in self._samples:
+            generator = self._experiment.generator(6)
+            self._samples[positions] = Sample(positions, self._pairing, _PROBED_ROWS, generator)
+        return self._samples[positions]
+
+    @functools.cached_property
+    def _outputs(self) -> Sample:
+        model = self._experiment.model
+        most = _ROWS_IF_WIDE if 4 * model.y_width > SKETCH else _ROWS_IF_NARROW
+        return Sample(model.y_rows, self._pairing, most, self._experiment.generator(7))
+
+
+def add_presence(
+    sums: Sums, pairs: Pairs, experiment: Experiment, probes: Probes, site: str, key: tuple
+) -> None:
+    """Add the errors of a site's probes to `sums`, under a `key` and each variable's name."""
+    run, scored = pairs.run, experiment.fit_rows(pairs.run, site)
+    for name in experiment.names:
+        error, variance = probes.errors(name, run.rows(site), run.window_of(site))
+        pairs.add(sums, (*key, name, "error"), error, scored)
+        pairs.add(sums, (*key, name, "variance"), variance, scored)
+
+
+def presence(sums: Sums, key: tuple, level: float) -> Estimate:
+    return sums.ratio((*key, "error"), (*key, "variance"), level).from_one()
+
+
+def _own_swaps(sums: Sums, key: tuple[str, str]) -> OwnSwaps:
+    *changes, response = np.hsplit(sums.kept((*key, "steps")), 3)
+    return OwnSwaps(np.array(changes), sums.kept((*key, "product"))[:, 0], response)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rjax.causal.estimates import Estimate
 from rjax.causal.rankings import Ranking
-from rjax.causal.swaps import Effects
+from rjax.causal.uses import Effects
 from rjax.causal.verdicts import Interchange
 from rjax.numerics.pytree import show
 from rjax.routing import advice
@@ -112,12 +112,13 @@ class Findings:
 
         Returns:
             For each `layer`, a dict for all of it, whose `variable` is None, and one for each
-            variable. They have `present`, `used` and `control`, with the `_low` and `_high` ends.
+            variable. They have the columns of `Effects.table`.
         """
         rows = []
         for name, layer in self.layers.items():
             whole = layer.present.columns("present") | layer.used.columns("used")
-            rows.append({"layer": name, "variable": None} | whole | Estimate().columns("control"))
+            whole |= Estimate().columns("control") | Estimate().columns("present_nonlinear")
+            rows.append({"layer": name, "variable": None, **whole, "verdict": None, "basis": None})
             rows += [{"layer": name} | row for row in layer.effects.table()]
         return rows
 
@@ -131,11 +132,8 @@ class Findings:
 
     def sentences(self) -> Iterator[str]:
         """The advice before its options are spelled. That on single modes stays with its layer."""
-        if self.settings["loud_start"]:
-            yield (
-                "The first token of each sequence has huge activations, which would take over the "
-                "fits, so they leave it out. Swaps include it."
-            )
+        guesses = {g: None for layer in self.layers.values() for g in layer.effects.guesses}
+        yield from (g for g in guesses if all(g in e.effects.guesses for e in self.layers.values()))
         places: dict[str, list[str]] = {}
         for name, layer in self.layers.items():
             for sentence in dict.fromkeys(layer.sentences()):
@@ -143,7 +141,9 @@ class Findings:
                     places.setdefault(sentence, []).append(name)
         for sentence, names in places.items():
             yield sentence if len(names) == len(self.layers) else f"{', '.join(names)}: {sentence}"
-        if all(math.isclose(layer.used, 1, abs_tol=0.02) for layer in self.layers.values()):
+        yield from self.contrasts.sentences()
+        is_bare = not next(iter(self.layers.values())).effects.used
+        if is_bare and all(math.isclose(e.used, 1, abs_tol=0.02) for e in self.layers.values()):
             yield (
                 "All of the computation passes through each of these layers, so swapping a whole "
                 "one changes everything. Variables, single positions, MLPs or heads say more."

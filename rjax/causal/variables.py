@@ -13,6 +13,8 @@ from rjax.numerics.devices import take_rows
 from rjax.sites.model import Model
 from rjax.sites.positions import Positions, Window, at_columns
 
+_FEWEST_COUNTED = 4
+
 
 @dataclasses.dataclass(frozen=True)
 class Variable:
@@ -32,6 +34,23 @@ class Variable:
         columns = self.values[0].size // self.positions
         return columns if self.categories is None else sum(map(len, self.categories))
 
+    @property
+    def as_count(self) -> np.ndarray | None:
+        """If it is one column of many integers, the map from its one-hot columns to that number."""
+        if (
+            self.categories is None
+            or len(self.categories) > 1
+            or self.values.dtype.kind not in "iu"
+        ):
+            return None
+        return self.categories[0][:, None] * 1.0 if self.width >= _FEWEST_COUNTED else None
+
+    def parts(self, columns: np.ndarray) -> list[np.ndarray]:
+        """Return its columns, and if it may be a count, that number too."""
+        if self.as_count is None:
+            return [columns]
+        return [columns, columns.reshape(len(columns), -1, self.width) @ self.as_count[:, 0]]
+
     def columns(self, window: Window) -> np.ndarray:
         """Return floats for the rows of a batch, with categories one-hot and padding 0."""
         table = self._table(window)
@@ -40,6 +59,17 @@ class Variable:
             parts = [table[..., i, None] == known for i, known in enumerate(self.categories)]
             table = np.concatenate(parts, -1)
         return np.where(window.real[..., None], table, 0.0).astype(float)
+
+    def seen(self, positions: Positions, index: np.ndarray) -> np.ndarray:
+        """Return which of its categories these sequences have."""
+        window = positions.window(index, trimmed=False)
+        table = self._table(window)
+        table = (
+            table[:, 0] if self.positions == 1 else at_columns(table, window.places)[window.real]
+        )
+        return np.concatenate(
+            [np.isin(c, table[:, i]) for i, c in enumerate(self.categories or ())]
+        )
 
     def given(self, window: Window, partners: np.ndarray | None = None) -> np.ndarray:
         """Return a batch's values in the shape given, with its rows' from any `partners`."""
@@ -51,7 +81,9 @@ class Variable:
         return table.reshape(len(table), *self.values.shape[1:])
 
     def _table(self, window: Window) -> np.ndarray:
-        return self.values[window.index].reshape(len(window.index), self.positions, -1)
+        return self.values[window.index].reshape(
+            -1, self.positions, self.values[0].size // self.positions
+        )
 
 
 def variables_by_site(given: Any, model: Model) -> dict[str, dict[str, Variable]]:

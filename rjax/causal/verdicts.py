@@ -1,58 +1,26 @@
 """`interchange`: does a network run an algorithm? Swap each variable in both, and compare."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rjax.causal.algorithms import CANNOT_TELL, NEITHER, Algorithm, checked_algorithms
+from rjax.causal.algorithms import NEITHER, checked_algorithms
 from rjax.causal.estimates import Estimate, Sums, checked_level
 from rjax.causal.experiment import Experiment, fitted_metric
-from rjax.causal.pairs import Pairs
-from rjax.causal.probes import Probes
-from rjax.causal.refinement import refined
+from rjax.causal.trials import FAILS, HOLDS, Trial, TrialSwaps
+from rjax.causal.uses import CANNOT_TELL
 from rjax.inputs.arguments import require_count
-from rjax.numerics.devices import beside, library_of
 from rjax.numerics.pytree import show
-from rjax.routing.metric import Metric, checked_request
+from rjax.routing import advice
+from rjax.routing.metric import checked_request
 from rjax.sites.downstream import Downstream, from_arrays
 
-# A layer that holds only the output scores up to about ½, by moving it part of the way.
-HOLDS, FAILS = 0.75, 2 / 3
 _ALL, _CHOOSING, _SCORING = slice(None), slice(0, None, 2), slice(1, None, 2)
-
-
-class Trial(NamedTuple):
-    """One algorithm in one layer, by variable. Each figure has an interval, `low` to `high`.
-
-    Attributes:
-        score: 1 − E‖y_swapped − wanted‖² / E‖y − wanted‖², where `wanted` is the algorithm's output
-            with the variable swapped. Doing nothing scores 0. NaN if the algorithm ignores it.
-        accuracy: For classes, how often the swap gives the wanted one, where that is a new one.
-        closed_form: If the swaps were refined, the score before that.
-        untrained: The score of the untrained network, treated in the same way.
-    """
-
-    score: dict[str, Estimate]
-    accuracy: dict[str, Estimate] | None
-    closed_form: dict[str, Estimate] | None
-    untrained: dict[str, Estimate] | None
-
-    @property
-    def weakest(self) -> Estimate:
-        """The least score, with the least of the low ends and of the high ones."""
-        return _weakest(self.score)
-
-    @property
-    def holds(self) -> bool:
-        """Every swap surely works, and not all of them do in an untrained network."""
-        is_learned = self.untrained is None or _weakest(self.untrained).high < FAILS
-        return self.weakest.low > HOLDS and is_learned
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -66,6 +34,7 @@ class Interchange:
         score, accuracy, closed_form, untrained: Its `Trial`. Among several layers, these are from
             other rows than those that chose the layer.
         trials: A `Trial` for each (algorithm, layer), from all the held-out rows.
+        guesses: What rjax took for padding, repeats and the like. They are in the advice.
     """
 
     verdict: str
@@ -77,10 +46,19 @@ class Interchange:
     closed_form: dict[str, Estimate] | None
     untrained: dict[str, Estimate] | None
     trials: dict[tuple[str, str], Trial]
+    guesses: tuple[str, ...]
 
     def __repr__(self) -> str:
-        fields = {name: field for name, field in vars(self).items() if field and name != "trials"}
-        return show("Interchange", **fields)
+        fields = vars(self) | {"trials": None, "guesses": None, "advice": self.advice()}
+        return show("Interchange", **{name: field for name, field in fields.items() if field})
+
+    def advice(self) -> list[str]:
+        """What to know before reading the verdict.
+
+        Returns:
+            A sentence or two for each thing, with its remedy.
+        """
+        return advice.spelled(self.guesses)
 
     def table(self) -> list[dict[str, Any]]:
         """The trials as rows, for `pandas.DataFrame` or `csv.DictWriter`.
@@ -117,7 +95,8 @@ def interchange(
 
     An algorithm holds in a layer if the interval of every variable's score is above 0.75. An early
     layer that still has the inputs passes for any linear regrouping of them, so the verdict goes to
-    the algorithm that holds in the latest layer, if no other may hold there.
+    the algorithm that holds in the latest layer, if no other may hold there. "neither" needs
+    evidence against each: a variable that the swaps cannot read or write gives "cannot tell".
 
     Args:
         variables: As for `effects`.
@@ -176,71 +155,6 @@ def checked_steps(refine: Any, untrained: Any) -> int:
     return refine
 
 
-class TrialSwaps:
-    """The swaps behind the `Trial` of every algorithm at every site, and their running `sums`."""
-
-    def __init__(
-        self,
-        experiment: Experiment,
-        probes: Mapping[str, Probes],
-        metric: Metric,
-        algorithms: Sequence[Algorithm],
-        steps: int,
-        sums: Sums,
-    ) -> None:
-        self._variables, self.algorithms, self.sums = experiment.variables, algorithms, sums
-        self.layers, self._is_refined, self._swaps = tuple(experiment.model.sites), steps > 0, {}
-        for algorithm, site in itertools.product(algorithms, self.layers):
-            for name in algorithm.variables:
-                swaps = {"score": probes[site].swap(name, algorithm.variables)}
-                if steps:
-                    better = refined(experiment, site, algorithm, name, probes[site], metric, steps)
-                    swaps = {"score": better, "closed_form": swaps["score"]}
-                self._swaps[algorithm.name, site, name] = swaps
-
-    def add(self, sums: Sums, pairs: Pairs, site: str) -> None:
-        """Run one site's swaps on a batch, and add how near they come to `sums`."""
-        variables, real = self._variables[site], pairs.run.y_window.real
-        for algorithm in self.algorithms:
-            y, intact = pairs.run.finite_y(), algorithm.target(pairs, site, variables)
-            for name in algorithm.variables:
-                wanted, key = (
-                    algorithm.target(pairs, site, variables, name),
-                    (algorithm.name, site, name),
-                )
-                is_new = wanted.labels != intact.labels
-                pairs.add(sums, (*key, "idle"), wanted.distances(y, real))
-                pairs.add(sums, (*key, "asked"), wanted.differs_from(intact))
-                pairs.add(sums, (*key, "new"), is_new)
-                pairs.add(sums, (algorithm.name, "has classes"), real & (wanted.metric is None))
-                for kind, swap in self._swaps[key].items():
-                    moved = pairs.changed(site, swap.change(pairs.differences(site)))
-                    pairs.add(sums, (*key, kind), pairs.finite(wanted.distances(moved, real)))
-                    hits = library_of(y).argmax(moved, axis=-1) == beside(wanted.labels, y)
-                    pairs.add(sums, (*key, kind, "hits"), hits, real & is_new)
-
-    def trial(self, algorithm: Algorithm, site: str, level: float, blocks: slice) -> Trial:
-        def score(name: str, kind: str) -> Estimate:
-            key = algorithm.name, site, name
-            if not self.sums.total((*key, "asked")):
-                return Estimate()
-            return self.sums.ratio((*key, kind), (*key, "idle"), level, blocks).from_one()
-
-        def accuracy(name: str) -> Estimate:
-            key = algorithm.name, site, name
-            return self.sums.ratio((*key, "score", "hits"), (*key, "new"), level, blocks).within(
-                0, 1
-            )
-
-        names, has_classes = algorithm.variables, self.sums.total((algorithm.name, "has classes"))
-        return Trial(
-            {name: score(name, "score") for name in names},
-            {name: accuracy(name) for name in names} if has_classes else None,
-            {name: score(name, "closed_form") for name in names} if self._is_refined else None,
-            None,
-        )
-
-
 def judged(swaps: TrialSwaps, control: TrialSwaps | None, level: float) -> Interchange:
     layers = swaps.layers
 
@@ -263,9 +177,10 @@ def judged(swaps: TrialSwaps, control: TrialSwaps | None, level: float) -> Inter
 
     name, layer = best = max(choosing, key=standing)
     where = "" if layers == ("h",) else f" in {layer}"
-    return Interchange(
-        *_verdict(best, where, scoring, whole, layers), name, layer, *scoring[best], whole
-    )
+    open_to = [each.name for each in swaps.algorithms if not swaps.is_refuted(each, level)]
+    verdict, reason = _verdict(best, where, scoring, whole, layers, open_to)
+    guesses = swaps.experiment.guesses()
+    return Interchange(verdict, reason, name, layer, *scoring[best], whole, guesses)
 
 
 def _verdict(
@@ -274,10 +189,16 @@ def _verdict(
     scoring: Mapping[tuple[str, str], Trial],
     whole: Mapping[tuple[str, str], Trial],
     layers: tuple[str, ...],
+    open_to: Sequence[str],
 ) -> tuple[str, str]:
     (name, layer), trial = best, scoring[best]
     found = f"The weakest swap of {name!r}{where} scores {trial.weakest!r}"
     if all(rival.weakest.high < FAILS for rival in whole.values()):
+        if open_to:
+            return CANNOT_TELL, (
+                f"{found}. But {open_to[0]!r} gives much the same output as the network, which may "
+                "hold its variables where a linear swap cannot read or write them. Try other layers."
+            )
         return NEITHER, f"No algorithm's swaps all work. {found}, and no other comes closer."
     if math.isnan(trial.weakest.low):
         cause = (
@@ -287,6 +208,11 @@ def _verdict(
     if trial.weakest.low <= HOLDS:
         remedy = "Bring more rows, name the variables that are missing, or refine the swaps."
         return CANNOT_TELL, f"{found}, which is not surely above {HOLDS}. {remedy}"
+    if not trial.is_supported:
+        return CANNOT_TELL, (
+            f"{found}, but only once it is refined, which can open a path that the network does "
+            "not take by itself."
+        )
     if not trial.holds:
         return CANNOT_TELL, f"{found}, but swaps may work in the untrained network too."
     rivals = {pair: rival for pair, rival in whole.items() if pair[0] != name}
@@ -299,8 +225,3 @@ def _verdict(
         f"{found}."
         + f" Only in earlier layers, {' and '.join(earlier)} holds too." * bool(earlier),
     )
-
-
-def _weakest(scores: Mapping[str, Estimate]) -> Estimate:
-    ends = [(score, score.low, score.high) for score in scores.values() if not math.isnan(score)]
-    return Estimate(*np.min(ends, 0)) if ends else Estimate()

@@ -186,7 +186,7 @@ def _pooling_of(source: str, revision: str | None) -> Pooling | None:
             f"{source} ends in {', '.join(map(str, others or modes))}, which the command does not "
             "follow; load it as a SentenceTransformer, and call rjax.trace on that from Python"
         )
-    return Pooling(modes[0], "Normalize" in steps)
+    return Pooling(str(modes[0]), "Normalize" in steps)
 
 
 def _libraries() -> tuple[Any, Any]:

@@ -16,9 +16,10 @@ from array_api_compat import is_torch_array
 
 from rjax.causal.estimates import Estimate
 from rjax.causal.rankings import Contrast, Ranking
-from rjax.causal.swaps import Effects
 from rjax.causal.traces import Extreme, LayerTrace
-from rjax.causal.verdicts import Interchange, Trial
+from rjax.causal.trials import Trial
+from rjax.causal.uses import Effects
+from rjax.causal.verdicts import Interchange
 from rjax.inputs.sequences import Layout
 from rjax.inputs.tables import Names
 from rjax.inputs.views import Expected
@@ -28,7 +29,7 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.custom import Kernel
 from rjax.kernels.feature_maps import Explicit, Landmarks, Sections
 from rjax.numerics.backend import to_device
-from rjax.numerics.devices import to_host
+from rjax.numerics.devices import Tensor, to_host
 from rjax.routing.diagnostics import Drift, Traits, ViewDiagnostics
 from rjax.routing.drift import Baseline
 from rjax.routing.options import Exact, Fourier, NoRidge, Nystrom, Options, ViewPlan
@@ -100,10 +101,14 @@ KINDS: dict[str, tuple[type, str]] = {
     "about a sample": (Baseline, "variance error varies"),
     "checkpoint": (Checkpoint, "state sample seen last"),
     "projections of rows": (Digest, "rows sums"),
-    "effects": (Effects, "present used control layer unexplained alike tau serial"),
+    "effects": (
+        Effects,
+        "present present_nonlinear used control verdict reason basis layer unexplained alike "
+        "guesses serial tau",
+    ),
     "verdict": (
         Interchange,
-        "verdict reason algorithm layer score accuracy closed_form untrained trials",
+        "verdict reason algorithm layer score accuracy closed_form untrained trials guesses",
     ),
     "trial": (Trial, "score accuracy closed_form untrained"),
     "share of a change": (Contrast, "estimate swapped"),
@@ -148,7 +153,7 @@ class Encoder:
         if isinstance(node, Estimate):
             return {"estimate": [float(node), node.low, node.high]}
         if isinstance(node, Ranking):
-            return {"ranking": self.encode(dict(node))}
+            return {"ranking": self.encode(dict(node)), "guesses": list(node.guesses)}
         if isinstance(node, np.ndarray | jax.Array) or is_torch_array(node):
             return {"array": self._store(node)}
         if type(node) in (tuple, list):
@@ -178,7 +183,7 @@ class Encoder:
         except TypeError:  # a container of the user's own, whose class must be handed back too
             return {"leaves": self.encode(jax.tree.leaves(params))}
 
-    def _store(self, array: np.ndarray | jax.Array) -> str:
+    def _store(self, array: Tensor) -> str:
         # safetensors writes an array's memory as it lies, so it must be in C order.
         array = np.asarray(to_host(array) if is_torch_array(array) else array, order="C")
         digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())
@@ -200,8 +205,8 @@ class Decoder:
                 return self.arrays[name]
             case {"estimate": figures}:
                 return Estimate(*figures)
-            case {"ranking": contrasts}:
-                return Ranking(self.decode(contrasts))
+            case {"ranking": contrasts, "guesses": guesses}:
+                return Ranking(self.decode(contrasts), guesses)
             case {"tuple": items}:
                 return tuple(map(self.decode, items))
             case {"list": items}:

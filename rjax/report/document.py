@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rjax.causal.swaps import Effects
 from rjax.causal.traces import Findings, LayerTrace
+from rjax.causal.uses import Effects
 from rjax.report.content import (
     BeliefGeometry,
     ComparisonReport,

@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable
+from typing import Literal
 
 import matplotlib
 import numpy as np
@@ -29,7 +30,10 @@ def image(
 
 
 def figure(
-    draw: Callable[[Figure], None], width: float, height: float, layout: str | None = "constrained"
+    draw: Callable[[Figure], None],
+    width: float,
+    height: float,
+    layout: Literal["constrained"] | None = "constrained",
 ) -> str:
     svg = io.BytesIO()
     with (

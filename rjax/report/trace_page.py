@@ -20,8 +20,8 @@ def present_trace(report: TraceReport) -> dict[str, Any]:
     by_strength = sorted(names, key=lambda name: -float(found.layers[name].causal.decoder.total))  # pyright: ignore
     drawn = by_strength[:_MOST_DRAWN]
 
-    def along(draw: Any, *given: Any, **size: float) -> str:
-        return image(lambda axes: draw(axes, *given), 3.8, **size)
+    def along(draw: Any, *given: Any, width: float = 5.6) -> str:
+        return image(lambda axes: draw(axes, *given), 3.8, width)
 
     return {
         "trace": found,

@@ -11,9 +11,10 @@ from matplotlib.figure import FigureBase
 
 from rjax.causal.estimates import Estimate
 from rjax.causal.rankings import Contrast, Ranking
-from rjax.causal.swaps import Effects
 from rjax.causal.traces import Findings
-from rjax.causal.verdicts import HOLDS, Interchange
+from rjax.causal.trials import HOLDS
+from rjax.causal.uses import Effects
+from rjax.causal.verdicts import Interchange
 from rjax.numerics.words import shortened
 from rjax.report.marks import GRAY, INK, NEGATIVE, STRONG, finish, heat_map
 from rjax.sites.names import HEADS
@@ -59,7 +60,7 @@ def draw_ranking(figure: FigureBase, found: Ranking) -> None:
     axes, top = figure.add_subplot(), dict(list(found.items())[:_MOST_RANKED])
     places, estimates = np.arange(len(top)), [each.estimate for each in top.values()]
     axes.barh(places, estimates, color=USED, label="from gradients")
-    axes.hlines(places, *np.transpose([(each.low, each.high) for each in estimates]), INK, lw=1)
+    axes.hlines(places, [e.low for e in estimates], [e.high for e in estimates], INK, lw=1)
     swapped = [np.nan if each.swapped is None else each.swapped for each in top.values()]
     axes.plot(swapped, places, "D", c=PRESENT, ms=5, label="by a real swap")
     axes.axvline(0, color=INK, linewidth=0.8)

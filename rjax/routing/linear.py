@@ -84,9 +84,8 @@ def linear_whitener(covariance: np.ndarray, rows: int, options: Options) -> np.n
 def as_matrix(readout: Readout) -> tuple[np.ndarray, np.ndarray]:
     """Return c and A, where the scores of a linear routing's modes are (rows − c) A."""
     kernel = readout.basis.kernel  # pyright: ignore[reportAttributeAccessIssue]
-    return np.asarray(kernel.centre), np.reshape(_factor(kernel), (-1, 1)) * np.asarray(
-        readout.coefficients
-    )
+    assert isinstance(kernel, Affine)
+    return np.asarray(kernel.centre), _factor(kernel)[:, None] * np.asarray(readout.coefficients)
 
 
 def _view(kernel: BaseKernel, mean: np.ndarray, variances: np.ndarray) -> FittedView:
@@ -94,22 +93,15 @@ def _view(kernel: BaseKernel, mean: np.ndarray, variances: np.ndarray) -> Fitted
     if is_scaled := type(kernel) is Standardized:
         deviations = np.sqrt(variances) * (variances > (4 * np.finfo(mean.dtype).eps * mean) ** 2)
         fitted = Affine(Linear(), mean, linalg.safe_reciprocal(deviations))  # pyright: ignore[reportArgumentType]
-    frozen, plan = (
-        FittedKernel(fitted, None, len(mean), mean.dtype.name),
-        ViewPlan("features", len(mean), len(mean)),
-    )
-    return FittedView(
-        frozen, Explicit(fitted), None, None, plan, traits_from(variances, rescaled=is_scaled)
-    )  # pyright: ignore[reportArgumentType]
+    frozen = FittedKernel(fitted, None, len(mean), mean.dtype.name)
+    plan = ViewPlan("features", len(mean), len(mean))
+    traits = traits_from(variances, rescaled=is_scaled)  # pyright: ignore[reportArgumentType]
+    return FittedView(frozen, Explicit(fitted), None, None, plan, traits)
 
 
 def _factor(kernel: BaseKernel) -> np.ndarray:
     assert isinstance(kernel, Affine)
-    return (
-        np.ones_like(np.asarray(kernel.centre))
-        if kernel.factor is None
-        else np.asarray(kernel.factor)
-    )
+    return np.ones_like(kernel.centre) if kernel.factor is None else np.asarray(kernel.factor)
 
 
 def _moments(totals: LinearTotals, factors: Mapping[str, np.ndarray], dtype: np.dtype) -> Moments:
@@ -125,7 +117,7 @@ def _moments(totals: LinearTotals, factors: Mapping[str, np.ndarray], dtype: np.
         mix = SignReference.weights(len(factors[view]), dtype)
         mix = mix * linalg.safe_reciprocal(np.sqrt(np.diag(plain[view, view])))  # pyright: ignore[reportArgumentType]
         means[reference_block(name)] = np.zeros(1, dtype)
-        along = mix[None] @ plain[view, view]
+        along = np.asarray(mix[None]) @ plain[view, view]
         products[reference_block(name), name] = along * factors[view] if name == view else along
     fourth = (totals.gradient_fourth / totals.rows).astype(dtype)
     gradients = given_gradient_moments(_GRADIENTS, totals.gradient_moment.astype(dtype), fourth)  # pyright: ignore[reportArgumentType]

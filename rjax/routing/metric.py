@@ -26,12 +26,15 @@ class Metric(NamedTuple):
     root: Any
     logits: bool
 
-    def distances(self, first: Tensor, second: Tensor) -> Tensor:
-        """Return ‖Δy‖²_M along the last axis, or for logits twice the KL divergence."""
+    def points(self, y: Tensor) -> Tensor:
+        """Return outputs as points whose plain distance is M's; for logits, it is Hellinger's."""
         if self.logits:
-            return by_row(_twice_kl, first, second)
-        change = first - second if self.root is None else product(first - second, self.root)
-        return library_of(change).sum(change * change, axis=-1)
+            return by_row(_root_probabilities, y)
+        return y if self.root is None else product(y, self.root)
+
+    def distances(self, points: Tensor, y: Tensor) -> Tensor:
+        """Return the squared distance of outputs from some `points`, along the last axis."""
+        return by_row(lambda start, rows: squared_norms(self.points(rows) - start), points, y)
 
     def times(self, change: Tensor) -> Tensor:
         """Return M Δy, for a metric that is not that of logits."""
@@ -100,13 +103,34 @@ def below_top(logits: Tensor, lowest: np.float32 = _NO_CHANCE) -> Tensor:
     return library.maximum(shifted, beside(np.asarray(lowest), shifted))
 
 
-def _twice_kl(first: Tensor, second: Tensor) -> Tensor:
-    library, first, second = library_of(first), below_top(first), below_top(second)
-    powers = library.exp(first)
-    total, other = library.sum(powers, axis=1), library.sum(library.exp(second), axis=1)
-    first -= second
-    first *= powers
-    return 2 * library.abs(library.sum(first, axis=1) / total + library.log(other / total))
+def squared_norms(rows: Tensor) -> Tensor:
+    return library_of(rows).sum(rows * rows, axis=-1)
+
+
+def sketched(rows: Tensor, width: int) -> Tensor:
+    """Reduce wider rows to `width` sums with random signs, which keep inner products on average."""
+    xp, columns = library_of(rows), rows.shape[-1]
+    if columns <= width:
+        return rows
+    signs, left = beside(_sketch_signs(columns), rows), columns % width
+
+    def of_rows(rows: Tensor) -> Tensor:
+        rows = rows * signs
+        sums = xp.sum(rows[:, left:].reshape(len(rows), -1, width), axis=1)
+        return xp.concat([sums[:, :left] + rows[:, :left], sums[:, left:]], axis=1)
+
+    return by_row(of_rows, rows)
+
+
+@functools.cache
+def _sketch_signs(columns: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), columns)
+
+
+def _root_probabilities(logits: Tensor) -> Tensor:
+    library = library_of(logits)
+    roots = library.exp((logits - library.max(logits, axis=-1, keepdims=True)) / 2)
+    return roots / library.sqrt(squared_norms(roots))[..., None]
 
 
 def _signs(rows: Array, seed: Array, width: int) -> Array:
@@ -136,8 +160,7 @@ def _cotangent(root: Any, share: Tensor, logits: bool, y: Tensor, signs: Tensor)
         signs = signs.reshape(*signs.shape[:-2], -1)[..., :width]
     drawn = signs * share
     if logits:
-        roots = library.exp((y - library.max(y, axis=-1, keepdims=True)) / 2)
-        roots = roots / library.linalg.vector_norm(roots, axis=-1, keepdims=True)
+        roots = _root_probabilities(y)
         drawn = roots * (drawn - roots * library.sum(roots * drawn, axis=-1, keepdims=True))
         return library.where(is_real, drawn, 0)
     return drawn if root is None else product(drawn, root.T)

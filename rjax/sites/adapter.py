@@ -29,8 +29,8 @@ class Pass(Protocol):
         """Return the gradient of ⟨cotangent, y⟩ in each layer, if gradients were asked for."""
         ...
 
-    def edited(self, edits: Mapping[str, Edit], gradients: bool, start: int) -> "Pass":
-        """Run again with edits to layers that were read, none at a position before `start`."""
+    def edited(self, edits: Mapping[str, Edit], gradients: Sequence[str], start: int) -> "Pass":
+        """Run again, with edits from the position `start` on, for the gradients of some layers."""
         ...
 
 
@@ -40,6 +40,7 @@ class Survey(NamedTuple):
     Attributes:
         calls: How often each layer runs, in the order that they finish.
         blocks, heads: Which of them are those.
+        entries: The first layers, in which tokens may become vectors.
         refused: For each part that failed its check, why.
         saved_bytes: About what a backward pass needs kept, for the whole example.
     """
@@ -47,6 +48,7 @@ class Survey(NamedTuple):
     calls: dict[str, int]
     blocks: list[str]
     heads: list[str]
+    entries: list[str]
     refused: dict[str, str]
     saved_bytes: int
 

@@ -90,9 +90,8 @@ def linearized(downstream: Any, h: Any) -> Linearized:
     def in_jax(function: Callable[[Tensor], Tensor]) -> Callable[[Array], Array]:
         return lambda array: jnp.asarray(to_host(function(array)))
 
-    return Linearized(
-        in_jax(rest), *(jnp.asarray(to_host(a)) for a in (rest.states, y)), in_jax(pull)
-    )
+    states, y = jnp.asarray(to_host(rest.states)), jnp.asarray(to_host(y))
+    return Linearized(in_jax(rest), states, y, in_jax(pull))
 
 
 def from_arrays(h: Any, downstream: Any, mask: Any, *, logits: bool) -> Model:
@@ -117,12 +116,13 @@ def from_arrays(h: Any, downstream: Any, mask: Any, *, logits: bool) -> Model:
         sites[name] = Site(name, axes, grid.whole)
     # The first layer stands for the inputs, by which repeats and alike neighbours show.
     first = to_host(adapter.place_of(next(iter(given)))).reshape(count, grid.size, -1)
-    inputs = Inputs(Arguments((np.where(real.reshape(count, -1, 1), first, 0).sum(1),), {}), None)
+    real = real.reshape(count, -1, 1)
+    weights = np.float32(1 + np.sin(real.cumsum(1) - 1) / 2)  # so that their order counts
+    inputs = Inputs(Arguments((np.where(real, first * weights, 0).sum(1),), {}), None)
     y = (grid if adapter.y_axes.positions else Grid(grid.whole.counts > 0)).whole
     readout, lengths = Readout(axes=adapter.y_axes), np.ones(count, int)
-    return Model(
-        adapter, inputs, sites, readout, y, y, adapter.y_axes.width, logits, lengths, count
-    )
+    width, padded = adapter.y_axes.width, 0 if layout.found is None else int(layout.found)
+    return Model(adapter, inputs, sites, readout, y, y, width, logits, lengths, count, padded)
 
 
 class _Layers(Adapter):
@@ -210,10 +210,10 @@ class _Pass:
         is_part = self.layers.rests[layer].takes_rows
         return {layer: whole if is_part else whole[beside(self.batch.rows, whole)]}
 
-    def edited(self, edits: Mapping[str, Edit], gradients: bool, start: int) -> "_Pass":
+    def edited(self, edits: Mapping[str, Edit], gradients: Sequence[str], start: int) -> "_Pass":
         ((layer, edit),) = edits.items()  # each function knows of one layer only
         new = {layer: edit(self.values[layer])}
-        return _Pass(self.layers, self.batch, self.readout, new, layer, gradients)
+        return _Pass(self.layers, self.batch, self.readout, new, layer, bool(gradients))
 
     @functools.cached_property
     def _linearized(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -180,6 +180,24 @@ class Inputs:
         return self.batch(index, length - (is_alike and length > 2), _SHORT_DECODER)
 
 
+class Between(NamedTuple):
+    """Inputs whose floats are, in each sequence, its share of the way from `start` to `end`."""
+
+    start: Inputs
+    end: Inputs
+    shares: np.ndarray
+
+    def batch(self, index: np.ndarray, length: int | None = None) -> Batch:
+        def mixed(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+            if start.dtype.kind in "iub":
+                return start
+            shares = self.shares[index].reshape(-1, *[1] * (start.ndim - 1))
+            return np.where(start == end, start, start + shares * (end - start)).astype(start.dtype)
+
+        start, end = self.start.batch(index, length), self.end.batch(index, length)
+        return start._replace(arguments=jax.tree.map(mixed, start.arguments, end.arguments))
+
+
 def real_positions(mask: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(checked_mask(mask, shape)[0]).reshape(shape)
 

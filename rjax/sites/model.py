@@ -18,7 +18,7 @@ from rjax.numerics import devices
 from rjax.numerics.devices import Tensor, as_floats, kept_where, library_of, to_host
 from rjax.sites.adapter import Adapter, Edit, Pass
 from rjax.sites.axes import Axes
-from rjax.sites.inputs import Inputs
+from rjax.sites.inputs import Between, Inputs
 from rjax.sites.names import OUTPUT
 from rjax.sites.outputs import Readout
 from rjax.sites.positions import Positions, Window
@@ -39,13 +39,13 @@ class Site(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Batch `number` of `count`: the places `start` to `stop` in an order, and what to run."""
+    """Batch `number` of `batches`: the places `start` to `stop` in an order, and what to run."""
 
     start: int
     stop: int
     sequences: np.ndarray
     number: int
-    count: int
+    batches: int
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,7 +58,9 @@ class Model:
         logits: Whether Y is logits, by the user's word or the model's.
         lengths: The positions that each sequence takes up in a batch.
         batch_positions: The most in a batch. It falls when the device runs out of memory.
+        guessed_padding: How many rows were taken for padding, with no mask to say so.
         heads: The sites that are attention heads, and were added to those that were asked for.
+        entries: With those, the first layers, in which tokens may become vectors.
     """
 
     adapter: Adapter
@@ -71,7 +73,9 @@ class Model:
     logits: bool
     lengths: np.ndarray
     batch_positions: int
+    guessed_padding: int = 0
     heads: Sequence[str] = ()
+    entries: Mapping[str, Site] = dataclasses.field(default_factory=dict)
 
     @property
     def trims(self) -> bool:
@@ -90,7 +94,7 @@ class Model:
         read: Sequence[str] | None = None,
         *,
         gradients: bool = False,
-        inputs: Inputs | None = None,
+        inputs: Inputs | Between | None = None,
         rows: np.ndarray | None = None,
     ) -> "Run":
         """Run some sequences, reading these sites or all.
@@ -151,16 +155,9 @@ class Model:
     def carries_all(self, name: str) -> bool:
         """Return whether swapping a site is known to be the same as swapping the whole input."""
         site = self.sites[name]
-        is_whole = (
-            site.positions.real.sum() == self.inputs.extents.sum()
-            if self.inputs.any_length
-            else False
-        )
-        return (
-            bool(is_whole)
-            and self.readout.source == OUTPUT
-            and self.adapter.carries_all(site.layer)
-        )
+        is_whole = self.inputs.any_length and site.positions.real.sum() == self.inputs.extents.sum()
+        is_output = self.readout.source == OUTPUT
+        return bool(is_whole) and is_output and self.adapter.carries_all(site.layer)
 
     def only(self, names: Iterable[str]) -> "Model":
         return dataclasses.replace(self, sites={name: self.sites[name] for name in names})
@@ -173,14 +170,13 @@ class Model:
         self, order: np.ndarray, donors: np.ndarray | None, start: int
     ) -> Iterator[tuple[int, np.ndarray]]:
         while start < len(order):
-            stop = min(
-                len(order), start + max(1, self.batch_positions // self.lengths[order[start]])
-            )
+            most = self.batch_positions // int(self.lengths[order[start]])
+            stop = min(len(order), start + max(1, most))
             while True:
                 sequences = order[start:stop]
                 if donors is not None:
                     sequences = np.append(sequences, np.setdiff1d(donors[start:stop], sequences))
-                room = self.batch_positions // self.lengths[sequences].max()
+                room = self.batch_positions // int(self.lengths[sequences].max())
                 if len(sequences) <= max(room, 1 if donors is None else 2) or stop == start + 1:
                     break
                 stop = max(start + 1, stop - max(1, (len(sequences) - room) // 2))
@@ -243,8 +239,8 @@ class Run:
             for name in self.names
         }
 
-    def edited(self, edits: Mapping[str, Edit], *, gradients: bool = False) -> "Run":
-        """Run again with edits to some of the sites that were read; `vjp` then gives theirs."""
+    def edited(self, edits: Mapping[str, Edit], *, gradients: Sequence[str] = ()) -> "Run":
+        """Run again with edits to sites that were read. `vjp` then gives the `gradients` of some."""
         by_layer: dict[str, list[str]] = {}
         for name in edits:
             by_layer.setdefault(self.model.sites[name].layer, []).append(name)
@@ -259,8 +255,9 @@ class Run:
 
         start = min(int((w := self.window_of(name)).columns[w.real].min()) for name in edits)
         whole = {layer: functools.partial(edit, names) for layer, names in by_layer.items()}
-        passed = self._passed.edited(whole, gradients, start)
-        return Run(self.model, self.index, list(edits), passed, self._windows)
+        layers = list(dict.fromkeys(self.model.sites[name].layer for name in gradients))
+        passed = self._passed.edited(whole, layers, start)
+        return Run(self.model, self.index, gradients, passed, self._windows)
 
     def finite_y(self, when: str = "") -> Tensor:
         """Return Y, having checked it. Masked logits may be −∞."""
@@ -273,10 +270,8 @@ class Run:
         return self.y
 
     def _as_rows(self, name: str, value: Tensor) -> Tensor:
-        window, rows = (
-            self.window_of(name),
-            self.model.sites[name].axes.rows(value, len(self.index)),
-        )
+        window = self.window_of(name)
+        rows = self.model.sites[name].axes.rows(value, len(self.index))
         return kept_where(window.real, as_floats(window.picked(rows)))
 
     def _finite(self, subject: str, rows: Tensor) -> Tensor:

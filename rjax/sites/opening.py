@@ -48,10 +48,11 @@ def opened(adapter: ModuleAdapter, given: Inputs, choice: Choice) -> Model:
     heads = [head for head in _calls(survey, survey.heads) if choice.heads and head not in asked]
     # A user's y may need whole sequences, so on the short example a layer stands in for it.
     layers, probed = [*asked, *heads], readout if readout.function is None else Readout(asked[0])
-    layout = adapter.layout(inputs.example(), layers, probed)
-    if inputs.any_length and not _scales(layout, inputs.example()):
+    entries = _calls(survey, survey.entries) if choice.heads and inputs.tokens is not None else []
+    layout = adapter.layout(inputs.example(), [*dict.fromkeys(layers + entries)], probed)
+    if inputs.any_length and not _scales(layout, layers, inputs.example()):
         inputs = inputs.but(any_length=False)
-        layout = adapter.layout(inputs.example(), layers, probed)
+        layout = adapter.layout(inputs.example(), [*dict.fromkeys(layers + entries)], probed)
 
     grids = _Grids(adapter, inputs, inputs.example())
     sites = {}
@@ -67,6 +68,10 @@ def opened(adapter: ModuleAdapter, given: Inputs, choice: Choice) -> Model:
         lengths = inputs.extents + (inputs.decoder_mask.shape[1] if inputs.has_decoder else 0)
     added = [name for name, site in sites.items() if site.layer in heads]
     model = Model(adapter, inputs, sites, *y, lengths, batch_positions=0, heads=added)
+    for entry in entries:
+        with contextlib.suppress(ValueError):
+            (site,) = _sites(entry, layout, grids, Choice(entry)).values()
+            model.entries = {**model.entries, f"{entry}@entry": site}
     if choice.batch_size is None:
         each = inputs.example().arguments.first.shape[1] if inputs.any_length else lengths.max()
         model.batch_positions = _batch_positions(model, survey.saved_bytes / EXAMPLES / each)
@@ -154,11 +159,13 @@ def default_y_at(at: SeveralAt) -> At:
     return "all" if is_word(at, "all") else "first" if is_word(at, "first") else "last"
 
 
-def _scales(layout: Layout, example: Batch) -> bool:
+def _scales(layout: Layout, layers: Sequence[str], example: Batch) -> bool:
     """Return whether every layer has one row for each token, at whatever length."""
     arrays = (example.arguments.kwargs.get(n) for n in ("input_ids", "decoder_input_ids"))
     lengths = {array.shape[1] for array in arrays if array is not None}
-    for axes in (a for a in (*layout.layers.values(), layout.output.axes) if isinstance(a, Axes)):
+    for axes in (
+        a for a in (*map(layout.layers.get, layers), layout.output.axes) if isinstance(a, Axes)
+    ):
         for length in lengths:
             axes = axes.along(length)
         if (
@@ -176,9 +183,8 @@ class _Grids:
     def __init__(self, adapter: ModuleAdapter, inputs: Inputs, example: Batch) -> None:
         self._adapter, self.inputs, self.example = adapter, inputs, example
         mask = inputs.mask
-        self._live = (
-            np.ones(len(inputs), bool) if mask is None else mask.reshape(len(mask), -1).any(1)
-        )
+        mask = np.ones(len(inputs), bool) if mask is None else mask
+        self._live = np.count_nonzero(mask.reshape(len(mask), -1), 1) > 0
         self.single = Grid(self._live)
         self._known: dict[tuple[bool, Shape], Grid] = {(False, ()): self.single}
         self._chosen: dict[Grid, dict[str, Positions]] = {}

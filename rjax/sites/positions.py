@@ -38,9 +38,9 @@ class Grid:
     def whole(self) -> "Positions":
         return Positions.of(self, self.mask.reshape(len(self.mask), -1))
 
-    def at(self, at: At, name: str = "at") -> "Positions":
+    def at(self, given: At, name: str = "at") -> "Positions":
         """Return the positions that a user chose. Where there is only one, it is always that."""
-        at = _checked(at, name)
+        at = _checked(given, name)
         if at is None or self.size == 1:
             return self.whole
         real = self.mask.reshape(len(self.mask), -1)

@@ -15,7 +15,7 @@ from jax import Array
 from rjax.numerics.backend import viewed_on_host
 from rjax.numerics.devices import Tensor, as_floats, library_of
 from rjax.sites.adapter import Edit, Layout, Module, ModuleAdapter, Survey
-from rjax.sites.axes import EXAMPLES, axes_between, shape_of
+from rjax.sites.axes import EXAMPLES, Axes, axes_between, shape_of
 from rjax.sites.flax.activations import captured, runner_of
 from rjax.sites.flax.recording import list_names
 from rjax.sites.inputs import Arguments, Batch, first_of
@@ -23,6 +23,7 @@ from rjax.sites.names import OUTPUT, blocks_among, shown
 from rjax.sites.outputs import Output, Readout
 
 _SAVED_COPIES = 16  # of a layer's values, for a backward pass; XLA does not say before it compiles
+_ENTRIES = 3
 
 
 class FlaxAdapter(ModuleAdapter):
@@ -52,22 +53,27 @@ class FlaxAdapter(ModuleAdapter):
         blocks = blocks_among(list(calls))
         shapes = jax.eval_shape(lambda: self.capture(example, blocks, {}))
         saved = _SAVED_COPIES * sum(4 * leaf.size for leaf in jax.tree.leaves(shapes))
-        return Survey(calls, blocks, [], {}, saved)
+        return Survey(calls, blocks, [], list(calls)[:_ENTRIES], {}, saved)
 
     def layout(self, example: Batch, layers: Sequence[str], readout: Readout) -> Layout:
         def shapes(batch: Batch) -> None:
             found = self.capture(batch.arguments, [*layers, readout.source], {})
             y = readout.array(found[readout.source], batch, _logits_of)
             is_named = readout.function is None and hasattr(found[readout.source], "logits")
-            seen.append(({n: shape_of(n, found[n]) for n in layers}, shape_of("y", y), is_named))
+            seen.append(({n: found[n] for n in layers}, shape_of("y", y), is_named))
 
         seen: list[Any] = []
         jax.eval_shape(shapes, example)
         whole, y, is_named = seen[0]
         if layers:
             jax.eval_shape(shapes, first_of(example, EXAMPLES - 1))
-        axes = {name: axes_between(name, seen[1][0][name], whole[name]) for name in layers}
-        self._sequence_axes |= {name: each.order[0] for name, each in axes.items()}
+        axes: dict[str, Axes | ValueError] = {}
+        for name in layers:
+            try:
+                found = axes_between(name, *(shape_of(name, e[name]) for e in (seen[1][0], whole)))
+                axes[name], self._sequence_axes[name] = found, found.order[0]
+            except ValueError as error:
+                axes[name] = error
         y_axes = None if readout.source == OUTPUT else axes_between(readout.source, seen[1][1], y)
         return Layout(axes, Output(y, y_axes, is_named and y[-1] > 1))
 
@@ -189,14 +195,14 @@ class _Pass:
         whole = self.program.filled(cotangent.astype(self.y.dtype))
         return self.program.cut_each(self.pull(whole)[0])
 
-    def edited(self, edits: Mapping[str, Edit], gradients: bool, start: int) -> "_Pass":
+    def edited(self, edits: Mapping[str, Edit], gradients: Sequence[str], start: int) -> "_Pass":
         found = self
         for layer in (name for name in self.program.layers if name in edits):
             value = found.values[layer]
             change = as_floats(edits[layer](value)) - as_floats(value)
             change = self.program.filled(change, self.program.layers[layer])
             total = (found.changes[layer] + change).astype(found.changes[layer].dtype)
-            found = _Pass.of(self.program, found.changes | {layer: total}, gradients)
+            found = _Pass.of(self.program, found.changes | {layer: total}, bool(gradients))
         return found
 
 

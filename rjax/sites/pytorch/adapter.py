@@ -169,7 +169,8 @@ class TorchAdapter(ModuleAdapter):
             stacks[self._has_decoder and "decoder" in name.split(".")].append(name)
         self.blocks = [block for stack in stacks.values() for block in blocks_among(stack)]
         heads = [name for name, target in parts.targets.items() if target.head is not None]
-        return Survey(names, self.blocks, heads, parts.refused, parts.saved_bytes)
+        entries = [n for n in modules if isinstance(parts.targets[n].module, nn.Embedding)]
+        return Survey(names, self.blocks, heads, entries, parts.refused, parts.saved_bytes)
 
     @torch.no_grad()
     def layout(self, example: Batch, layers: Sequence[str], readout: Readout) -> Layout:
@@ -206,7 +207,7 @@ class TorchAdapter(ModuleAdapter):
     def run(
         self, batch: Batch, read: Sequence[str], readout: Readout, gradients: bool, capacity: int
     ) -> "_Pass":
-        return _Pass.of(self, batch, readout, read, {}, gradients)
+        return _Pass.of(self, batch, readout, read, {}, read if gradients else ())
 
     def place_of(self, layer: str) -> Tensor:
         module = self.parts.targets[address_of(layer).name or ""].module
@@ -265,7 +266,7 @@ class TorchAdapter(ModuleAdapter):
     def _ignores_padding(self, inputs: Inputs) -> bool:
         """Return whether the shortest sequence gives the same with some padding as with none."""
         extents = np.where(inputs.extents > 1, inputs.extents, inputs.extents.max())
-        index, width = extents.argmin(keepdims=True), inputs.arguments.first.shape[1]
+        index, width = np.array([extents.argmin()]), inputs.arguments.first.shape[1]
         try:
             # Without padding, all that is asked is that the model take a shorter sequence.
             length = int(extents.min()) if extents.min() < width else None
@@ -302,13 +303,13 @@ class _Pass:
         readout: Readout,
         read: Sequence[str],
         edits: Mapping[str, Edit],
-        gradients: bool,
+        gradients: Sequence[str],
     ) -> "_Pass":
         values, taps = {}, {}
 
         def visit(layer: str, value: Any) -> Tensor:
             state = edits.get(layer, lambda state: state)(first_tensor(value))
-            if gradients:
+            if layer in gradients:
                 if not torch.is_grad_enabled():
                     raise ValueError(
                         f"the model turns gradients off around {layer!r}, by no_grad or by "
@@ -318,7 +319,7 @@ class _Pass:
             values[layer] = state.detach()
             return state
 
-        replace = {layer: functools.partial(visit, layer) for layer in (*read, *edits)}
+        replace = {layer: functools.partial(visit, layer) for layer in (*read, *edits, *gradients)}
         keep = [] if gradients or edits else adapter.shortcuts.worth_keeping(read)
         with hooks.differentiating(adapter.model) if gradients else torch.no_grad():
             with adapter.shortcuts.only_wanted_logits(batch, readout) as picked:
@@ -339,15 +340,12 @@ class _Pass:
         found = torch.autograd.grad(self.graph, taps, cotangent, True, materialize_grads=True)
         return dict(zip(self.taps, found, strict=True))
 
-    def edited(self, edits: Mapping[str, Edit], gradients: bool, start: int) -> "_Pass":
+    def edited(self, edits: Mapping[str, Edit], gradients: Sequence[str], start: int) -> "_Pass":
         shortcuts, batch, readout = self.adapter.shortcuts, self.batch, self.readout
         edits = {**self.edits, **edits}
-        skipped = shortcuts.skippable(list(edits), self.kept, readout)
-        if (
-            not gradients
-            and len(edits) == 1
-            and (start := shortcuts.start_for(batch, readout, *edits, start))
-        ):
+        skipped = shortcuts.skippable([*edits, *gradients], self.kept, readout)
+        is_plain = not gradients and len(edits) == 1
+        if is_plain and (start := shortcuts.start_for(batch, readout, next(iter(edits)), start)):
             ((layer, edit),) = edits.items()
             state = edit(self.values[layer])
             y = shortcuts.continued(self._past, skipped, layer, state, start, self.output, readout)

@@ -10,7 +10,8 @@ from flax import nnx
 from jax import Array
 
 from rjax import models
-from rjax.causal.swaps import Effects, effects
+from rjax.causal.one_layer import effects
+from rjax.causal.uses import Effects
 from rjax.inputs.arguments import require_count, require_scalar
 from rjax.numerics.words import all_words
 

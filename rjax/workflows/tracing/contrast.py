@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rjax.causal.estimates import checked_level
-from rjax.causal.rankings import Ranking, ranked
+from rjax.causal.rankings import STEPS, Checks, Ranking, ranked
 from rjax.inputs.arguments import require_count
 from rjax.routing.metric import checked_request
 from rjax.sites.adapter import Module, adapter_for
@@ -27,6 +27,7 @@ def contrast(
     y: str | Callable[..., Any] | None = None,
     at: SeveralAt = "all",
     y_at: At | None = None,
+    steps: int = STEPS,
     checked: int = CHECKED,
     metric: Any = None,
     mask: Any = None,
@@ -36,13 +37,15 @@ def contrast(
 ) -> Ranking:
     """Rank layers and attention heads by how much of a change in the inputs they carry to Y.
 
-    The estimate is g·(h′ − h), from one backward pass for all of them, where g is the gradient of Y
-    along its own change. A derivative misses what saturates, so the top ones are swapped too.
+    The estimate is g·(h′ − h), where g is the gradient of Y along its own change, averaged along
+    the line between the two inputs or their embeddings. Each backward pass serves all the sites.
+    The top ones are swapped for real, and then further ones for as long as the two disagree.
 
     Args:
         model, inputs, against, layers, y, at, y_at, metric, mask, level, batch_size, options: As
             for `trace`.
-        checked: How many of the top layers, and of the top heads, to check by a real swap.
+        steps: The points on that line. 0 takes the gradient at the inputs.
+        checked: How many layers, and how many heads, to swap at a time. 0 swaps none.
 
     Returns:
         A `Ranking`: by name, the largest first, the `estimate` as a share of the whole change in Y;
@@ -61,7 +64,8 @@ def contrast(
     choice = Choice(layers, y, at, y_at, logits, batch_size, heads=True)
     subject = opened(adapter_for(model, options or {}), Inputs.of(inputs, mask), choice)
     others, units = counterfactuals(subject, against, mask), np.arange(len(subject.inputs))
-    return ranked(subject, others, units, request, level, require_count("checked", checked, 0))
+    checks = Checks(require_count("steps", steps, 0), require_count("checked", checked, 0), level)
+    return ranked(subject, others, units, request, checks)
 
 
 def counterfactuals(model: Model, against: Any, mask: Any) -> Inputs:

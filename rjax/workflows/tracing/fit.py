@@ -1,7 +1,6 @@
 """The first pass of a trace: gradients on the fitted sequences, and each site's two routings."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rjax.causal.experiment import Experiment, varying
-from rjax.causal.probes import Probes, ProbeTotals, leading_components, projection_on
+from rjax.causal.probes import Probes, leading_components, projection_on
 from rjax.inputs.arguments import compute_dtype
 from rjax.inputs.batches import join, length, select
 from rjax.kernels.dot import Linear
@@ -19,12 +18,12 @@ from rjax.numerics.devices import Tensor, beside, kept_where, library_of, produc
 from rjax.routing import stream
 from rjax.routing.diagnostics import unannounced
 from rjax.routing.linear import PAIRS, LinearTotals, as_matrix, is_linear, linear_routings
-from rjax.routing.metric import Metric, below_top, by_row
+from rjax.routing.metric import Metric, below_top, by_row, sketched
 from rjax.routing.options import Options
 from rjax.routing.results import Routing, Scores
 from rjax.sites.edits import Subspace
 from rjax.sites.model import Part, Run
-from rjax.sites.positions import at_columns
+from rjax.sites.positions import Window, at_columns
 from rjax.sites.totals import Totals
 from rjax.workflows.tracing.input_view import View
 
@@ -89,15 +88,12 @@ class Fit:
     """
 
     def __init__(
-        self, experiment: Experiment, asked: FitOptions, metric: Metric, state: dict[str, Any]
+        self, experiment: Experiment, asked: FitOptions, metric: Metric, state: dict[Any, Any]
     ) -> None:
         self._experiment, self._model, self._asked = experiment, experiment.model, asked
         self._metric, self._state, self.is_linear = metric, state, is_linear(asked.options)
         sites, firsts = self._model.sites, {}
-        self._probes = {
-            n: ProbeTotals(experiment.variables[n], state.setdefault(("site", n), {}))
-            for n in sites
-        }
+        self._probes = {n: experiment.totals(n, state.setdefault(("site", n), {})) for n in sites}
         # X and Y with themselves are added up once for all the sites that share their rows.
         self._first = {
             n: firsts.setdefault((s.positions, n in experiment.loud), n) for n, s in sites.items()
@@ -124,9 +120,8 @@ class Fit:
             options = options.but(kernels=options.kernels | {"h": Standardized(Linear())})
 
         def solve(site: str) -> tuple[SiteFit, Probes | None]:
-            probes = (
-                self._probes[site].solved(keep_spread=refined) if self._experiment.names else None
-            )
+            is_probed = bool(self._experiment.names)
+            probes = Probes(self._probes[site], keep_spread=refined) if is_probed else None
             return self._site_fit(site, options), probes
 
         squares = 4 * SOLVER_SQUARES * max(site.width for site in self._model.sites.values()) ** 2
@@ -139,17 +134,11 @@ class Fit:
         """Return the function from a site's views to the observed scores, and to the causal w̃."""
 
         def on_host(views: Mapping[str, Tensor]) -> tuple[Scores, Tensor]:
-            rows, like = (
-                {n: to_host(v).reshape(-1, v.shape[-1]) for n, v in views.items()},
-                views["h"],
-            )
-            found = (
-                *vars(fit.observed.scores(**rows)).values(),
-                fit.causal.scores(h=rows["h"]).w_tilde,
-            )
-            *observed, causal = (
-                beside(np.reshape(each, (*like.shape[:2], -1)), like) for each in found
-            )
+            rows = {name: to_host(view).reshape(-1, view.shape[-1]) for name, view in views.items()}
+            found: list[Any] = list(vars(fit.observed.scores(**rows)).values())
+            found.append(fit.causal.scores(h=rows["h"]).w_tilde)
+            shape = *views["h"].shape[:2], -1
+            *observed, causal = (beside(np.reshape(each, shape), views["h"]) for each in found)
             return Scores(*observed), causal
 
         def on_device(views: Mapping[str, Tensor]) -> tuple[Scores, Tensor]:
@@ -197,7 +186,7 @@ class Fit:
         site: str,
         views: dict[str, Tensor],
         gradients: Sequence[Tensor],
-        window: Any,
+        window: Window,
         real: np.ndarray,
         *,
         is_last: bool,
@@ -273,27 +262,12 @@ def _without_encoder(routing: Routing) -> Routing:
 
 def _narrow(y: Tensor, logits: bool) -> Tensor:
     """Return Y for the observed decoder: logits less their mean, and random signed sums of many."""
-    xp, width = library_of(y), y.shape[-1]
-    whole, signs = width - width % _WIDEST_Y, beside(_fold_signs(width), y)
 
-    def of_rows(rows: Tensor) -> Tensor:
-        if logits:
-            rows = below_top(rows, _LOWEST_LOGIT)
-            rows -= xp.mean(rows, axis=1, keepdims=True)
-        if width <= _WIDEST_Y:
-            return rows
-        rows = rows * signs
-        sums = xp.sum(rows[:, :whole].reshape(len(rows), -1, _WIDEST_Y), axis=1)
-        return xp.concat(
-            [sums[:, : width - whole] + rows[:, whole:], sums[:, width - whole :]], axis=1
-        )
+    def centered(rows: Tensor) -> Tensor:
+        rows = below_top(rows, _LOWEST_LOGIT)
+        return sketched(rows - library_of(rows).mean(rows, axis=1, keepdims=True), _WIDEST_Y)
 
-    return by_row(of_rows, y)
-
-
-@functools.cache
-def _fold_signs(width: int) -> np.ndarray:
-    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), width)
+    return by_row(centered, y) if logits else sketched(y, _WIDEST_Y)
 
 
 def _has_loud_columns(variances: np.ndarray) -> bool:

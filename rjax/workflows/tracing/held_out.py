@@ -8,9 +8,10 @@ import numpy as np
 from rjax.calculus.cka import cka_map
 from rjax.causal.estimates import BLOCKS, Estimate, Sums, jackknife
 from rjax.causal.experiment import Experiment
+from rjax.causal.pairs import Pairing
 from rjax.causal.swaps import EffectSwaps
 from rjax.causal.traces import Extreme, LayerTrace
-from rjax.causal.verdicts import TrialSwaps
+from rjax.causal.trials import TrialSwaps
 from rjax.numerics import backend
 from rjax.numerics.devices import Tensor, beside, kept_where, library_of, take_rows, to_host
 from rjax.routing.metric import Metric
@@ -46,7 +47,7 @@ class HeldOut:
 
     def run(
         self,
-        swapped: np.ndarray,
+        pairing: Pairing,
         metric: Metric,
         effects: EffectSwaps,
         trials: TrialSwaps,
@@ -54,8 +55,7 @@ class HeldOut:
     ) -> None:
         """Do what is not done yet. `before` is told of each step, when the `state` is whole."""
         experiment, model, done = self._experiment, self._model, self._state["swapped"]
-        pairing = experiment.pairing(swapped, experiment.generator(1))
-        sites = list(model.sites)
+        sites, swapped = list(model.sites), pairing.bases
 
         def swap(part: Part) -> None:
             batch = pairing.run(model, part, metric)
@@ -63,7 +63,7 @@ class HeldOut:
             for place, site in enumerate(sites):
                 if (finished := done.get(site, 0)) < part.stop:
                     step = (part.number - 1) * len(sites) + place + 1
-                    before(f"Swapping: {step} of {part.count * len(sites)}")
+                    before(f"Swapping: {step} of {part.batches * len(sites)}")
                     pairs, sums = batch.without_first(finished - part.start), Sums()
                     effects.add(sums, pairs, site)
                     trials.add(sums, pairs, site)
@@ -74,10 +74,9 @@ class HeldOut:
                     done[site] = part.stop
 
         def score(part: Part) -> None:
-            before(f"Scoring: {part.number} of {part.count}")
-            self._score(
-                model.run(part.sequences), len(swapped) + part.start, len(swapped) + part.stop
-            )
+            before(f"Scoring: {part.number} of {part.batches}")
+            start, stop = len(swapped) + part.start, len(swapped) + part.stop
+            self._score(model.run(part.sequences), start, stop)
 
         start = min(done.get(site, 0) for site in sites)
         list(model.in_batches(pairing.bases, swap, start=start, donors=pairing.donors))
@@ -104,15 +103,12 @@ class HeldOut:
             return [Extreme(*divmod(p, positions), -d if side else d) for p, d in rows if p >= 0]
 
         modes = range(np.count_nonzero(causal.tau))
-        return LayerTrace(
-            observed,
-            causal,
-            held_out[:count],
-            held_out[count:],
-            effects.result(self.sums, site, level),
-            *(self.sums.ratio((site, name), (site, "unrelated"), level) for name in subspaces),
-            *([end(side, mode) for mode in modes] for side in (0, 1)),
+        highest, lowest = ([end(side, mode) for mode in modes] for side in (0, 1))
+        by_modes, by_components = (
+            self.sums.ratio((site, name), (site, "unrelated"), level) for name in subspaces
         )
+        found = effects.result(self.sums, site, level), by_modes, by_components, highest, lowest
+        return LayerTrace(observed, causal, held_out[:count], held_out[count:], *found)
 
     def similarity(self) -> np.ndarray:
         """Return the linear CKA of each two sites."""
@@ -148,10 +144,8 @@ class HeldOut:
 
     def _sample(self) -> tuple[np.ndarray, np.ndarray | None]:
         """Choose rows to compare the sites on; or if their rows differ, whole sequences."""
-        tested, shared = (
-            self._experiment.tested,
-            {site.positions for site in self._model.sites.values()},
-        )
+        tested = self._experiment.tested
+        shared = {site.positions for site in self._model.sites.values()}
         if len(shared) > 1:
             return tested[:_SIMILARITY_ROWS], None
         (positions,), tested = shared, tested[:_SIMILARITY_ROWS]

@@ -125,7 +125,7 @@ class TextPositions:
         return flags
 
     def _line(self, text: int | np.integer) -> int:
-        return self._table.lines[self._rows[text]]
+        return self._table.lines[self._rows[int(text)]]
 
 
 def _occurrences(phrase: str, text: str, flags: re.RegexFlag) -> list[tuple[int, int]]:

@@ -11,12 +11,14 @@ import numpy as np
 from jax import Array
 
 from rjax.causal.algorithms import Algorithm, checked_algorithms
+from rjax.causal.counterfactuals import Counterfactual
 from rjax.causal.estimates import checked_level
 from rjax.causal.experiment import Experiment, fitted_metric
-from rjax.causal.rankings import Ranking, ranked
+from rjax.causal.rankings import STEPS, Checks, Ranking, ranked
 from rjax.causal.swaps import EffectSwaps
 from rjax.causal.traces import Findings
-from rjax.causal.verdicts import TrialSwaps, checked_steps, judged
+from rjax.causal.trials import TrialSwaps
+from rjax.causal.verdicts import checked_steps, judged
 from rjax.inputs.arguments import checked_ranks, require_count
 from rjax.io.journal import Journal, journals_in
 from rjax.io.schema import stored_as
@@ -43,6 +45,7 @@ Progress = Callable[[str], None]
 
 # Swaps run on as many positions as take a model this many multiplications, within these limits.
 _SWAP_WORK, _FEWEST_SWAPPED, _MOST_SWAPPED = 2**37, 1024, 16384
+_FEWEST_PAIRS = 128
 _WIDEST_EXACT = 4  # a Y that gets a backward pass for each column
 _JOURNALS = ".rjax-trace", ".rjax-control"
 
@@ -131,7 +134,9 @@ def trace(
         variables: As for `causal.effects`; a value may be a function of the inputs.
         algorithms, refine: As for `causal.interchange`.
         against: Counterfactual inputs, which line up with `inputs`. Layers and attention heads are
-            ranked by how much of the change in Y they carry, as by `contrast`.
+            ranked by how much of the change in Y they carry, as by `contrast`. Or a dict from the
+            names of variables to inputs in which only that one differs: their `used` is then
+            measured, and not estimated. Its key None holds any inputs to rank by.
         untrained: The same architecture with random weights, which is traced as a control.
         metric: As for `causal.route`. None is "logits" if the output has those of one softmax.
         cotangents: The backward passes for each batch. None is one; or, if each sequence has one
@@ -140,7 +145,8 @@ def trace(
             `attention_mask`, if they have one.
         groups, held_out, level: As for `causal.effects`.
         swapped: The most held-out positions to run swaps on, in at least 8 sequences. None is
-            16,384 for a small model, and down to 1,024 for a large one.
+            16,384 for a small model, and down to 1,024 for a large one; and with variables and one
+            Y for each sequence, at least 128 sequences.
         k, kernel, ridge, method: As for `route_stream`, but None is a linear kernel, which is
             standardised if a few columns of a layer are loud.
         batch_size: The most sequences in a pass. None goes by the device's free memory.
@@ -167,6 +173,8 @@ def trace(
     adapter, given = adapter_for(model, options or {}), Inputs.of(inputs, mask)
     request, progress = checked_request(metric, cotangents), progress or _quiet
     logits = None if metric is None else request.metric == "logits"
+    changed = _by_variable(against, given, variables or {})
+    against = changed.pop(None, None)
     choice = Choice(layers, y, at, y_at, logits, batch_size, heads=against is not None)
     with_heads = opened(adapter, given, choice)
     others = None if against is None else counterfactuals(with_heads, against, mask)
@@ -187,7 +195,8 @@ def trace(
         request,
         [] if algorithms is None else checked_algorithms(algorithms, experiment.names),
         checked_steps(refine, untrained),
-        experiment.first(_swapped(subject, swapped)),
+        _swapped(experiment, swapped),
+        {name: counterfactuals(subject, each, mask) for name, each in changed.items()},
         checked_level(level),
     )
     settings = _settings(type(model).__name__, choice, with_heads, experiment, job)
@@ -196,9 +205,8 @@ def trace(
         found, trials = _traced(experiment, job, settings, paths[0], progress)
         ranking, control, control_trials = Ranking(), None, None
         if others is not None:
-            ranking = ranked(
-                with_heads, others, experiment.units, request, job.level, CHECKED, progress
-            )
+            checks = Checks(STEPS, CHECKED, job.level)
+            ranking = ranked(with_heads, others, experiment.units, request, checks, progress)
         if untrained is not None:
             choice = choice._replace(logits=subject.logits, heads=False)
             other = experiment.on(opened(adapter_for(untrained, options or {}), given, choice))
@@ -217,6 +225,7 @@ class _Job(NamedTuple):
     algorithms: Sequence[Algorithm]
     refine: int
     swapped: np.ndarray
+    changed: Mapping[str, Inputs]
     level: float
 
 
@@ -224,6 +233,8 @@ def _traced(
     experiment: Experiment, job: _Job, settings: dict, path: Path | None, progress: Progress
 ) -> tuple[Trace, TrialSwaps]:
     """Fit each site's routings and probes on one half, and score and swap them on the other."""
+    changed = {name: Counterfactual(experiment.model, each) for name, each in job.changed.items()}
+    changed = experiment.weighed(changed)
     journal = Journal(path, _identity(experiment, job, settings) if path else "")
     state = journal.read() or {"fit": {}, "held out": {}}
 
@@ -234,16 +245,15 @@ def _traced(
     metric = fitted_metric(experiment.model, job.request, experiment.fitted)
     fit = Fit(experiment, job.fit, metric, state["fit"])
     for part in fit.steps():
-        note(f"Taking gradients: {part.number} of {part.count}")
+        note(f"Taking gradients: {part.number} of {part.batches}")
     progress("Solving the routings")
     fits, probes = fit.solved(refined=job.refine > 0)
 
-    tested, effects = (
-        HeldOut(experiment, fit, fits, job.fit.x, state["held out"]),
-        EffectSwaps(experiment, probes),
-    )
+    tested = HeldOut(experiment, fit, fits, job.fit.x, state["held out"])
+    pairing = experiment.pairing(job.swapped, experiment.generator(1))
+    effects = EffectSwaps(experiment, probes, pairing, changed)
     trials = TrialSwaps(experiment, probes, metric, job.algorithms, job.refine, tested.sums)
-    tested.run(job.swapped, metric, effects, trials, note)
+    tested.run(pairing, metric, effects, trials, note)
     layers = {site: tested.layer(site, effects, job.level) for site in fits}
     return Trace(layers, None, Ranking(), tested.similarity(), None, settings), trials
 
@@ -253,10 +263,23 @@ def _cotangents(model: Model, request: Gradients) -> int:
     return whole_rounds(request.cotangents or (model.y_width if is_narrow else 1), model.y_width)
 
 
-def _swapped(model: Model, given: int | None) -> int:
-    affordable = _SWAP_WORK // (model.adapter.size + 1)
-    default = min(max(affordable, _FEWEST_SWAPPED), _MOST_SWAPPED)
-    return default if given is None else require_count("swapped", given)
+def _by_variable(against: Any, inputs: Inputs, variables: Any) -> dict[Any, Any]:
+    """Tell a dict of variables' counterfactuals from one of a model's keyword arguments."""
+    is_named = isinstance(against, Mapping) and not against.keys() & inputs.arguments.kwargs.keys()
+    if is_named and (None in against or variables):
+        return dict(against)
+    return {None: against}
+
+
+def _swapped(experiment: Experiment, given: int | None) -> np.ndarray:
+    """Return the sequences to swap. A variable needs more pairs, where each gives one row of Y."""
+    if given is not None:
+        return experiment.first(require_count("swapped", given))
+    affordable = _SWAP_WORK // (experiment.model.adapter.size + 1)
+    positions = min(max(affordable, _FEWEST_SWAPPED), _MOST_SWAPPED)
+    if experiment.names and experiment.model.y_rows.is_single:
+        return experiment.first(positions, _FEWEST_PAIRS)
+    return experiment.first(positions)
 
 
 def _settings(
@@ -264,9 +287,8 @@ def _settings(
 ) -> dict[str, Any]:
     first, site = next(iter(experiment.model.sites.items()))
     positions, starts = site.positions, site.positions.grid.whole.places[:, :1]
-    scored = (positions.real & ((positions.places != starts) | (first not in experiment.loud))).sum(
-        1
-    )
+    is_scored = (positions.places != starts) | (first not in experiment.loud)
+    scored = np.sum(positions.real & is_scored, 1)
     return {
         "source": source,
         "y": choice.y if isinstance(choice.y, str) else "logits" if model.logits else "the output",
@@ -300,7 +322,7 @@ def _identity(experiment: Experiment, job: _Job, settings: Mapping) -> str:
     model, of_rows = experiment.model, experiment.model.readout.of_rows
     views = Views(model.run(model.inputs.examples()), job.fit.x)
     arrays = (
-        model.inputs.arguments,
+        [inputs.arguments for inputs in (model.inputs, *job.changed.values())],
         [[each.values for each in named.values()] for named in experiment.variables.values()],
         [
             (each.places, each.real)
@@ -312,7 +334,12 @@ def _identity(experiment: Experiment, job: _Job, settings: Mapping) -> str:
         ],
         (experiment.fitted, experiment.units, job.request.matrix, of_rows and of_rows.table),
     )
-    names = list(model.sites), experiment.names, [each.name for each in job.algorithms]
+    names = (
+        list(model.sites),
+        experiment.names,
+        [each.name for each in job.algorithms],
+        list(job.changed),
+    )
     digest = hashlib.sha256(repr((settings, names, job.fit.options, job.refine)).encode())
     for array in jax.tree.leaves(arrays):
         digest.update(np.ascontiguousarray(array).tobytes())
