@@ -93,7 +93,7 @@ def _swaps(task: rjax.ModularAddition, model: Any) -> Results:
 
     return {
         "used": used,
-        "random": list(found.control.values()),
+        "is_used": [word == "used" for word in found.verdict.values()],
         "accuracy": [accuracy(count) for count in range(1, len(used) + 1)],
     }
 
@@ -136,8 +136,8 @@ def claims(results: Results) -> list[Claim]:
         *(
             question(
                 f"{name}: does the network use a few polygons, and not the whole simplex?",
-                f"{spread((own['used'] > 2 * own['random']).sum(1), 1)} of "
-                f"{own['used'].shape[1]} have twice a random direction's effect; a swap needs "
+                f"{spread(own['is_used'].sum(1), 1)} of "
+                f"{own['used'].shape[1]} are used; a linear swap needs "
                 f"{spread(_needed(own), 1)} to come near the simplex's accuracy, "
                 f"{spread(own['accuracy'][:, -1])}; two give {spread(own['accuracy'][:, 1])}",
                 2 * _needed(own) < own["used"].shape[1],

@@ -23,7 +23,7 @@ LAYERS = {
     "blocks.0.resid_post": "after MLP",
 }
 _STREAM = ["blocks.0.resid_mid", "blocks.0.resid_post"]
-_POINTS, _HELD, _SWAPPED_PAIRS, _LEAST_USED = 700, 0.5, 1000, 0.01
+_POINTS, _HELD, _SWAPPED_PAIRS = 700, 0.5, 1000
 
 Config = modular_addition.Config
 FULL = Config(steps=10_000, until_loss=2e-6, seeds=(0, 1, 2), checkpoint_every=200)
@@ -61,15 +61,15 @@ def _at_the_end(task: rjax.ModularAddition, run: Run) -> Results:
 
 
 def _swaps(task: rjax.ModularAddition, model: Any, frequencies: Any) -> Results:
-    """What is used in the MLP's units surely has 1% of the effect, and twice its control's."""
+    """Each frequency's use in the MLP's units, with the other frequencies held fixed."""
     share = min(0.5, _SWAPPED_PAIRS / len(task.pairs))
     found = task.frequency_effects(model, HIDDEN, frequencies=frequencies, held_out=share)
+    words = np.array(list(found.verdict.values()))
     return {
         "used": list(found.used.values()),
-        "is_used": [
-            own.low > max(2 * found.control[name].high, _LEAST_USED)
-            for name, own in found.used.items()
-        ],
+        "is_used": words == "used",
+        "is_unused": words == "not used",
+        "unexplained": found.unexplained,
     }
 
 
@@ -186,8 +186,10 @@ def claims(results: Results) -> list[Claim]:
         question(
             "Are the frequencies that it uses just the key ones?",
             f"{spread(is_used.sum(1), 1)} are used, {spread((is_used & is_key).sum(1), 1)} of them "
-            f"key ones; swapping those has {spread(np.sum(used, 1, where=is_key))} of the whole "
-            f"effect, and the others {spread(np.sum(used, 1, where=~is_key), 3)}",
+            f"key ones; changing those has {spread(np.sum(used, 1, where=is_key))} of the whole "
+            f"effect, and the others {spread(np.sum(used, 1, where=~is_key), 3)}; "
+            f"{spread(results['swaps']['is_unused'].sum(1), 1)} are surely not used, and "
+            f"{spread(results['swaps']['unexplained'])} is unexplained",
             (is_used == is_key).all(1),
         ),
         question(

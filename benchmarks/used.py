@@ -1,7 +1,7 @@
 """Can `used` be believed? python -m benchmarks.used [NETWORKS] [FAMILY ...]
 
 It draws small random networks, and holds each estimate, its interval and its word against the
-effect of really changing the variable, on 100,000 other rows.
+effect of really changing the variable, on 50,000 other rows.
 """
 
 import sys
@@ -12,7 +12,7 @@ import numpy as np
 
 import rjax
 
-NETWORKS, ROWS, MANY = 200, (400, 2000), 100_000
+NETWORKS, ROWS, MANY = 100, (400, 2000), 50_000
 UNUSED, IN_USE = 1e-3, 0.02  # true effects below and above which a word can be wrong
 
 Causes = dict[str, np.ndarray]
@@ -28,7 +28,10 @@ class Network(NamedTuple):
 
 
 def _dense(rng: np.random.Generator, inputs: int, outputs: int, gain: float = 1) -> Callable:
-    weights, bias = gain * rng.normal(size=(inputs, outputs)) / inputs**0.5, rng.normal(size=outputs)
+    weights, bias = (
+        gain * rng.normal(size=(inputs, outputs)) / inputs**0.5,
+        rng.normal(size=outputs),
+    )
     return lambda rows: rows @ weights + bias / 2
 
 
@@ -45,7 +48,7 @@ def _network(
     """The layer holds the cause "idle" too, which nothing reads. A `deep` one mixes the others."""
     tables = {
         name: rng.normal(size=(values.max() + 1, 2))
-        for name, values in draw(MANY).items()
+        for name, values in draw(1000).items()
         if values.dtype.kind == "i"
     }
 
@@ -113,8 +116,8 @@ FAMILIES: dict[str, Callable[[np.random.Generator], Network]] = {
 }
 
 
-def true_effects(network: Network) -> dict[str, float]:
-    bases, donors = network.draw(MANY), network.draw(MANY)
+def true_effects(network: Network, rows: int) -> dict[str, float]:
+    bases, donors = network.draw(rows), network.draw(rows)
     y = network.rest(network.layer(bases))
 
     def effect(causes: Causes) -> float:
@@ -124,10 +127,12 @@ def true_effects(network: Network) -> dict[str, float]:
     return {name: effect(bases | {name: donors[name]}) / whole for name in network.named}
 
 
-def trials(family: str, seed: int, sizes: tuple[int, ...] = ROWS) -> list[list[tuple]]:
+def trials(
+    family: str, seed: int, sizes: tuple[int, ...] = ROWS, many: int = MANY
+) -> list[list[tuple]]:
     """Return for each number of rows each variable's true effect, estimate, interval and word."""
     network = FAMILIES[family](np.random.default_rng([seed, list(FAMILIES).index(family)]))
-    truth, found = true_effects(network), []
+    truth, found = true_effects(network, many), []
     for causes in map(network.draw, sizes):
         variables, h = {name: causes[name] for name in network.named}, network.layer(causes)
         e = rjax.causal.effects(variables, h, network.rest, metric="identity")

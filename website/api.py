@@ -34,6 +34,8 @@ _INTERNAL = {
     "Estimate": {"columns", "from_one", "within"},
     "Findings": {"sentences"},
     "LayerTrace": {"has_x", "sentences"},
+    "Ranking": {"sentences"},
+    "Trial": {"is_supported"},
     "Process": {"operators"},
     "Routing": {"of", "provenance", "readouts", "scores_of"},
     "State": {"baselines", "frame", "tally"},

@@ -47,7 +47,7 @@ class Target(NamedTuple):
         return library_of(y).sqrt(probabilities(_even_unless(real, y)))
 
     def misfit(self, y: Tensor, real: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return the network's points, and those less its own. Against a class, the top one counts."""
+        """Return the network's points, or its top class, and those less the algorithm's."""
         points, xp = self.points_of(y, real), library_of(y)
         if self.values is None:
             points = xp.astype(points == xp.max(points, axis=-1, keepdims=True), points.dtype)

@@ -34,7 +34,7 @@ class Counterfactual(NamedTuple):
 
 
 def given(name: str, variable: Variable, model: Model, other: Counterfactual) -> Counterfactual:
-    """Weigh a user's counterfactuals. Those that flip a binary variable change it twice as often."""
+    """Weigh a user's counterfactuals. A flip changes a binary variable twice as often."""
     pair = model.inputs, other.inputs or other.model.inputs
     differ = jax.tree.map(np.not_equal, *(jax.tree.leaves(each.arguments) for each in pair))
     is_changed = np.any([each.reshape(len(each), -1).any(1) for each in differ], 0)[model.live]

@@ -68,15 +68,16 @@ class Sums:
                 self.totals[name] = new + beside(self.totals[name], new)
 
     def keep(self, name: Hashable, numbers: np.ndarray, values: Tensor) -> None:
-        """Bring to the host the rows of (sequences, rows, ...) that have a number in a sample."""
+        """Keep the rows of (sequences, rows, ...) that have a number in a sample."""
         flat, is_kept = values.reshape(numbers.size, -1), numbers.ravel() >= 0
-        rows = to_host(flat[beside(np.flatnonzero(is_kept), flat)])
+        rows = flat[beside(np.flatnonzero(is_kept), flat)]
         self.merge(Sums({name: [(numbers.ravel()[is_kept], rows)]}))
 
-    def kept(self, name: Hashable) -> np.ndarray:
-        """Return all the rows of a sample, in the order of their numbers."""
-        numbers, rows = map(np.concatenate, zip(*self.totals[name], strict=True))
-        return rows[np.argsort(numbers)].astype(float)
+    def kept(self, name: Hashable, like: Tensor) -> Tensor:
+        """Return all the rows of a sample in the order of their numbers, on a device."""
+        numbers, parts = zip(*self.totals[name], strict=True)
+        rows = library_of(like).concat([beside(part, like) for part in parts])
+        return rows[beside(np.argsort(np.concatenate(numbers)), like)]
 
     def by_block(self, name: Hashable) -> np.ndarray:
         self.totals[name] = to_host(self.totals[name]).astype(float, copy=False)

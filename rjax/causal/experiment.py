@@ -140,12 +140,12 @@ class Experiment:
         return {n: given(n, variables[n], self.model, each) for n, each in changed.items()}
 
     def seen(self, site: str, name: str) -> np.ndarray:
-        """Return which of a variable's columns both fits of a mean swap have rows for."""
+        """Return which of a variable's columns each fit of a mean swap has rows for."""
         variable, positions = self.variables[site][name], self.model.sites[site].positions
         if variable.categories is None:
-            return np.ones(variable.width, bool)
+            return np.ones((2, variable.width), bool)
         sides = CONTRASTS[0][self._folds[self.fitted]]
-        return np.all([variable.seen(positions, self.fitted[sides == s]) for s in (1, -1)], 0)
+        return np.array([variable.seen(positions, self.fitted[sides == s]) for s in (1, -1)])
 
     def totals(self, site: str, state: dict[str, Any] | None = None) -> ProbeTotals:
         """Return a site's totals. Without a `state` for a journal, they are in float64."""

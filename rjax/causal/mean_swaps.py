@@ -1,4 +1,4 @@
-"""The mean swap, h ← h + W (v′ − v), with W from regressing a layer on the variables by position."""
+"""The mean swap, h ← h + W (v′ − v), where W regresses a layer on the variables by position."""
 
 import functools
 from collections.abc import Mapping, Sequence

@@ -146,7 +146,13 @@ def ranked(
     )
     repeats = np.sum(firsts != np.arange(len(firsts)))
     guesses = [f"{repeats:,} pairs repeat earlier ones, and count for no further evidence."]
-    return Ranking(((name, found[name]) for name in names), guesses * bool(repeats))
+    guesses *= bool(repeats)
+    if checks.steps and model.inputs.tokens is not None and not model.entries:
+        guesses.append(
+            "No layer was found that embeds the tokens, so the gradients are those at the inputs, "
+            "and miss what saturates."
+        )
+    return Ranking(((name, found[name]) for name in names), guesses)
 
 
 def _disagrees(contrast: Contrast) -> bool:

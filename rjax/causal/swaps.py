@@ -6,21 +6,21 @@ from collections.abc import Mapping
 import numpy as np
 
 from rjax.causal.counterfactuals import Counterfactual
-from rjax.causal.estimates import BLOCKS, Estimate, Sums, jackknife
+from rjax.causal.estimates import Estimate, Sums, jackknife
 from rjax.causal.experiment import Experiment
 from rjax.causal.mean_swaps import change_by, change_by_each
 from rjax.causal.pairs import Pairing, Pairs, Sample
 from rjax.causal.probes import Probes
-from rjax.causal.regression import ADDITIVE, QUADRATIC, Design, Features
+from rjax.causal.regression import ADDITIVE, QUADRATIC, Design, Features, by_block
 from rjax.causal.usage import SKETCH, OwnSwaps, Regressors, Usage, contrast_of
 from rjax.causal.uses import ESTIMATED, FOUND, GIVEN, Effects, judged_use
-from rjax.numerics.devices import Tensor, library_of
+from rjax.numerics.devices import Tensor, beside, in_float64, library_of, to_host
 from rjax.routing.metric import by_row, sketched, squared_norms
 from rjax.sites.positions import Positions
 
-# Rows that come to the host, for the regressions: of a Y with many columns, with few, and of H.
+# Rows that are kept for the regressions: of a Y with many columns, with few, and of H.
 _ROWS_IF_WIDE, _ROWS_IF_NARROW, _PROBED_ROWS = 2048, 8192, 2048
-_MUCH_MORE, _FEWEST_PROBED = 0.15, 48
+_MUCH_MORE, _FEWEST_PROBED, _PROBE_LANDMARKS = 0.15, 48, 160
 _EXACT = Estimate(0, 0, 0)
 
 
@@ -76,10 +76,12 @@ class EffectSwaps:
         used, control, present, nonlinear, words = {}, {}, {}, {}, {}
         guesses, unexplained = self._experiment.guesses(site), Estimate()
         if self._estimated:
-            usage = self._usage(sums, site, level)
-            unexplained = usage.unexplained()
+            usage = self._usage(sums, site)
+            unexplained = usage.unexplained(level)
             for name, moved in self._moved[site].items():
-                used[name], control[name] = usage.of(moved, _own_swaps(sums, (site, name)))
+                *changes, response = _thirds(self._kept(sums, site, name, "steps"))
+                swaps = OwnSwaps(changes, self._kept(sums, site, name, "product")[:, 0], response)
+                used[name], control[name] = usage.of(moved, swaps, level)
         elif not self._names or self._experiment.table:
             unexplained = _EXACT if self._names else _EXACT.from_one()
 
@@ -139,41 +141,49 @@ class EffectSwaps:
         if len(self._names) > 1:
             changes = (change_by(steps_of(self._names), fit, rows) for fit in means.halves)
             own_swaps = [[sketched(pairs.step(site, change), SKETCH) for change in changes]]
-        keep("rests", values=xp.concat([whole - step for step in own_swaps[0]], axis=-1))
-        keep("sizes", values=xp.stack([pairs.unrelated, squared_norms(whole)], axis=-1))
+        keep("rests", values=xp.concat([whole, *(whole - step for step in own_swaps[0])], axis=-1))
+        keep("distance", values=pairs.unrelated)
 
-    def _usage(self, sums: Sums, site: str, level: float) -> Usage:
+    def _usage(self, sums: Sums, site: str) -> Usage:
         experiment, positions = self._experiment, self._experiment.model.sites[site].positions
         if positions not in self._regressors:
             seen = {name: experiment.seen(site, name) for name in self._names}
             regressors = Regressors(experiment.variables[site], positions, self._outputs, seen)
             self._regressors = {positions: regressors}  # one at a time, since they are large
-        unrelated, whole = sums.kept((site, "sizes")).T
-        rests = np.array(np.hsplit(sums.kept((site, "rests")), 2))
-        return Usage(self._regressors[positions], unrelated, whole, rests, level)
+        whole, *rests = _thirds(self._kept(sums, site, "rests"))
+        unrelated, pairs = self._kept(sums, site, "distance")[:, 0], len(self._pairing.bases)
+        pairs *= len(unrelated) / experiment.model.y_rows.counts[self._pairing.bases].sum()
+        share = pairs / (pairs + len(experiment.fitted))
+        return Usage(self._regressors[positions], unrelated, whole, rests, share)
 
     def _kernel_probes(
         self, sums: Sums, site: str, names: list[str], level: float
     ) -> dict[str, Estimate]:
         """Fit each half of the held-out rows, and score the other."""
-        sample, summary = self._sample_of(site), sums.kept((site, "summary"))
-        if len(summary) < _FEWEST_PROBED or len(np.unique(sample.blocks)) < 2:
+        sample, summary = self._sample_of(site), self._kept(sums, site, "summary")
+        is_scored = (sample.places()[:, 1] == 0) | (site not in self._experiment.loud)
+        blocks, xp = sample.blocks[is_scored], library_of(summary)
+        if len(blocks) < _FEWEST_PROBED or len(np.unique(blocks % 2)) < 2:
             return {}
-        if site in self._experiment.loud:  # as the mean row, it adds nothing
-            summary = np.where(sample.places()[:, 1:2], np.median(summary, 0), summary)
-        summary = summary - summary.mean(0)
-        parts = [summary / (np.sqrt(summary.var(0).sum()) or 1)]
-        features = (Features(parts, kernel).of_rows for kernel in (QUADRATIC, ADDITIVE))
-        designs, found = [Design(rows - rows.mean(0), sample.blocks) for rows in features], {}
+        summary = summary[beside(np.flatnonzero(is_scored), summary)]
+        summary = summary - xp.mean(summary, axis=0)
+        summary = summary / (float(to_host(xp.mean(squared_norms(summary)))) ** 0.5 or 1)
+        landmarks = self._experiment.generator(8).permutation(len(blocks))[:_PROBE_LANDMARKS]
+        features = (Features([summary], k, landmarks).of_rows for k in (QUADRATIC, ADDITIVE))
+        designs, found = [Design(rows - xp.mean(rows, axis=0), blocks) for rows in features], {}
         for name in names:
             columns = sample.values_of(self._experiment.variables[site][name], sample.positions)[0]
-            wanted = self._probes[site].centered(name, columns)
-            wanted = sketched(wanted - wanted.mean(0), SKETCH)
-            errors = np.vstack([design.errors(np.array([wanted] * 2)) for design in designs])
-            variances = np.bincount(sample.blocks, squared_norms(wanted), BLOCKS)
-            parts = np.array([errors[errors.sum(1).argmin()], variances])
-            found[name] = jackknife(np.divide, parts, level).within(0, np.inf).from_one()
+            wanted = self._probes[site].centered(name, columns[is_scored])
+            wanted = beside(sketched(wanted - wanted.mean(0), SKETCH), summary)
+            errors = np.vstack([design.errors([wanted, wanted]) for design in designs])
+            parts = errors[errors.sum(1).argmin()], by_block(blocks, squared_norms(wanted))
+            found[name] = jackknife(np.divide, np.array(parts), level).within(0, np.inf).from_one()
         return found
+
+    def _kept(self, sums: Sums, site: str, *name: str) -> Tensor:
+        model = self._experiment.model
+        place = model.adapter.place_of(model.sites[site].layer)
+        return sums.kept((site, *name), in_float64(place[:0]))
 
     def _sample_of(self, site: str) -> Sample:
         positions = self._experiment.model.sites[site].positions
@@ -204,6 +214,6 @@ def presence(sums: Sums, key: tuple, level: float) -> Estimate:
     return sums.ratio((*key, "error"), (*key, "variance"), level).from_one()
 
 
-def _own_swaps(sums: Sums, key: tuple[str, str]) -> OwnSwaps:
-    *changes, response = np.hsplit(sums.kept((*key, "steps")), 3)
-    return OwnSwaps(np.array(changes), sums.kept((*key, "product"))[:, 0], response)
+def _thirds(rows: Tensor) -> list[Tensor]:
+    width = rows.shape[1] // 3
+    return [rows[:, start : start + width] for start in range(0, 3 * width, width)]

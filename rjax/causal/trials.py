@@ -56,7 +56,7 @@ class Trial(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        """Every swap surely works, in part before it is refined, and not in an untrained network."""
+        """Every swap surely works, in part before refining, and not in an untrained network."""
         is_learned = self.untrained is None or _weakest(self.untrained).high < FAILS
         return self.weakest.low > HOLDS and is_learned and self.is_supported
 

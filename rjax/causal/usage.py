@@ -7,8 +7,9 @@
    ⟨Δy₁, Δy₂⟩, in which the noise of the fits cancels.
 """
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +17,29 @@ import numpy as np
 from rjax.causal.estimates import BLOCKS, FEWEST_BLOCKS, Estimate, jackknife, student
 from rjax.causal.mean_swaps import CONTRASTS
 from rjax.causal.pairs import Sample
-from rjax.causal.regression import ADDITIVE, JOINT, PAIRWISE, QUADRATIC, Design, Features, chosen
+from rjax.causal.regression import (
+    ADDITIVE,
+    JOINT,
+    PAIRWISE,
+    QUADRATIC,
+    Design,
+    Features,
+    Fits,
+    by_block,
+    chosen,
+    errors_across,
+    times,
+)
 from rjax.causal.variables import Variable
+from rjax.numerics.devices import Tensor, library_of
 from rjax.sites.positions import Positions
 
 SKETCH = 128  # a wider Δy is reduced to this many signed sums, for g
 _KERNELS = None, QUADRATIC, ADDITIVE, PAIRWISE, JOINT
-_WIDEST = 1024  # columns of variables that g is fitted on
-_FEWEST_BLOCKS_FOR_G, _ROUNDING = 8, 1e-8
+_WIDEST, _LANDMARKS = 1024, 256  # the most columns of variables, and of features, for g
+_FEWEST_BLOCKS_FOR_G, _ROUNDING, _MUCH_LESS = 8, 1e-8, 0.9
+_PLANTED, _LEAST_FOUND = 16, 0.1
+_SECOND_OPINION = 0.1  # its ridge
 
 
 def contrast_of(blocks: np.ndarray) -> np.ndarray:
@@ -35,18 +51,22 @@ class OwnSwaps(NamedTuple):
     """A variable's mean swaps, for each sampled row of Y.
 
     Attributes:
-        changes: (2, rows, columns), Δy for each fit of W.
+        changes: Δy for each fit of W.
         product: Their inner product, before they were sketched.
         response: How the first changes when an error is added to W.
     """
 
-    changes: np.ndarray
-    product: np.ndarray
-    response: np.ndarray
+    changes: Sequence[Tensor]
+    product: Tensor
+    response: Tensor
 
 
 class Regressors:
-    """The variables of base and donor at the `sample`'s rows of Y, for sites at some `positions`."""
+    """The variables of base and donor at the `sample`'s rows of Y, for sites at some `positions`.
+
+    Attributes:
+        planted: By variable, the Δy of a made-up effect, and then what each fit of W would see.
+    """
 
     def __init__(
         self,
@@ -55,21 +75,24 @@ class Regressors:
         sample: Sample,
         seen: Mapping[str, np.ndarray],
     ) -> None:
-        self.blocks, self._owners, self.weights = sample.blocks, [], {}
+        self.blocks, self._owners, self.planted = sample.blocks, [], {}
         self._bases, self._donors, self._designs = [], [], {}
         for name, variable in variables.items():
             base, donor = sample.values_of(variable, positions)
-            self.weights[name] = _weights(base, donor, seen[name])
+            self.planted[name] = _planted(donor - base, seen[name])
             for part, other in zip(*map(variable.parts, (base, donor)), strict=True):
                 self._add(name, part, other)
         if not sample.positions.is_single:
             self._add(None, sample.places(), sample.places())
+        mixed = np.hstack(self._bases) @ np.cos(np.arange(sum(b.shape[1] for b in self._bases)))
+        distinct = np.unique(mixed.round(9), return_index=True)[1]
+        self._landmarks = np.random.default_rng(0).permutation(distinct)[:_LANDMARKS]
 
     def designs(self) -> Iterator[Design]:
         """Those of g, the simplest first."""
         for number, kernel in enumerate(_KERNELS):
             if number not in self._designs:
-                features = Features(self._bases, kernel)
+                features = Features(self._bases, kernel, self._landmarks)
                 steps = features.replacing(dict(enumerate(self._donors))) - features.of_rows
                 self._designs[number] = features, Design(steps, self.blocks)
             yield self._designs[number][1]
@@ -78,9 +101,6 @@ class Regressors:
     def can_be_fitted(self) -> bool:
         is_narrow = sum(part.shape[1] for part in self._bases) <= _WIDEST
         return is_narrow and len(np.unique(self.blocks)) >= _FEWEST_BLOCKS_FOR_G
-
-    def design(self, number: int) -> Design:
-        return self._designs[number][1]
 
     def steps(self, number: int, names: Sequence[str]) -> np.ndarray:
         """Return the change in a design's features when only these variables are the donor's."""
@@ -95,111 +115,139 @@ class Regressors:
         self._donors.append((donor - mean) / deviation)
 
 
+class _Way(NamedTuple):
+    """Δy as the mean swap, if it is `with_means`, plus any `fits` of g."""
+
+    with_means: bool
+    fits: Fits | None
+
+
+class _Terms(NamedTuple):
+    """Both fits of Δy, their products by block, and how much of those was not sketched."""
+
+    changes: Sequence[Tensor]
+    products: np.ndarray
+    exact: float
+
+
 class Usage:
     """The estimator at one site.
 
     Args:
-        unrelated, whole: For each row, ‖Δy‖² if the input is the donor's, and if the site is.
-        rests: (2, rows, columns), what each fit's mean swap of all variables leaves of the latter.
+        unrelated: For each row, ‖Δy‖² if the input is the donor's.
+        whole: Δy if the site is.
+        rests: What each fit's mean swap of all the variables leaves of that.
+        share: The pairs' share of all the sequences that were fitted or swapped.
     """
 
     def __init__(
         self,
         regressors: Regressors,
-        unrelated: np.ndarray,
-        whole: np.ndarray,
-        rests: np.ndarray,
-        level: float,
+        unrelated: Tensor,
+        whole: Tensor,
+        rests: Sequence[Tensor],
+        share: float,
     ) -> None:
-        self._regressors, self._blocks, self._level = regressors, regressors.blocks, level
-        self._unrelated, self._whole, self._residuals = unrelated, whole, rests
-        is_left = np.sum(rests**2) > _ROUNDING * unrelated.sum() and regressors.can_be_fitted
-        self._choice = chosen(regressors.designs(), rests, self._blocks) if is_left else None
-        if self._choice is not None:
-            design = regressors.design(self._choice.number)
-            self._inverses = [design.inverse(half, self._choice.ridge) for half in (0, 1)]
-            sides = zip(self._inverses, design.halves, rests, strict=True)
-            self._fits = np.array([m @ (design.rows[h].T @ rest[h]) for m, h, rest in sides])
-            self._residuals = rests - design.rows @ self._fits
+        self._regressors, self._blocks = regressors, regressors.blocks
+        self._unrelated, self._whole = self._summed(unrelated), self._summed(_dot(whole, whole))
+        self._is_sketched = whole.shape[1] == SKETCH
+        # The best way to Δy comes first. How far the others are from it shows its bias.
+        self._ways, self._errors = [_Way(True, None)], errors_across(rests, self._blocks)
+        if self._errors.sum() <= _ROUNDING * self._unrelated.sum() or not regressors.can_be_fitted:
+            return
+        # If nothing more is left, a linear g is a second opinion on W, and is averaged with it.
+        fits = Fits(0, next(regressors.designs()), rests, _SECOND_OPINION, share)
+        to_beat = min(fits.errors, self._errors, key=np.sum)
+        fits = chosen(regressors.designs(), rests, to_beat) or fits
+        self._ways = [_Way(True, fits)]
+        # In a curved layer a mean swap leaves the states that occur, and g may do better alone.
+        alone = chosen(regressors.designs(), [whole, whole], to_beat) if fits.number else None
+        if alone is not None and alone.errors.sum() < _MUCH_LESS * fits.errors.sum():
+            self._ways.insert(0, _Way(False, fits := alone))
+        self._ways.append(self._ways[0]._replace(fits=(shrunk := fits.shrunk())))
+        self._errors = min(fits.errors, shrunk.errors, to_beat, key=np.sum)
 
-    def unexplained(self) -> Estimate:
-        """Return the share of the site's effect that each fit fails to predict on the other half."""
-        errors = np.sum(self._residuals**2, 2)[1 - self._blocks % 2, np.arange(len(self._blocks))]
-        errors = self._by_block(errors) if self._choice is None else self._choice.errors
-        parts = np.array([errors, self._by_block(self._whole)])
-        return jackknife(np.divide, parts, self._level).within(0, 1)
+    def unexplained(self, level: float) -> Estimate:
+        """Return the share of the site's effect that each fit misses on the other half."""
+        return jackknife(np.divide, np.array([self._errors, self._whole]), level).within(0, 1)
 
-    def of(self, names: Sequence[str], swaps: OwnSwaps) -> tuple[Estimate, Estimate]:
+    def of(self, names: Sequence[str], swaps: OwnSwaps, level: float) -> tuple[Estimate, Estimate]:
         """Return `used` and `control` for the first of these variables, which moves the others."""
-        weights, total = self._regressors.weights[names[0]], self._unrelated.sum()
-        changes, pulls = swaps.changes, np.zeros_like(swaps.response)
-        if self._choice is not None:
-            design, steps = (
-                self._regressors.design(self._choice.number),
-                self._regressors.steps(self._choice.number, names),
-            )
-            changes = changes + steps @ self._fits
-            # How the estimate moves with each row's target.
-            for half, inverse, other in zip(
-                design.halves, self._inverses, changes[::-1], strict=True
-            ):
-                pulls[half] = design.rows[half] @ (inverse @ (steps.T @ (weights[:, None] * other)))
-        sketched, own_part = (weights * _dot(*each) for each in (changes, swaps.changes))
-        # The exact product replaces the sketched one, as far as g has not cancelled it.
-        kept = np.clip(sketched.sum() / (own_part.sum() or 1), 0, 1)
-        terms = sketched + kept * (weights * swaps.product - own_part)
-        control = self._ratio(weights * _dot(*[changes[0] - changes[1]] * 2) / 4, self._unrelated)
-        if not total or not weights.any():
+        steps_for = functools.cache(functools.partial(self._regressors.steps, names=names))
+        found = _share_found(self._ways[0], self._regressors.planted[names[0]], steps_for)
+        if found < _LEAST_FOUND or not (total := found * self._unrelated.sum()):
             return Estimate(), Estimate()
-        used, count = terms.sum() / total, len(np.unique(self._blocks))
-        if count < FEWEST_BLOCKS:
+        best, *others = (self._terms(way, swaps, steps_for) for way in self._ways)
+        apart, used = best.changes[0] - best.changes[1], best.products.sum() / total
+        noise = np.array([self._summed(_dot(apart, apart)) / 4, found * self._unrelated])
+        control = jackknife(np.divide, noise, level).within(0, math.inf)
+        if (count := len(filled := np.unique(self._blocks))) < FEWEST_BLOCKS:
             return Estimate(max(used, 0)), control
 
-        scores = terms - used * self._unrelated + _dot(pulls, self._residuals.mean(0))
-        by_rows = count * self._by_block(scores)[np.unique(self._blocks)].var(ddof=1) / total**2
-        by_fit = self._variance_from_w(
-            _dot(swaps.response, weights[:, None] * changes.mean(0) - pulls / 2)
+        # To first order: each row's own term, and how its target pulls on g.
+        (with_means, fits), scores = self._ways[0], best.products - used * found * self._unrelated
+        pulls = 0 * apart
+        if fits is not None:
+            pulls = fits.pulls([times(steps_for(fits.number).T, c) for c in best.changes[::-1]])
+            scores = scores + self._summed(_dot(pulls, fits.residuals[0] + fits.residuals[1])) / 2
+        by_rows = count * scores[filled].var(ddof=1) / total**2
+        responses = self._summed(_dot(swaps.response, best.changes[0] + best.changes[1] - pulls))
+        by_w = with_means * self._squared_by_contrast(responses) / total**2
+        by_sketch = self._is_sketched * 2 / SKETCH * (used - best.exact / total) ** 2
+        by_way = sum((other.products.sum() / total - used) ** 2 for other in others) / 2
+        variance = by_rows + by_w + by_sketch + by_way
+        spent = by_rows**2 / (count - 1) + by_w**2 / len(CONTRASTS)
+        margin = student(level, variance**2 / spent if spent else count) * math.sqrt(variance)
+        return _around_a_square(used, margin), control
+
+    def _terms(self, way: _Way, swaps: OwnSwaps, steps_for: Callable[[int], np.ndarray]) -> _Terms:
+        changes = means = [change * float(way.with_means) for change in swaps.changes]
+        if (fits := way.fits) is not None:
+            pairs = zip(means, fits.coefficients, strict=True)
+            changes = [mean + times(steps_for(fits.number), fit) for mean, fit in pairs]
+        products, sketched = (self._summed(_dot(*each)) for each in (changes, means))
+        # The exact product replaces the sketched one, as far as g has not cancelled it.
+        kept = np.clip(products.sum() / (sketched.sum() or 1), 0, 1) * way.with_means
+        exact = kept * self._summed(swaps.product)
+        return _Terms(changes, products + exact - kept * sketched, float(exact.sum()))
+
+    def _squared_by_contrast(self, sums: np.ndarray) -> float:
+        """Return the mean square of the total if all blocks had tried the same error of W.
+
+        Products of different blocks leave out the noise of the rows.
+        """
+        contrasts, sizes = contrast_of(np.arange(BLOCKS)), np.bincount(self._blocks, None, BLOCKS)
+        above, below = (np.sum(np.bincount(contrasts, each) ** 2) for each in (sums, sizes))
+        if below > 1.5 * (sizes @ sizes):
+            above, below = above - sums @ sums, below - sizes @ sizes
+        return max(0.0, above / below * sizes.sum() ** 2)
+
+    def _summed(self, values: Tensor) -> np.ndarray:
+        return by_block(self._blocks, values)
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return library_of(first).sum(first * second, axis=1)
+
+
+def _planted(steps: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Give each class a random effect. A fit takes one that it has not `seen` for the mean."""
+    codes = np.random.default_rng(0).normal(size=(seen.shape[1], _PLANTED))
+    means = seen @ codes / seen.sum(1, keepdims=True).clip(1)
+    known = [codes, *np.where(seen[..., None], codes, means[:, None])]
+    return steps @ np.tile(known, (1, steps.shape[1] // seen.shape[1], 1))
+
+
+def _share_found(way: _Way, planted: np.ndarray, steps_for: Callable[[int], np.ndarray]) -> float:
+    """Return how much of a planted effect is found, though some classes are too rare to fit."""
+    truth, changes = planted[0], planted[1:] * way.with_means
+    if (planted[1:] == truth).all():
+        return 1.0 * truth.any()
+    if way.fits is not None:
+        changes = changes + steps_for(way.fits.number) @ np.array(
+            way.fits.for_targets([*truth - changes])
         )
-        is_sketched = not np.allclose(swaps.product * weights, own_part, 1e-3, _ROUNDING * total)
-        by_sketch = (
-            is_sketched * 2 / SKETCH * (used - kept * (weights @ swaps.product) / total) ** 2
-        )
-        variance = by_rows + by_fit + by_sketch
-        spent = by_rows**2 / (count - 1) + by_fit**2 / len(CONTRASTS)
-        margin = student(self._level, variance**2 / spent if spent else count) * math.sqrt(variance)
-        return _around_a_square(used, margin), control.within(0, math.inf)
-
-    def _variance_from_w(self, responses: np.ndarray) -> float:
-        """Products of different blocks with the same error leave out the noise of the rows."""
-        contrasts = contrast_of(np.arange(BLOCKS))
-        sums, sizes = self._by_block(responses), self._by_block(np.ones(len(responses)))
-        squares = [np.sum(np.bincount(contrasts, each) ** 2) for each in (sums, sizes)]
-        if squares[1] > 1.5 * (sizes @ sizes):
-            squares = [squares[0] - sums @ sums, squares[1] - sizes @ sizes]
-        return max(0.0, 4 * squares[0] / squares[1] / self._unrelated.mean() ** 2)
-
-    def _by_block(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self._blocks, values, BLOCKS)
-
-    def _ratio(self, above: np.ndarray, below: np.ndarray) -> Estimate:
-        return jackknife(
-            np.divide, np.array([self._by_block(above), self._by_block(below)]), self._level
-        )
-
-
-def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", first, second)
-
-
-def _weights(base: np.ndarray, donor: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Changes between classes that both fits of W have seen stand for all the changes."""
-    is_changed = (base != donor).any(1)
-    is_known = is_changed & ~((base != donor) & ~np.resize(seen, base.shape[1])).any(1)
-    if base.shape[1] > len(seen):  # means over many rows, of which few are new
-        return np.ones(len(base))
-    return np.where(
-        is_changed, is_known * is_changed.sum() / max(is_known.sum(), 1), is_known.any() * 1.0
-    )
+    return float(_dot(*changes).sum() / (_dot(truth, truth).sum() or 1))
 
 
 def _around_a_square(value: float, margin: float) -> Estimate:

@@ -128,7 +128,7 @@ def judged_use(
     if is_small:
         return CANNOT_TELL, (
             f"No effect was found, but {unexplained:.0%} of the layer's is unexplained, and may "
-            "come from this variable together with one that is not named. Counterfactuals would tell."
+            "come from this variable with one that is not named. Counterfactuals would tell."
         )
     if used < LEAST_USE or not used.low > control.high:
         return CANNOT_TELL, "Its effect is neither surely above noise nor near 0. Bring more rows."

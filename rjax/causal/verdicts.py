@@ -197,7 +197,7 @@ def _verdict(
         if open_to:
             return CANNOT_TELL, (
                 f"{found}. But {open_to[0]!r} gives much the same output as the network, which may "
-                "hold its variables where a linear swap cannot read or write them. Try other layers."
+                "hold its variables where a linear swap cannot read or write them."
             )
         return NEITHER, f"No algorithm's swaps all work. {found}, and no other comes closer."
     if math.isnan(trial.weakest.low):

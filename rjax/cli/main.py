@@ -86,7 +86,11 @@ def trace(
         list[str] | None, Option(metavar="COLUMN", help="A column to probe for and to swap.")
     ] = None,
     against: Annotated[
-        str | None, Option(metavar="COLUMN", help="Counterfactual texts, to rank layers and heads.")
+        list[str] | None,
+        Option(
+            metavar="COLUMN",
+            help="Counterfactual texts, to rank layers and heads; or VARIABLE=COLUMN, for its use.",
+        ),
     ] = None,
     control: Annotated[
         bool, Option("--control", help="Add the model with random weights.")
@@ -118,13 +122,13 @@ def trace(
 ) -> None:
     """Find what each layer of a model holds and what the model uses, and write a report.
 
-    --layers, --at and --variable may be repeated. After a kill, the same command goes on.
+    --layers, --at, --variable and --against may repeat. After a kill, the same command goes on.
     """
     with terminal.working() as progress, reserved(out) as folder:
         from rjax.workflows.tracing.texts import Loading, Request, trace_texts
 
         places, variables = (tuple(dict.fromkeys(each)) for each in (at or ["all"], variable or ()))
-        chosen = y, layers or (), places, y_at, variables, against, control, tokens, length
+        chosen = y, layers or (), places, y_at, variables, against or (), control, tokens, length
         request = Request(*chosen, cotangents, _ranks(k), seed, Loading(device, dtype, revision))
         report = trace_texts(model, as_path(file), request, folder, progress)
     terminal.show_trace(report, folder)

@@ -15,6 +15,7 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from rjax.causal.uses import Effects
 from rjax.numerics.words import shortened
 from rjax.report.content import (
     BeliefGeometry,
@@ -95,9 +96,8 @@ def show_trace(report: TraceReport, out: Path) -> None:
     whole = {name: (own.present, own.used, own.causal.tau[0]) for name, own in layers.items()}
     console.print(_figures(["layer", "present", "used", "top tau"], whole))
     for variable in next(iter(layers.values())).effects.used:
-        fields = "present", "used", "control"
-        own = {n: [getattr(e.effects, f)[variable] for f in fields] for n, e in layers.items()}
-        console.print(_figures([variable, "present", "used", "random"], own))
+        rows = {name: (layer.effects, variable) for name, layer in layers.items()}
+        console.print(_uses(variable, rows))
     if checked := {name: own for name, own in found.contrasts.items() if own.swapped is not None}:
         console.print(_figures(["share of the change", "from gradients", "by a swap"], checked))
     _warn(console, report.warnings)
@@ -108,6 +108,20 @@ def _figures(headings: list[str], rows: Mapping[str, Any]) -> Table:
     table = Table(*map(_printable, headings), box=box.SIMPLE_HEAD)
     for name, values in rows.items():
         table.add_row(_printable(name), *(f"{float(value):z.3f}" for value in values))
+    return table
+
+
+def _uses(title: str, rows: Mapping[str, tuple[Effects, str]]) -> Table:
+    """A row for each variable in a layer, and below them what the figures stand on."""
+    basis = ", ".join(dict.fromkeys(found.basis[variable] for found, variable in rows.values()))
+    headings = _printable(title), "present", "used", "verdict"
+    table = Table(*headings, box=box.SIMPLE_HEAD, caption=f"used: from {basis}")
+    for name, (found, variable) in rows.items():
+        present, curved = f"{found.present[variable]:z.3f}", found.present_nonlinear.get(variable)
+        present += "" if curved is None else f", nonlinear {curved:.3f}"
+        table.add_row(
+            _printable(name), present, repr(found.used[variable]), found.verdict[variable]
+        )
     return table
 
 
@@ -154,8 +168,7 @@ def _swaps(found: Grokking | BeliefGeometry) -> Table:
         title, own = "frequency", {name: (found.effects, name) for name in found.effects.used}
     else:
         title, own = "belief in", {n: (e.effects, "belief") for n, e in found.trace.layers.items()}
-    rows = {n: (e.present[v], e.used[v], e.control[v]) for n, (e, v) in own.items()}
-    return _figures([title, "present", "used", "random"], rows)
+    return _uses(title, own)
 
 
 def _grid_table(view: GridView, names: list[str]) -> Table:

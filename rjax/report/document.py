@@ -60,8 +60,12 @@ def _traced_layer(name: str, layer: LayerTrace) -> dict[str, Any]:
 
 
 def _variables(found: Effects) -> dict[str, Any]:
-    fields = "present", "used", "control"
-    return {name: _estimates({f: getattr(found, f)[name] for f in fields}) for name in found.used}
+    def of(name: str) -> dict[str, Any]:
+        figures = "present", "present_nonlinear", "used", "control"
+        words = {field: getattr(found, field)[name] for field in ("verdict", "reason", "basis")}
+        return _estimates({field: getattr(found, field).get(name) for field in figures}) | words
+
+    return {name: of(name) for name in found.used}
 
 
 def _estimates(named: dict[str, Any]) -> dict[str, Any]:

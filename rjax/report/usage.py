@@ -83,7 +83,7 @@ def draw_present_and_used(axes: Axes, found: Findings, variable: str | None = No
                 series(found.control, field), "--", c=color, lw=1, label=f"{field}, untrained"
             )
     if variable is not None:
-        axes.plot(series(found, "control"), ":", c=INK, lw=1, label="a random direction")
+        axes.plot(series(found, "control"), ":", c=INK, lw=1, label="the noise of the fits")
     _along_layers(axes, found, title="The whole layer" if variable is None else plain(variable))
 
 
@@ -109,7 +109,7 @@ def draw_effects(figure: FigureBase, found: Effects) -> None:
 
 
 def draw_effect_bars(axes: Axes, found: Effects) -> None:
-    series = {"present": found.present, "used": found.used, "a random direction": found.control}
+    series = {"present": found.present, "used": found.used, "the noise of the fits": found.control}
     _bars(axes, series, (PRESENT, USED, GRAY), title="Present beside used, on held-out rows")
 
 

@@ -240,7 +240,7 @@ class Run:
         }
 
     def edited(self, edits: Mapping[str, Edit], *, gradients: Sequence[str] = ()) -> "Run":
-        """Run again with edits to sites that were read. `vjp` then gives the `gradients` of some."""
+        """Run again with edits to sites that were read. `vjp` then gives the `gradients`."""
         by_layer: dict[str, list[str]] = {}
         for name in edits:
             by_layer.setdefault(self.model.sites[name].layer, []).append(name)

@@ -61,17 +61,21 @@ def opened(adapter: ModuleAdapter, given: Inputs, choice: Choice) -> Model:
     for head in heads:
         with contextlib.suppress(ValueError):  # it was not asked for by name, and has no such rows
             sites |= _sites(head, layout, grids, choice)
+    entry_sites = {}
+    for entry in entries:
+        if isinstance(found := layout.layers[entry], Axes):
+            with contextlib.suppress(ValueError):  # its positions are not the tokens'
+                axes, grid = grids.of(entry, found)
+                entry_sites[f"{entry}@entry"] = Site(entry, axes, grid.whole)
     y = _y(adapter, layout.output, readout, sites, grids, choice)
 
     lengths = np.full(len(inputs), grids.longest)
     if inputs.any_length and readout.function is None:
         lengths = inputs.extents + (inputs.decoder_mask.shape[1] if inputs.has_decoder else 0)
     added = [name for name, site in sites.items() if site.layer in heads]
-    model = Model(adapter, inputs, sites, *y, lengths, batch_positions=0, heads=added)
-    for entry in entries:
-        with contextlib.suppress(ValueError):
-            (site,) = _sites(entry, layout, grids, Choice(entry)).values()
-            model.entries = {**model.entries, f"{entry}@entry": site}
+    model = Model(
+        adapter, inputs, sites, *y, lengths, batch_positions=0, heads=added, entries=entry_sites
+    )
     if choice.batch_size is None:
         each = inputs.example().arguments.first.shape[1] if inputs.any_length else lengths.max()
         model.batch_positions = _batch_positions(model, survey.saved_bytes / EXAMPLES / each)

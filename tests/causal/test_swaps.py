@@ -28,7 +28,7 @@ def test_a_variable_that_only_correlates_is_present_and_not_used():
     assert_allclose(
         [*found.used.values(), found.layer, found.unexplained], [1, 0, 0, 1, 0], atol=1e-3
     )
-    assert_allclose(list(found.control.values()), 1 / 3, atol=0.1)
+    assert list(found.verdict.values()) == ["used", "not used", "not used"]
     assert found.advice() == []
     assert pd.DataFrame(found.table()).set_index("variable").loc["a", "used"] == found.used["a"]
     assert_drawn(found, list(found.used.values()))
@@ -38,11 +38,12 @@ def test_what_no_variable_explains_and_what_is_too_alike_is_said():
     variables, h = correlated()
     alone = causal.effects({"b": variables["b"]}, h, first)
     assert_allclose([alone.used["b"], alone.unexplained], [0.81, 0.19], atol=0.03)
-    assert "unexplained" in alone.advice()[0]
+    assert "stands in for a variable that is not named" in alone.reason["b"]
     twins = causal.effects({"a": h[:, 0], "twice": 2 * h[:, 0], "c": h[:, 2]}, h, first)
     assert twins.alike == (("a", "twice"),)
     assert_allclose(twins.used["a"], twins.used["twice"], rtol=1e-6)
     assert "too alike" in twins.advice()[0]
+    assert list(twins.verdict.values()) == ["cannot tell", "cannot tell", "not used"]
     sums = causal.effects({"a": h[:, 0], "c": h[:, 2], "sum": h[:, 0] + h[:, 2]}, h, first)
     assert sums.alike == (("a", "c", "sum"),)
 
@@ -134,7 +135,9 @@ def test_the_scores_of_both_hypotheses_by_layer(network):
             assert_allclose(list(trial.score.values()), 0.5 * (algorithm != "add first"), atol=0.06)
     assert len(found.table()) == 20
     assert rjax.plot(found).axes[0].get_title() == f"Verdict: {name}"
-    assert causal.interchange(*given, *planted.layers(weights, x, ["output"])).verdict == "neither"
+    assert (
+        causal.interchange(*given, *planted.layers(weights, x, ["output"])).verdict == "cannot tell"
+    )
 
 
 @pytest.mark.parametrize("network", [0, 1, 2, 3])
@@ -239,3 +242,40 @@ def test_a_swap_says_that_it_cannot_be_traced():
     variables, h = correlated(50)
     with pytest.raises(ValueError, match="cannot run under jit"):
         jax.jit(lambda h: causal.effects(variables, h, first))(h)
+
+
+def test_a_right_algorithm_never_gets_neither():
+    rng = np.random.default_rng(0)
+    a, b, c = rng.normal(size=(3, 2000))
+    cases = [
+        ({"t": a}, lambda t: np.cos(3 * t), np.c_[np.cos(3 * a), np.sin(3 * a)], first),
+        ({"a": a, "b": b}, lambda a, b: a * b, np.c_[a * b, a, b], first),
+        ({"v": a > 1.6}, lambda v: v * 1, np.c_[a - 1.6, b], lambda h: h[:, :1] * np.r_[-9, 9]),
+        ({"a": a}, lambda a: a, np.c_[a, b], lambda h, rows: a[rows] + 0.1 * h[:, 0]),
+    ]
+    for case in cases:
+        assert causal.interchange(*case).verdict == "cannot tell"
+    weak = {"a": a, "b": b}, lambda a, b: a + b / 10, np.c_[a, b, c]
+    found = causal.interchange(*weak, lambda h: h @ np.r_[1, 0.1, 0.13])
+    assert (found.verdict, round(found.score["b"], 1)) == ("algorithm", 1)
+
+
+def test_a_wrong_algorithm_that_gives_nearly_the_same_output_gets_neither():
+    variables, h = correlated(correlation=0.97)
+    assert causal.interchange(variables, lambda a, b: b + 0 * a, h, first).verdict == "neither"
+
+
+def test_a_refined_swap_gives_no_verdict_by_a_dormant_pathway():
+    """Y takes v by a skip. The layer has a dead copy, and a quiet column that Y would obey."""
+    h = np.random.default_rng(0).normal(size=(3000, 6)) * np.r_[1, 0.01, 1, 1, 1, 1]
+    v, untrained = h[:, 0].copy(), (h, lambda h: h[:, 3])
+    found = causal.interchange(
+        {"v": v},
+        lambda v: v,
+        h,
+        lambda h, rows: v[rows] + 30 * h[:, 1],
+        refine=8,
+        untrained=untrained,
+    )
+    assert found.closed_form["v"] < 0.1 < 0.75 < found.score["v"]
+    assert found.verdict == "cannot tell"

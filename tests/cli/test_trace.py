@@ -44,7 +44,8 @@ def test_each_architecture_by_default_and_its_heads_against_real_swaps(kind, run
     assert found["control"]["layers"][0]["tau"] != found["layers"][0]["tau"]
     for layer in found["layers"]:
         assert layer["tau"][0] > 0
-        assert 0 < layer["variables"]["MOOD"]["used"] < 2 * layer["used"]
+        mood = layer["variables"]["MOOD"]
+        assert mood["used"] < min(mood["intervals"]["used"][1], 2 * layer["used"])
     ranked = {own["name"]: own["swapped"] for own in found["against"]}
     assert sum(".heads." in name for name in ranked) == 4
     # All of the change passes through each block.
@@ -254,3 +255,16 @@ def test_half_precision_gives_nearly_the_same(run):
     full, half = run(*options, "float32"), run(*options, "bfloat16")
     assert half["settings"]["dtype"] == "bfloat16"
     assert_allclose(*([layer["tau"] for layer in each["layers"]] for each in (half, full)), 0.05)
+
+
+def test_a_variable_with_a_column_of_counterfactuals_is_measured(run, tmp_path):
+    found = run(
+        "GPT2LMHeadModel", "--against", "Mood = other", "--against", "other", "--at", "last"
+    )
+    assert found["against"]
+    for layer in found["layers"]:
+        assert layer["variables"]["Mood"]["basis"] == "counterfactuals"
+        assert layer["variables"]["Mood"]["verdict"] == "used"
+    assert "measured, with counterfactuals" in (tmp_path / "out/report.html").read_text("utf-8")
+    twice = "--against", "mood=other", "--against", "mood=text"
+    assert "given twice for mood" in run("GPT2LMHeadModel", *twice, fails=True)

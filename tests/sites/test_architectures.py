@@ -86,7 +86,7 @@ def assert_as_by_hand(model, pair, y, paths, plain=None):
         f"{block}.mlp": (f"{block}.{mlp}",),
         f"{block}.{attention}.heads.1": (f"{block}.{projection}", HEAD),
     }
-    found = rjax.contrast(model, *pair, layers=list(sites), y=y, checked=99)
+    found = rjax.contrast(model, *pair, layers=list(sites), y=y, steps=0, checked=99)
     for name, site in sites.items():
         right = shares(model, *(plain or (*pair, y)), *site)
         assert abs(right[1]) > 1e-4, name
@@ -161,7 +161,7 @@ def test_heads_that_fail_their_check_are_not_offered():
 
 def test_a_model_without_attention_has_blocks():
     model, pair = tiny("mamba", state_size=4), texts()
-    found = rjax.contrast(model, *pair, y=last_difference, layers="mixer", checked=3)
+    found = rjax.contrast(model, *pair, y=last_difference, layers="mixer", steps=0, checked=3)
     right = shares(model, *pair, last_difference, "backbone.layers.1.mixer")
     assert list(found["backbone.layers.1.mixer"]) == pytest.approx(right, rel=2e-3)
 

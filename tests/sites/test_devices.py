@@ -32,12 +32,17 @@ def assert_same(found, right, atol=2e-4):
 
 
 def test_eight_times_the_rows_send_no_more_to_the_host():
-    model, counts = tiny("llama"), []
+    model, plain, with_variables = tiny("llama"), [], []
     for count in (128, 1024):
+        inputs, against = texts(count, padding="right")
         with numbers_leaving() as leaving:
+            rjax.trace(model, inputs, against=against, k=2, batch_size=count // 2)
+        with numbers_leaving() as more:
             traced(model, count, batch_size=count // 2)
-        counts += leaving
-    assert 0 < counts[1] <= counts[0] * 1.01
+        plain, with_variables = plain + leaving, with_variables + more
+    assert 0 < plain[1] <= plain[0] * 1.01
+    # How many regressions are tried depends on the data. One row of one layer would be 24.
+    assert with_variables[1] - with_variables[0] < 4 * (1024 - 128) * 9
 
 
 def test_the_size_of_a_batch_changes_nothing():

@@ -126,7 +126,7 @@ def test_a_y_sees_the_output_in_the_users_padding():
         seen.extend((output.logits[i], output.attentions[1][i]) for i in np.flatnonzero(rows == 1))
         return output.logits[:, -1, :1]
 
-    rjax.contrast(model, *pair, y=y, checked=0, options=options)
+    rjax.contrast(model, *pair, y=y, steps=0, checked=0, options=options)
     logits, weights = (each.detach() for each in seen[-1])
     assert_allclose(logits[real], right.logits[1, real], atol=1e-4)
     assert_allclose(weights[:, real], right.attentions[1][1][:, real], atol=1e-4)

@@ -49,7 +49,7 @@ def by_hand(model, where, read):
     ],
 )
 def test_positions_count_among_the_real_tokens(llama, padding, at, y_at, where, read):
-    options = {"layers": BLOCK, "y": difference, "at": at, "y_at": y_at}
+    options = {"layers": BLOCK, "y": difference, "at": at, "y_at": y_at, "steps": 0}
     found = rjax.contrast(llama, *texts(padding=padding), **options)
     assert_allclose(found[BLOCK], by_hand(llama, where, read), rtol=2e-3, atol=1e-5)
 
@@ -58,7 +58,7 @@ def test_spans_by_name_in_the_users_own_padding(llama):
     span = (COLUMNS >= 1) & (OWN[:, None] >= COLUMNS)
     moved = np.stack([np.roll(row, LENGTH - 1 - end) for row, end in zip(span, ENDS, strict=True)])
     at = {"subject": moved, "end": "last"}
-    found = rjax.contrast(llama, *texts(padding="left"), layers=BLOCK, y=difference, at=at)
+    found = rjax.contrast(llama, *texts(padding="left"), layers=BLOCK, y=difference, at=at, steps=0)
     for name, where in {"subject": span, "end": COLUMNS == ENDS}.items():
         right = by_hand(llama, where, COLUMNS == ENDS)
         assert_allclose(found[f"{BLOCK}@{name}"], right, rtol=2e-3)

@@ -215,7 +215,8 @@ class _Channels:
             return False
         first, last = (shape[1], shape[2:]), (shape[-1], shape[1:-1])
         if (is_first := isinstance(module, _CHANNELS_FIRST)) or _is_product(module):
-            self._known.append((is_first, *(first if is_first else last)))
+            width, positions = first if is_first else last
+            self._known.append((is_first, width, positions))
             return is_first
         for was_first, width, positions in reversed(self._known):
             scores = [(w == width) + 2 * (p == positions) for w, p in (first, last)]

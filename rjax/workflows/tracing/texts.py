@@ -29,7 +29,7 @@ class Request(NamedTuple):
     at: Sequence[str]
     y_at: str | None
     variables: Sequence[str]
-    against: str | None
+    against: Sequence[str]
     control: bool
     tokens: int | None
     length: int | None
@@ -51,8 +51,12 @@ def trace_texts(
     source: str, path: Path, request: Request, out: Path, progress: Progress
 ) -> TraceReport:
     table = read_texts(path)
+    changed = _counterfactual_columns(request, table)
+    request = request._replace(
+        variables=list(dict.fromkeys([*request.variables, *filter(None, changed)]))
+    )
     columns = {name: table.values(name) for name in request.variables}
-    others = table.cells(request.against) if request.against else None
+    others = {name: table.cells(column) for name, column in changed.items()}
     progress(f"Loading {source}")
     loaded = load_pretrained(source, request.loading)
     if request.length and request.length > loaded.context:
@@ -60,8 +64,8 @@ def trace_texts(
             f"--length is {request.length}, but {source} takes {loaded.context} tokens"
         )
     length = request.length or min(LENGTH, loaded.context)
-    texts = _chosen(table, loaded, length, request)
-    against = None if others is None else _lined_up(others, texts, table, loaded, length)
+    texts = _chosen(table, loaded, length, request._replace(against=list(changed.values())))
+    against = {n: _lined_up(cells, texts, table, loaded, length) for n, cells in others.items()}
     y = output_for(request.y, loaded, table, texts.rows)
     positions = TextPositions(table, texts.rows, texts.ids, loaded)
     y_at = _y_at(request, loaded, positions)
@@ -75,7 +79,7 @@ def trace_texts(
         at=positions.several(request.at),
         y_at=None if y_at is None else positions.one(y_at, "--y-at"),
         variables={name: values[texts.rows] for name, values in columns.items()},
-        against=against,
+        against=against or None,
         untrained=loaded.untrained(request.seed) if request.control else None,
         groups=[first.setdefault(tuple(ids), len(first)) for ids in texts.ids],
         cotangents=request.cotangents,
@@ -95,7 +99,8 @@ def trace_texts(
         else request.y,
         "at": ", ".join(request.at),
         "y_at": found.settings["y_at"] if y_at in (None, "last") else y_at,
-        "against": request.against,
+        "against": changed.get(None),
+        "counterfactuals": {name: column for name, column in changed.items() if name},
         "seed": request.seed,
         "length": length,
         "tokens": sum(map(len, texts.ids)),
@@ -106,6 +111,18 @@ def trace_texts(
     report = TraceReport(found, _Pieces(texts.ids, loaded), notes)
     write_report(report, out, progress)
     return report
+
+
+def _counterfactual_columns(request: Request, table: Table) -> dict[str | None, str]:
+    """Return the column for each variable that has one, and under None that to rank by."""
+    found, spelled = {}, {name.casefold(): name for name in request.variables}
+    for given in request.against:
+        name, sign, column = map(str.strip, given.partition("="))
+        name, column = (None, given) if not sign or table.has(given) else (name, column)
+        if (name := name and spelled.get(name.casefold(), name)) in found:
+            raise ValueError(f"--against is given twice {f'for {name}' if name else 'to rank by'}")
+        found[name] = column
+    return found
 
 
 def _y_at(request: Request, loaded: Pretrained, positions: TextPositions) -> str | None:
@@ -140,7 +157,7 @@ def _lined_up(
 
 def _chosen(table: Table, loaded: Pretrained, length: int, request: Request) -> Texts:
     """Take each row once; and under `--tokens` a random choice, since a file may be sorted."""
-    names = [TEXT, *request.variables, *filter(None, [request.against])]
+    names = [TEXT, *request.variables, *request.against]
     names += [side for pair in splits_of(request.y) for side in pair if table.has(side)]
     names += [what for what in (*request.at, request.y_at or "all") if names_a_column(what, table)]
     distinct: dict[tuple[str, ...], int] = {}
