@@ -115,10 +115,15 @@ def _swaps(process: Any, run: Run, seed: int, tokens: Any, kind: str) -> Results
             }
 
         options: dict[str, Any] = {"metric": "logits", "groups": np.arange(len(tokens))}
+        variables, (hs, rests) = {"belief": beliefs[:, places]}, network(None)
         found = rjax.causal.interchange(
-            {"belief": beliefs[:, places]}, bayes, *network(None), untrained=network(0), **options
+            variables, bayes, hs, rests, untrained=network(0), **options
         )
+        # The swap is of one linear subspace. This is not, and leaves out only the input.
+        uses = [rjax.causal.effects(variables, hs[n], rests[n], **options) for n in list(hs)[1:]]
         return {
+            "used": max(each.used["belief"] for each in uses),
+            "layer": max(each.layer for each in uses),
             "score": found.score["belief"],
             "holds": found.verdict == "algorithm",
             "untrained": found.untrained["belief"],  # pyright: ignore[reportOptionalSubscript]
@@ -186,13 +191,23 @@ def claims(results: Results) -> list[Claim]:
             now, *later = (spread(scores) for scores in own["score"].T)
             rows.append(
                 question(
-                    f"{title}: does swapping the belief {SWAPS[kind]} move the later predictions "
-                    "as Bayes' rule says?",
+                    f"{title}: does a linear swap of the belief {SWAPS[kind]} move the later "
+                    "predictions as Bayes' rule says?",
                     f"score in the best layer {now} at once, then {' and '.join(later)}; untrained "
                     f"at most {own['untrained'].max():z.2f}",
                     own["holds"][:, 1:].all(1),
                 )
             )
+        carried = found["swaps"]["position"]
+        used, whole = (", then ".join(map(spread, carried[n].T)) for n in ("used", "layer"))
+        rows.append(
+            question(
+                f"{title}: in any form, does the belief at one position have half of the effect on "
+                "the next position's prediction that it has on its own?",
+                f"in the best layer after the input it is used at {used}; a whole layer at {whole}",
+                carried["used"][:, 1] > carried["used"][:, 0] / 2,
+            )
+        )
     return rows
 
 
