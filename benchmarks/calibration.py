@@ -21,6 +21,7 @@ SIGMA, TAU = np.array([0.9, 0.7, 0.45]), np.array([0.8, 0.5])
 R = np.array([[0.6, 0.3], [-0.3, 0.4], [0.2, -0.1]])
 CHAIN = {"sigma": SIGMA, "tau": TAU, "principal_angles": np.arccos(np.linalg.svd(R)[1]), "R": R}
 LINEAR: dict[str, Any] = {"kernel": rjax.Linear(), "ridge": 0, "k": (3, 2)}
+_LONG = "100 sequences, by group", "the same, with no groups given", "one series"
 RHO, BANDWIDTH, RIDGE = 0.8, 1.0, 0.01
 
 Views = tuple[Any, ...]
@@ -135,10 +136,11 @@ def intervals() -> None:
             pair,
         ),
     ]
-    print(f"The share of {FOR_COVERAGE} data sets whose 90% interval covers the truth")
+    print("The share of data sets whose 90% interval covers the truth")
     for name, draw, options, dependence, truth in cases:
         covered: dict[str, list] = {field: [] for field in truth}
-        for seed in range(FOR_COVERAGE):
+        count = FOR_COVERAGE * (4 if name in _LONG else 1)
+        for seed in range(count):
             x, h, y = draw(seed)
             routing = rjax.route(x, h, y, **options)
             found = stats.intervals(routing, x, h, y, key=jax.random.key(seed), **dependence)
@@ -147,7 +149,7 @@ def intervals() -> None:
                 covered[field].append((low <= value) & (value <= high))
         shares = {field: np.mean(hits, 0) for field, hits in covered.items()}
         means = ", ".join(f"{field} {share.mean():.3f}" for field, share in shares.items())
-        print(f"{name}: {means}; each σ {shares['sigma']}", flush=True)
+        print(f"{name}, of {count}: {means}; each σ {shares['sigma']}", flush=True)
 
 
 def markov_chains(seed: int, rows: int) -> Iterator[tuple[str, Views]]:

@@ -57,7 +57,10 @@ def _network(
 
     read = [name for name in draw(2) if name != "idle"]
     inputs = codes(draw(2), read).shape[1]
-    before, after = (_mlp if deep else _dense)(rng, inputs, 8), _mlp(rng, 8, rng.integers(1, 4))
+    before, after = (
+        (_mlp if deep else _dense)(rng, inputs, 8),
+        _mlp(rng, 8, int(rng.integers(1, 4))),
+    )
     width = 8 + codes(draw(2), ["idle"]).shape[1]
     turn = np.linalg.qr(rng.normal(size=(width, width)))[0]
 

@@ -48,8 +48,8 @@ print(f"loss {loss(run.model, x):.4f}")
 # ## Present beside used
 #
 # `causal.effects` needs a layer, and the function from it to the output. It fits a probe for each
-# variable on half of the rows. On the other half it takes the variable from another row, holds the
-# others fixed, and measures how far the output moves.
+# variable on half of the rows. On the other half it estimates how far the output would move if only
+# that variable changed, and gives it a word.
 
 # %%
 h = rjax.models.capture(run.model, x, layers=["layers.0"])["layers.0"]
@@ -61,6 +61,7 @@ def downstream(h: jax.Array) -> jax.Array:
 
 variables = {"a": a, "b + c": b + c, "b − c": b - c, "hint": hint}
 effects = rjax.causal.effects(variables, h, downstream)
+print(effects.verdict)
 rjax.plot(effects)
 plt.show()
 
@@ -69,12 +70,16 @@ plt.show()
 #
 # ## The trap
 #
-# A swap can hold fixed only what you name. The hint alone looks used, since a moves with it. The
-# result says that much is left unexplained.
+# A swap can hold fixed only what you name. The hint alone looks used, since a moves with it. A real
+# counterfactual, in which only the hint differs, shows the truth.
 
 # %%
 alone = rjax.causal.effects({"hint": hint}, h, downstream)
-print(f"used {alone.used['hint']!r}", *alone.advice(), sep="\n")
+changed = np.c_[a, b, c, np.roll(hint, 1)]
+against = {"hint": rjax.models.capture(run.model, changed, layers=["layers.0"])["layers.0"]}
+real = rjax.causal.effects({"hint": hint}, h, downstream, against=against)
+for result in (alone, real):
+    print(f"{result.used['hint']!r}, from {result.basis['hint']}. {result.reason['hint']}")
 
 # %% [markdown]
 # ## With no variables named

@@ -111,7 +111,7 @@ def jackknife(function: Callable[..., Any], parts: np.ndarray, level: float) -> 
         value, without = function(*whole)[0], function(*(whole - parts[:, parts.any(0)]))
     if count < FEWEST_BLOCKS:
         return Estimate(value)
-    margin = student(level, count - 1) * math.sqrt((len(without) - 1) * without.var())
+    margin = student(level, int(count) - 1) * math.sqrt((len(without) - 1) * without.var())
     return Estimate(value, value - margin, value + margin)
 
 

@@ -94,9 +94,7 @@ class Probes:
         basis = vectors * _reciprocal(deviations)[:, None]
         self.components = basis[:, -_COMPONENTS:]
         self.spread = (vectors * np.sqrt(values)).T * deviations if keep_spread else np.zeros(0)
-        count = _rows_that_count(
-            values, np.count_nonzero(deviations), totals.count * given.distinct
-        )
+        count = _rows_that_count(values, int(np.sum(deviations > 0)), totals.count * given.distinct)
 
         self.reads, self.constant, self.counts = {}, set[str](), set[str]()
         ends, sources = np.cumsum([0, *(each.width for each in self._variables.values())]), []
@@ -199,7 +197,7 @@ class Probes:
 
 def _rows_that_count(values: np.ndarray, width: int, rows: float) -> float:
     """Where most rows add a direction to H, the rest are repeats, which any fit would predict."""
-    rank = np.count_nonzero(values > _ROUNDING * values[-1])
+    rank = int(np.sum(values > _ROUNDING * values[-1]))
     return min(rows, rank + 1) if rows / 2 < rank < width - 2 else rows
 
 

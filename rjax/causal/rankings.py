@@ -140,10 +140,7 @@ def ranked(
         totals("Checking by swaps", top, _swaps)
         doubtful = (q for q in queues if any(_disagrees(contrast(n)) for n in q[: checks.checked]))
         queues = [queue[checks.checked :] for queue in doubtful]
-    found = {name: contrast(name) for name in names}
-    names.sort(
-        key=lambda n: -abs(found[n].estimate if found[n].swapped is None else found[n].swapped)
-    )
+    found = sorted(((name, contrast(name)) for name in names), key=lambda pair: -_size(pair[1]))
     repeats = np.sum(firsts != np.arange(len(firsts)))
     guesses = [f"{repeats:,} pairs repeat earlier ones, and count for no further evidence."]
     guesses *= bool(repeats)
@@ -152,7 +149,11 @@ def ranked(
             "No layer was found that embeds the tokens, so the gradients are those at the inputs, "
             "and miss what saturates."
         )
-    return Ranking(((name, found[name]) for name in names), guesses)
+    return Ranking(found, guesses)
+
+
+def _size(contrast: Contrast) -> float:
+    return abs(contrast.estimate if contrast.swapped is None else contrast.swapped)
 
 
 def _disagrees(contrast: Contrast) -> bool:

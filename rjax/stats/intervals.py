@@ -47,7 +47,8 @@ _MANY_ROWS = 4096
 _ALIGNING_ROWS = 2048
 _MOST_AT_ONCE = 4  # a half takes a quarter of the memory of the exact fit
 _MOST_BIAS, _MOST_OVERFIT = 0.99, 0.8
-_SPENT_UNITS = 6  # by the simulations of benchmarks/calibration.py
+# By the simulations of benchmarks/calibration.py.
+_SPENT_UNITS, _HEAVY_TAILS, _LONG_UNIT = 6, 8, 4
 
 
 class TooFewUnitsError(ValueError):
@@ -186,9 +187,8 @@ def intervals(
     draws, converged = _draw(
         routing, scores, own.but(split=None), options, units, seeds, count, size
     )
-    width = _width(level, resamples, effective, evenness) * math.sqrt(
-        ratio * (1 + ratio / resamples)
-    )
+    width = _width(level, resamples, effective, evenness, rows)
+    width = width * math.sqrt(ratio * (1 + ratio / resamples))
     rest = {
         "converged": converged & valid,
         "rows": xp.count_nonzero(fitted.all_shares()),
@@ -220,12 +220,17 @@ def unit_counts(units: Any, weights: Any) -> tuple[Any, Any]:
     return found if is_traced(found) else to_numpy(found)
 
 
-def _width(level: float, resamples: int, effective: Any, evenness: Any) -> Any:
-    """Student's quantile, with Satterthwaite's degrees of freedom. A few units overfit besides."""
+def _width(level: float, resamples: int, effective: Any, evenness: Any, rows: int) -> Any:
+    """Student's quantile, with Satterthwaite's degrees of freedom. A few units overfit besides.
+
+    Sums of products over dependent rows have heavy tails, so long units tell less of their spread.
+    """
     from scipy.special import stdtrit
 
     module, grid = namespace(effective), np.linspace(1e-4, 2, 400, dtype=np.float32)
     by_units = module.maximum(module.minimum(evenness - 1, effective - _SPENT_UNITS), 1)
+    if_long = module.minimum(by_units, _HEAVY_TAILS + effective / _HEAVY_TAILS)
+    by_units = module.where(rows > _LONG_UNIT * effective, if_long, by_units)
     quantiles = stdtrit(1 / grid, (1 + level) / 2).astype(np.float32)
     return module.asarray(module.interp(1 / (resamples - 1) + 1 / by_units, grid, quantiles))
 

@@ -52,3 +52,29 @@ def test_gpt2s_heads_for_indirect_objects(traced):
     top = {".".join(own["name"].split(".")[2::3]) for own in heads[:6]}
     assert {"9.9", "10.7", "8.6"} <= top
     assert all(abs(own["estimate"] - own["swapped"]) < 0.15 for own in heads[:5])
+
+
+def test_agreement_in_distilgpt2_is_estimated_near_its_real_counterfactuals(traced):
+    """It reads low where the number has been combined with the noun, which is not named."""
+    nouns = "key author pilot farmer doctor teacher senator officer".split()  # noqa: SIM905
+    places = "cabinet table garden window bridge station".split()  # noqa: SIM905
+    rows = [
+        (*(f"The {noun}{'s' * n} {word} the {place}" for n in (plural, 1 - plural)), plural)
+        for noun, place, word, plural in itertools.product(nouns, places, ("near", "by"), (0, 1))
+    ]
+    rows = [("text", "flipped", "number"), *rows]
+    options = "--y", "are-is", "--at", "1", "--at", "last", "--variable", "number"
+    estimated, real = (
+        [
+            layer["variables"]["number"]
+            for layer in traced("distilbert/distilgpt2", rows, *more)["layers"]
+        ]
+        for more in (options, (*options, "--against", "number=flipped"))
+    )
+    print(
+        [(round(a["used"], 2), round(b["used"], 2)) for a, b in zip(estimated, real, strict=True)]
+    )
+    assert max(each["used"] for each in real) > 0.5
+    for guess, truth in zip(estimated, real, strict=True):
+        assert guess["used"] == pytest.approx(truth["used"], abs=0.15)
+        assert {guess["verdict"], truth["verdict"]} != {"used", "not used"}

@@ -51,7 +51,7 @@ def test_what_is_used(run):
     assert min(n["effects"].present.values()) > 0.97
     a, total, *others = n["effects"].used.values()
     assert max(others) < 0.02 < 0.8 < min(a, total)
-    assert min(n["alone"].used["hint"], n["alone"].unexplained) > 0.5
+    assert n["real"].used["hint"] < 0.02 < 0.5 < n["alone"].used["hint"]
     assert n["observed"].tau[0] < 0.1 < 0.8 < n["causal"].tau[1]
     assert n["causal"].tau[2] < 0.1
     assert (n["found"].verdict, n["found"].interchange.layer) == ("add first", "layers.1")

@@ -100,7 +100,9 @@ class HeldOut:
             rows = zip(
                 places[side, :, mode].tolist(), distances[side, :, mode].tolist(), strict=True
             )
-            return [Extreme(*divmod(p, positions), -d if side else d) for p, d in rows if p >= 0]
+            return [
+                Extreme(p // positions, p % positions, -d if side else d) for p, d in rows if p >= 0
+            ]
 
         modes = range(np.count_nonzero(causal.tau))
         highest, lowest = ([end(side, mode) for mode in modes] for side in (0, 1))
