@@ -82,6 +82,10 @@ class Algorithm(NamedTuple):
     ) -> Target:
         """Return what it gives on a batch, with one variable taken from the donors or with none."""
         run, window = pairs.run, pairs.run.window_of(site)
+        for name in (name for name in self.variables if variables[name].known is not None):
+            raise ValueError(
+                f"the algorithm {self.name!r} takes {name!r}, which has missing values"
+            )
         given = {
             name: variables[name].given(window, pairs.partners if name == swapped else None)
             for name in self.variables

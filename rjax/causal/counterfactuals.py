@@ -40,7 +40,8 @@ def given(name: str, variable: Variable, model: Model, other: Counterfactual) ->
     is_changed = np.any([each.reshape(len(each), -1).any(1) for each in differ], 0)[model.live]
     if not is_changed.any():
         raise ValueError(f"the counterfactuals for {name!r} are the same as the inputs")
-    counts = np.bincount(_codes(variable.values[model.live]))
+    has_value = model.live if variable.known is None else model.live & variable.known.any(1)
+    counts = np.bincount(_codes(variable.values[has_value]))
     alike = np.sum(counts * (counts - 1.0)) / (counts.sum() * (counts.sum() - 1.0))
     return other._replace(weight=(1 - alike) / is_changed.mean())
 
@@ -61,7 +62,9 @@ class Table:
         """Return the table, if its inputs hold a counterfactual for nearly every change."""
         first, *_ = every = list(by_site.values())
         are_whole = (
-            v.positions == 1 and v.values is first[n].values for e in every for n, v in e.items()
+            v.positions == 1 and v.known is None and v.values is first[n].values
+            for e in every
+            for n, v in e.items()
         )
         if not first or not all(are_whole):
             return None

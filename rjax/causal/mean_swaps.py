@@ -93,10 +93,21 @@ class MeanSwaps:
             for squares, theirs in map(self._summed, CONTRASTS)
         ]
 
-    def steps(self, window: Window, sources: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        """Return v′ − v for these variables, in the columns of each row's stretch."""
+    def steps(
+        self, window: Window, sources: np.ndarray, names: Sequence[str], *, only_known: bool = False
+    ) -> np.ndarray:
+        """Return v′ − v for these variables, in the columns of each row's stretch.
+
+        With `only_known`, it is 0 where base or donor has no value for the first of them.
+        """
         columns = self._columns(window) * np.isin(self._owners, names)
-        spread = self._spread(take_rows(columns, sources) - columns, self._stretch_of(window))
+        steps, known = (
+            take_rows(columns, sources) - columns,
+            self._variables[names[0]].is_known(window),
+        )
+        if only_known:
+            steps *= (known & known.ravel()[sources])[..., None]
+        spread = self._spread(steps, self._stretch_of(window))
         return spread.reshape(*sources.shape, -1)
 
     def _columns(self, window: Window) -> np.ndarray:

@@ -39,7 +39,8 @@ def effects(
 
     Args:
         variables: By name, a value or a vector for each row or each sequence. Floats are
-            quantities; integers, booleans and text are categories. Or a routing, whose decoder
+            quantities; integers, booleans and text are categories; a masked array has missing
+            values. Or a routing, whose decoder
             modes are then the variables "mode 0", "mode 1" and so on.
         h, downstream, metric, mask: As for `causal.route`. For "logits", effects are squared
             Hellinger distances. If `downstream` has an argument `rows`, it gets only `h[rows]`.

@@ -198,6 +198,13 @@ class Sample:
 
         return summary(bases), summary(donors)
 
+    def both_known(self, variable: Variable, positions: Positions) -> np.ndarray:
+        """Return where base and donor have a value. A mean over a site's rows always does."""
+        if variable.known is None or (variable.positions > 1 and positions is not self.positions):
+            return np.ones(len(self.blocks), bool)
+        known = variable.is_known(self._window)
+        return (known & known.ravel()[self._window.sources(self._partners)])[self._rows]
+
     def _at(self, variable: Variable, sequences: np.ndarray, places: np.ndarray) -> np.ndarray:
         places, real = places[:, None], np.ones((len(places), 1), bool)
         return variable.columns(Window(self._bases[sequences], places, places, real))[:, 0]

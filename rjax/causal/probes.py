@@ -19,7 +19,7 @@ from rjax.stats.regression import best_ridges
 
 ALIKE = 0.95  # the share of some direction of a variable that the others explain
 _SAME, _NULL, _ROUNDING = 0.9999, 1e-10, 1e-7
-_CHANCE, _COMPONENTS = 0.05, 16
+_CHANCE, _COMPONENTS, _REMEMBERED = 0.05, 16, 4
 
 
 class ProbeTotals:
@@ -31,6 +31,7 @@ class ProbeTotals:
 
     Attributes:
         totals: Those of the block "h", and of "v" with it. A trace adds its own blocks to them.
+        incomplete: For each variable with missing values, those on the rows that have one.
     """
 
     def __init__(
@@ -47,6 +48,11 @@ class ProbeTotals:
         # The variables' own covariance stays on the host, where float64 shows its null directions.
         self.joint = Totals(state.setdefault("variables", {}), precise=True)
         self.totals = Totals(state.setdefault("rows", {}), precise=precise)
+        self.incomplete = {
+            name: Totals(state.setdefault(f"known {name}", {}), precise=precise)
+            for name, variable in variables.items()
+            if variable.known is not None
+        }
 
     def add(self, rows: Tensor, window: Window, real: np.ndarray, **others: Tensor) -> None:
         """Add a site's rows, with any `others` whose covariance with them is wanted too."""
@@ -57,6 +63,15 @@ class ProbeTotals:
             # Centred before they leave float64, in case their mean is large.
             origin = self.joint.state.get(("v", "origin"), 0)
             others["v"] = beside(columns - origin, in_float64(rows[:0]))
+        for name, totals in self.incomplete.items():
+            variable = self.variables[name]
+            blocks = {
+                "h": rows,
+                "v": beside(variable.columns(window) - variable.usual, others["v"]),
+            }
+            totals.add(
+                blocks, real & variable.is_known(window), [("h", "h"), ("v", "h"), ("v", "v")]
+            )
         blocks = {"h": rows, **others}
         self.totals.add(blocks, real, [(name, "h") for name in blocks])
 
@@ -94,25 +109,24 @@ class Probes:
         basis = vectors * _reciprocal(deviations)[:, None]
         self.components = basis[:, -_COMPONENTS:]
         self.spread = (vectors * np.sqrt(values)).T * deviations if keep_spread else np.zeros(0)
-        count = _rows_that_count(values, int(np.sum(deviations > 0)), totals.count * given.distinct)
 
-        self.reads, self.constant, self.counts = {}, set[str](), set[str]()
-        ends, sources = np.cumsum([0, *(each.width for each in self._variables.values())]), []
-        for (name, variable), start, stop in zip(
-            self._variables.items(), ends, ends[1:], strict=False
-        ):
-            along, variances = basis.T @ cross[:, start:stop], joint[start:stop, start:stop]
-            read, score = _ridge(values, along, np.trace(variances), count)
-            if (number := variable.as_count) is not None:
-                other, rival = _ridge(
-                    values, along @ number, np.sum(number.T @ variances @ number), count
+        self._whiteners: dict[tuple[str, ...], np.ndarray] = {}
+        self.reads, self.constant, self.counts, self._offsets = {}, set[str](), set[str](), {}
+        ends = np.cumsum([0, *(each.width for each in self._variables.values())])
+        sources = list(map(slice, ends, ends[1:]))
+        for (name, variable), part in zip(self._variables.items(), sources, strict=True):
+            moments, rows, spectrum = (cross[:, part], joint[part, part]), totals, (values, basis)
+            shifts = np.zeros(len(basis)), np.zeros(variable.width)
+            if name in given.incomplete and (rows := given.incomplete[name]).count:
+                moments = rows.covariance("v", "h").T, rows.covariance("v", "v")
+                scales, *pairs = _standard_eigenpairs(rows.covariance("h", "h"), self._center)
+                spectrum = pairs[0], pairs[1] * _reciprocal(scales)[:, None]
+                shifts = (
+                    rows.mean("h") - self._center,
+                    rows.mean("v") + variable.usual - means[part],
                 )
-                if rival > 2 * max(score, 0) + _CHANCE:
-                    read = other
-                    self.counts.add(name)
-            self.reads[name] = basis @ read
-            self.constant |= set() if np.trace(variances) else {name}
-            sources.append(slice(start, stop))
+            self._fit(name, *spectrum, *moments, max(rows.count, 2) * given.distinct)
+            self._offsets[name] = self._recoded(name, shifts[1]) - shifts[0] @ self.reads[name]
 
         def recoded(columns: np.ndarray) -> np.ndarray:
             named = zip(self._variables, sources, strict=True)
@@ -128,6 +142,27 @@ class Probes:
             n: np.arange(a, b) for n, a, b in zip(self.reads, ends, ends[1:], strict=False)
         }
 
+    def _fit(
+        self,
+        name: str,
+        values: np.ndarray,
+        basis: np.ndarray,
+        cross: np.ndarray,
+        variances: np.ndarray,
+        rows: float,
+    ) -> None:
+        count, along = _rows_that_count(values, int(np.sum(basis.any(1))), rows), basis.T @ cross
+        read, score = _ridge(values, along, np.trace(variances), count)
+        if (number := self._variables[name].as_count) is not None:
+            other, rival = _ridge(
+                values, along @ number, np.sum(number.T @ variances @ number), count
+            )
+            if rival > 2 * max(score, 0) + _CHANCE:
+                read = other
+                self.counts.add(name)
+        self.reads[name] = basis @ read
+        self.constant |= set() if np.trace(variances) > 0 else {name}
+
     def centered(self, name: str, columns: np.ndarray) -> np.ndarray:
         """Return what a variable's probe aims at, from its columns."""
         return self._recoded(name, columns) - self._means[self._places[name]]
@@ -139,7 +174,9 @@ class Probes:
         """Return for each row the squared error of the probe, and that of the mean."""
         wanted = self.centered(name, self._variables[name].columns(window))
         read = self.scores(rows, self.reads[name])
-        return squared_norms(beside(wanted, read) - read), squared_norms(wanted)
+        return squared_norms(beside(wanted - self._offsets[name], read) - read), squared_norms(
+            wanted
+        )
 
     def companions(self, name: str, among: Sequence[str]) -> list[str]:
         """Return the others that a variable cannot change without."""
@@ -182,6 +219,12 @@ class Probes:
 
     def _whitener(self, names: Sequence[str]) -> np.ndarray:
         """Return the map from all variables' columns to white coordinates of these ones' span."""
+        if (key := tuple(names)) not in self._whiteners:
+            self._whiteners = dict(list(self._whiteners.items())[-_REMEMBERED:])
+            self._whiteners[key] = self._whitened(names)
+        return self._whiteners[key]
+
+    def _whitened(self, names: Sequence[str]) -> np.ndarray:
         places = self._of(names)
         joint = self._joint[np.ix_(places, places)]
         deviations, values, vectors = _standard_eigenpairs(joint, self._means[places])

@@ -96,16 +96,19 @@ def ranked(
     request: Gradients,
     checks: Checks,
     progress: Callable[[str], None] = lambda line: None,
+    state: dict[str, Any] | None = None,
 ) -> Ranking:
     """Rank all sites by gradients, and swap from the top for as long as the two disagree.
 
-    Sequences of one unit share a block of the intervals, and so do pairs that repeat.
+    Sequences of one unit share a block of the intervals, and so do pairs that repeat. A journal can
+    save the `state` at each call of `progress`.
     """
     live, names = np.flatnonzero(model.live), list(model.sites)
     is_fitted = model.y_width > 1  # one column has only a sign
     metric = fitted_metric(model, request, live, against) if is_fitted else Metric(None, False)
     model = dataclasses.replace(model, sites={**model.entries, **model.sites})
-    sums, order = Sums(), model.longest_first(live)
+    state, order = {} if state is None else state, model.longest_first(live)
+    sums = Sums(state.setdefault("sums", {}))
     pairs = np.hstack([model.inputs.summary(), against.summary()])
     _, firsts, kinds = np.unique(pairs, True, True, axis=0)
     # A few kinds of pair are a population, which the pairs are draws from.
@@ -122,8 +125,10 @@ def ranked(
                 found.add(name, values, real, blocks[run.index])
             return found
 
-        for _, found in model.in_batches(order, of_batch):
+        stage = " ".join([title, *sites])
+        for part, found in model.in_batches(order, of_batch, start=state.get(stage, 0)):
             sums.merge(found)
+            state[stage] = part.stop
 
     def contrast(name: str) -> Contrast:
         estimate, swapped = ((name, kind) for kind in ("estimate", "swapped"))
@@ -137,7 +142,7 @@ def ranked(
     names = sorted(names, key=lambda name: -abs(sums.total((name, "estimate"))))
     queues = [[name for name in names if (HEADS in name) == is_head] for is_head in (False, True)]
     while top := [name for queue in queues for name in queue[: checks.checked]]:
-        totals("Checking by swaps", top, _swaps)
+        totals("Checking by swaps", top, functools.partial(_swaps, against))
         doubtful = (q for q in queues if any(_disagrees(contrast(n)) for n in q[: checks.checked]))
         queues = [queue[checks.checked :] for queue in doubtful]
     found = sorted(((name, contrast(name)) for name in names), key=lambda pair: -_size(pair[1]))
@@ -193,9 +198,9 @@ def _path(names: Sequence[str], against: Inputs, steps: int, run: Run, other: Ru
             yield run.edited({name: edit}, gradients=names)
 
 
-def _swaps(run: Run, other: Run, direction: Tensor) -> Iterator[tuple]:
+def _swaps(against: Inputs, run: Run, other: Run, direction: Tensor) -> Iterator[tuple]:
     for name in run.names:
-        is_known = run.model.carries_all(name)
+        is_known = run.model.carries_all(name, against)
         moved = other if is_known else run.edited({name: edits.swap(other.rows(name))})
         y = moved.finite_y(" after a swap")
         yield (name, "swapped"), _along(direction, y, run.y), run.y_window.real

@@ -61,7 +61,7 @@ class EffectSwaps:
             if name not in pairs.counterfactuals:
                 pairs.counterfactuals[name] = changed.beside(pairs.run)
             other = pairs.counterfactuals[name]
-            if pairs.run.model.carries_all(site):
+            if pairs.run.model.carries_all(site, changed.inputs):
                 effect = pairs.metric.distances(pairs.points, pairs.real_rows(other.finite_y()))
             else:
                 effect = pairs.effect(site, other.rows(site) - pairs.run.rows(site))
@@ -124,7 +124,7 @@ class EffectSwaps:
             sums.keep((site, *name), numbers, values)
 
         def swapped(name: str, moved: list[str]) -> list[Tensor]:
-            steps = steps_of(moved)
+            steps = steps_of(moved, only_known=True)
             changes = [change_by(steps, fit, rows) for fit in means.halves]
             first, second = (pairs.step(site, change) for change in changes)
             keep(name, "product", values=by_row(lambda a, b: xp.sum(a * b, axis=1), first, second))
@@ -138,7 +138,8 @@ class EffectSwaps:
         pairs.add(sums, (site, "layer"), by_row(squared_norms, whole))
         whole = sketched(whole, SKETCH)
         own_swaps = [swapped(name, moved) for name, moved in self._moved[site].items()]
-        if len(self._names) > 1:
+        variables = self._experiment.variables[site].values()
+        if len(variables) > 1 or any(each.known is not None for each in variables):
             changes = (change_by(steps_of(self._names), fit, rows) for fit in means.halves)
             own_swaps = [[sketched(pairs.step(site, change), SKETCH) for change in changes]]
         keep("rests", values=xp.concat([whole, *(whole - step for step in own_swaps[0])], axis=-1))
@@ -172,7 +173,9 @@ class EffectSwaps:
         features = (Features([summary], k, landmarks).of_rows for k in (QUADRATIC, ADDITIVE))
         designs, found = [Design(rows - xp.mean(rows, axis=0), blocks) for rows in features], {}
         for name in names:
-            columns = sample.values_of(self._experiment.variables[site][name], sample.positions)[0]
+            if (variable := self._experiment.variables[site][name]).known is not None:
+                continue
+            columns = sample.values_of(variable, sample.positions)[0]
             wanted = self._probes[site].centered(name, columns[is_scored])
             wanted = beside(sketched(wanted - wanted.mean(0), SKETCH), summary)
             errors = np.vstack([design.errors([wanted, wanted]) for design in designs])
@@ -206,8 +209,9 @@ def add_presence(
     run, scored = pairs.run, experiment.fit_rows(pairs.run, site)
     for name in experiment.names:
         error, variance = probes.errors(name, run.rows(site), run.window_of(site))
-        pairs.add(sums, (*key, name, "error"), error, scored)
-        pairs.add(sums, (*key, name, "variance"), variance, scored)
+        real = scored & experiment.variables[site][name].is_known(run.window_of(site))
+        pairs.add(sums, (*key, name, "error"), error, real)
+        pairs.add(sums, (*key, name, "variance"), variance, real)
 
 
 def presence(sums: Sums, key: tuple, level: float) -> Estimate:

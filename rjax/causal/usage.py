@@ -66,6 +66,7 @@ class Regressors:
 
     Attributes:
         planted: By variable, the Δy of a made-up effect, and then what each fit of W would see.
+        known: By variable, the rows where base and donor have a value.
     """
 
     def __init__(
@@ -76,10 +77,12 @@ class Regressors:
         seen: Mapping[str, np.ndarray],
     ) -> None:
         self.blocks, self._owners, self.planted = sample.blocks, [], {}
+        self.known: dict[str, np.ndarray] = {}
         self._bases, self._donors, self._designs = [], [], {}
         for name, variable in variables.items():
             base, donor = sample.values_of(variable, positions)
-            self.planted[name] = _planted(donor - base, seen[name])
+            self.known[name] = known = sample.both_known(variable, positions)
+            self.planted[name] = _planted((donor - base) * known[:, None], seen[name])
             for part, other in zip(*map(variable.parts, (base, donor)), strict=True):
                 self._add(name, part, other)
         if not sample.positions.is_single:
@@ -106,7 +109,7 @@ class Regressors:
         """Return the change in a design's features when only these variables are the donor's."""
         features = self._designs[number][0]
         new = {n: self._donors[n] for n, owner in enumerate(self._owners) if owner in names}
-        return features.replacing(new) - features.of_rows
+        return (features.replacing(new) - features.of_rows) * self.known[names[0]][:, None]
 
     def _add(self, owner: str | None, base: np.ndarray, donor: np.ndarray) -> None:
         mean, deviation = base.mean(0), math.sqrt(base.var(0).sum()) or 1
@@ -175,7 +178,8 @@ class Usage:
         """Return `used` and `control` for the first of these variables, which moves the others."""
         steps_for = functools.cache(functools.partial(self._regressors.steps, names=names))
         found = _share_found(self._ways[0], self._regressors.planted[names[0]], steps_for)
-        if found < _LEAST_FOUND or not (total := found * self._unrelated.sum()):
+        is_seen, found = found >= _LEAST_FOUND, found * self._regressors.known[names[0]].mean()
+        if not is_seen or not (total := found * self._unrelated.sum()):
             return Estimate(), Estimate()
         best, *others = (self._terms(way, swaps, steps_for) for way in self._ways)
         apart, used = best.changes[0] - best.changes[1], best.products.sum() / total

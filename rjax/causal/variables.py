@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from rjax.inputs.arguments import require_concrete
-from rjax.inputs.categories import MOST_CATEGORIES
 from rjax.inputs.tables import plain
 from rjax.numerics.devices import take_rows
 from rjax.sites.model import Model
 from rjax.sites.positions import Positions, Window, at_columns
 
-_FEWEST_COUNTED = 4
+_FEWEST_COUNTED, _MOST_CATEGORIES = 4, 1024  # the regressions take the cube of that
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +22,15 @@ class Variable:
     Attributes:
         positions: How many of those each sequence has values for, which may be 1.
         categories: If they are integers, booleans or text, those of each column.
+        known: If some values are missing, which are not: (sequences, positions).
+        usual: The mean of the known ones' columns, which stands in for the others.
     """
 
     values: np.ndarray
     positions: int
     categories: list[np.ndarray] | None
+    known: np.ndarray | None = None
+    usual: np.ndarray | None = None
 
     @property
     def width(self) -> int:
@@ -58,15 +61,22 @@ class Variable:
         if self.categories is not None:
             parts = [table[..., i, None] == known for i, known in enumerate(self.categories)]
             table = np.concatenate(parts, -1)
+        if self.usual is not None:
+            table = np.where(self.is_known(window)[..., None], table, self.usual)
         return np.where(window.real[..., None], table, 0.0).astype(float)
+
+    def is_known(self, window: Window) -> np.ndarray:
+        """Return which rows of a batch are real, and have a value."""
+        if self.known is None:
+            return window.real
+        places = window.places * (self.positions > 1)
+        return window.real & np.take_along_axis(self.known[window.index], places, 1)
 
     def seen(self, positions: Positions, index: np.ndarray) -> np.ndarray:
         """Return which of its categories these sequences have."""
         window = positions.window(index, trimmed=False)
         table = self._table(window)
-        table = (
-            table[:, 0] if self.positions == 1 else at_columns(table, window.places)[window.real]
-        )
+        table = at_columns(table, window.places * (self.positions > 1))[self.is_known(window)]
         return np.concatenate(
             [np.isin(c, table[:, i]) for i, c in enumerate(self.categories or ())]
         )
@@ -102,6 +112,12 @@ def variables_by_site(given: Any, model: Model) -> dict[str, dict[str, Variable]
         tables = [_real_rows(each[name], positions)[1] for positions, each in found.items()]
         if all((table == table[0]).all() for table in tables):
             raise ValueError(f"the variable {name!r} is constant, so there is nothing to swap")
+    for variables in found.values():
+        if (count := sum(v.width for v in variables.values() if v.categories)) > _MOST_CATEGORIES:
+            raise ValueError(
+                f"the variables have {count:,} categories in all, and may have {_MOST_CATEGORIES:,}; "
+                "trace them one at a time, or merge the rare ones"
+            )
     return {name: found[site.positions] for name, site in model.sites.items()}
 
 
@@ -115,7 +131,11 @@ def _values(name: Any, given: Any, model: Model) -> np.ndarray:
         )
     given = model.inputs.passed_to(given) if callable(given) else given
     require_concrete("a swap", given)
-    return np.asarray(plain(f"the variable {name!r}", given))
+    if np.ma.is_masked(given):
+        return given
+    return np.asarray(
+        plain(f"the variable {name!r}", np.ma.getdata(given) if np.ma.isMA(given) else given)
+    )
 
 
 def _checked(name: str, values: np.ndarray, positions: Positions) -> Variable:
@@ -130,22 +150,41 @@ def _checked(name: str, values: np.ndarray, positions: Positions) -> Variable:
             f"{subject} has shape {values.shape}, but needs a value or a vector for each of the "
             f"{rows} rows of h{pooled}"
         )
-    variable = Variable(values, positions.grid.size if axes > 1 else 1, None)
-    if axes > 1 and positions.is_single and positions.grid.size > 1:
+    size, missing, known = positions.grid.size if axes > 1 else 1, np.ma.getmask(values), None
+    if missing is not np.ma.nomask:
+        known = ~np.reshape(missing, (len(values), size, -1)).any(2)
+        values = np.asarray(values)
+    variable = Variable(values, size, None, known)
+    if size > 1 and positions.is_single:
+        picked = np.arange(len(values)), positions.places[:, 0]
         flat = values.reshape(len(values), -1, *values.shape[axes:])
-        variable = Variable(flat[np.arange(len(flat)), positions.places[:, 0]], 1, None)
+        variable = Variable(
+            flat[picked], 1, None, None if known is None else known[picked][:, None]
+        )
     numbers, table = _real_rows(variable, positions)
+    if not len(table):
+        raise ValueError(f"{subject} has no values at these positions")
     if values.dtype.kind not in "iubU":
         if not (finite := np.isfinite(table).all(1)).all():
             raise ValueError(f"{subject} has NaN or infinity in row {numbers[~finite][0]}")
-        return variable
-    categories = [np.unique(column) for column in table.T]
-    if (count := sum(map(len, categories))) > (most := min(MOST_CATEGORIES, len(table) // 2)):
+        categories, usual = None, table.mean(0)
+    else:
+        counted = [np.unique(column, return_counts=True) for column in table.T]
+        categories = [each for each, _ in counted]
+        usual = np.concatenate([counts for _, counts in counted]) / len(table)
+    if categories and len(usual) > (most := min(_MOST_CATEGORIES, len(table) // 2)):
         raise ValueError(
-            f"{subject} has {count:,} categories, and {len(table):,} rows allow {most:,}; "
+            f"{subject} has {len(usual):,} categories, and {len(table):,} rows allow {most:,}; "
             "pass floats if it is a quantity"
         )
-    return dataclasses.replace(variable, categories=categories)
+    if variable.known is None:
+        return dataclasses.replace(variable, categories=categories)
+    # Missing values may be anything, and padding is not missing.
+    is_whole = (
+        len(table) == (positions.real if variable.positions > 1 else positions.counts > 0).sum()
+    )
+    known, usual = (None, None) if is_whole else (variable.known, usual)
+    return dataclasses.replace(variable, categories=categories, known=known, usual=usual)
 
 
 def _real_rows(variable: Variable, positions: Positions) -> tuple[np.ndarray, np.ndarray]:
@@ -155,4 +194,5 @@ def _real_rows(variable: Variable, positions: Positions) -> tuple[np.ndarray, np
         numbers = (
             positions.real.nonzero()[0] * variable.positions + positions.places[positions.real]
         )
+    numbers = numbers if variable.known is None else numbers[variable.known.ravel()[numbers]]
     return numbers, variable.values.reshape(len(variable.values) * variable.positions, -1)[numbers]

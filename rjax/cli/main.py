@@ -62,12 +62,21 @@ def trace(
     model: Annotated[str, Argument(help="A Hugging Face name, or a folder.")],
     file: Annotated[
         str,
-        Argument(help="A .txt with a text on each line; or a .csv, .tsv or .jsonl with 'text'."),
+        Argument(help="A text on each line; or a table: CSV, TSV, .xlsx, Parquet or JSON."),
     ],
     out: Out,
+    text: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="The texts; 'text' by default. Twice, it makes pairs."),
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
     y: Annotated[
-        str, Option("--y", metavar="WHAT", help="logits; entropy; A-B, for two logits; or a layer.")
+        str,
+        Option("--y", metavar="WHAT", help="logits; entropy; A-B, for two answers; or a layer."),
     ] = "logits",
+    answer: Annotated[
+        str | None, Option(metavar="COLUMN", help="Y is the log-probability of these answers.")
+    ] = None,
     layers: Annotated[
         list[str] | None,
         Option(metavar="PATTERN", help="Such as '*.mlp' or 'heads.*'; the blocks by default."),
@@ -122,14 +131,20 @@ def trace(
 ) -> None:
     """Find what each layer of a model holds and what the model uses, and write a report.
 
-    --layers, --at, --variable and --against may repeat. After a kill, the same command goes on.
+    Many options may be repeated. After a kill, the same command goes on.
     """
     with terminal.working() as progress, reserved(out) as folder:
-        from rjax.workflows.tracing.texts import Loading, Request, trace_texts
+        try:
+            from rjax.workflows.tracing.texts import Loading, Request, trace_texts
+        except ModuleNotFoundError as error:
+            raise ValueError(
+                f'tracing needs {error.name}; in a clone of rjax, run: pip install ".[hf]"'
+            ) from error
 
         places, variables = (tuple(dict.fromkeys(each)) for each in (at or ["all"], variable or ()))
-        chosen = y, layers or (), places, y_at, variables, against or (), control, tokens, length
-        request = Request(*chosen, cotangents, _ranks(k), seed, Loading(device, dtype, revision))
+        asked = text or (), chat, y, answer, layers or (), places, y_at, variables, against or ()
+        sizes = tokens, length, cotangents, _ranks(k)
+        request = Request(*asked, control, *sizes, seed, Loading(device, dtype, revision))
         report = trace_texts(model, as_path(file), request, folder, progress)
     terminal.show_trace(report, folder)
 

@@ -98,6 +98,10 @@ def show_trace(report: TraceReport, out: Path) -> None:
     for variable in next(iter(layers.values())).effects.used:
         rows = {name: (layer.effects, variable) for name, layer in layers.items()}
         console.print(_uses(variable, rows))
+    if answers := found.settings.get("answers"):
+        spelled = " against ".join(repr("".join(tokens)) for tokens in answers["spelled"])
+        line = f"The model gives the answer in {answers['given']:.0%} of the texts; the first is {spelled}"
+        console.print(_printable(line), soft_wrap=True)
     if checked := {name: own for name, own in found.contrasts.items() if own.swapped is not None}:
         console.print(_figures(["share of the change", "from gradients", "by a swap"], checked))
     _warn(console, report.warnings)

@@ -1,11 +1,10 @@
 """A long job's progress in one file, from which the same job can go on after a kill."""
 
-import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.numpy
 
@@ -37,23 +36,39 @@ class Journal:
         except (ValueError, KeyError, safetensors.SafetensorError):
             return None  # it only saves time, so the job starts again
 
-    def note(self, progress: Any) -> None:
+    def note(self, progress: Any, *, now: bool = False) -> None:
         """Save it, if that was not done within the last minute."""
-        if self._path is not None and time.monotonic() - self._noted >= SECONDS:
+        if self._path is not None and (now or time.monotonic() - self._noted >= SECONDS):
             encoder = Encoder([])
             metadata = {"job": self._job, "tree": json.dumps(encoder.encode(progress))}
             write_files({self._path: safetensors.numpy.save(encoder.arrays, metadata)})
             self._noted = time.monotonic()
 
 
-@contextlib.contextmanager
-def journals_in(folder: Any, names: Sequence[str]) -> Iterator[list[Path | None]]:
-    """Paths for journals, which go after a success, and stay after a failure to resume from."""
-    if folder is None:
-        yield [None] * len(names)
-        return
-    with writing(folder := as_path(folder)):
-        folder.mkdir(parents=True, exist_ok=True)
-    yield [folder / name for name in names]
-    for name in names:
-        (folder / name).unlink(missing_ok=True)
+class Kept:
+    """A folder's journals. They go when the outermost `with` ends well, and else stay to resume."""
+
+    def __init__(self, folder: Any) -> None:
+        self._folder, self._paths, self._depth = folder and as_path(folder), set[Path](), 0
+
+    @property
+    def outlasts(self) -> bool:
+        """Whether more is to be done after the innermost `with`."""
+        return self._depth > 1
+
+    def journal(self, name: str, job: Callable[[], str]) -> Journal:
+        if not self._folder:
+            return Journal(None, "")
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        self._paths.add(self._folder / name)
+        return Journal(self._folder / name, job())
+
+    def __enter__(self) -> Self:
+        self._depth += 1
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        self._depth -= 1
+        for path in () if failure or self._depth else self._paths:
+            path.unlink(missing_ok=True)

@@ -85,6 +85,10 @@ class Adapter(abc.ABC):
         """Return the inputs with what the model needs beside them."""
         return inputs
 
+    def weights(self) -> list[Any]:
+        """Return all the arrays that it holds."""
+        return []
+
     def embeddings(self) -> Tensor | None:
         """Return the table of the tokens' embeddings, if it is known."""
         return None

@@ -61,6 +61,7 @@ class Inputs:
             then have their padding at the end, wherever it was.
         has_decoder: Whether some arguments are a decoder's, with positions of their own.
         as_given: The arguments before the adapter named any or added to them.
+        matches: For counterfactuals of other lengths, their column for each of the originals'.
     """
 
     arguments: Arguments
@@ -68,6 +69,7 @@ class Inputs:
     any_length: bool = False
     has_decoder: bool = False
     as_given: Arguments | None = None
+    matches: np.ndarray | None = None
 
     @staticmethod
     def of(given: Any, mask: Any, name: str = "inputs") -> "Inputs":
@@ -196,6 +198,21 @@ class Between(NamedTuple):
 
         start, end = self.start.batch(index, length), self.end.batch(index, length)
         return start._replace(arguments=jax.tree.map(mixed, start.arguments, end.arguments))
+
+
+def alignment(tokens: np.ndarray, other: np.ndarray) -> np.ndarray | None:
+    """Return the place in `other` of each token, or None if they share neither start nor end.
+
+    What lies between the shared start and end is stretched, so that its own ends match.
+    """
+    shortest = min(len(tokens), len(other))
+    start = int(np.cumprod(tokens[:shortest] == other[:shortest]).sum())
+    end = int(np.cumprod(tokens[::-1][: shortest - start] == other[::-1][: shortest - start]).sum())
+    if not start + end:
+        return None
+    last = max(len(other) - end - 1, 0)
+    middle = np.linspace(last, min(start, last), len(tokens) - start - end)[::-1].round()
+    return np.r_[:start, middle, len(other) - end : len(other)].astype(int)
 
 
 def real_positions(mask: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -17,8 +17,9 @@ import numpy as np
 from rjax.numerics import devices
 from rjax.numerics.devices import Tensor, as_floats, kept_where, library_of, to_host
 from rjax.sites.adapter import Adapter, Edit, Pass
+from rjax.sites.answers import answered
 from rjax.sites.axes import Axes
-from rjax.sites.inputs import Between, Inputs
+from rjax.sites.inputs import Batch, Between, Inputs
 from rjax.sites.names import OUTPUT
 from rjax.sites.outputs import Readout
 from rjax.sites.positions import Positions, Window
@@ -101,10 +102,14 @@ class Model:
 
         Other `inputs` must line up with the model's own. `rows` are the numbers that y gets.
         """
-        length = int(self.inputs.extents[index].max()) if self.trims else None
-        window = self.y_read.window(index, trimmed=self.trims)
+        source = inputs if isinstance(inputs, Inputs) else self.inputs
+        length = int(source.extents[index].max()) if self.trims else None
+        window, of_rows = self._window(self.y_read, index, source), self.readout.of_rows
         if self.readout.function is not None:
             window = dataclasses.replace(window, columns=window.places)
+        elif source.matches is not None and of_rows and of_rows.pools and not of_rows.answers:
+            real = np.arange(length or 0) < source.extents[index, None]  # all its own tokens
+            window = dataclasses.replace(window, columns=real.cumsum(1) - 1, real=real)
         grid = self.y_read.grid
         computed = grid.size if length is None or grid.is_decoder or grid.size == 1 else length
         is_whole = window.is_leading and window.real.shape[1] == computed
@@ -121,8 +126,15 @@ class Model:
         names = list(self.sites if read is None else read)
         layers = list(dict.fromkeys(self.sites[name].layer for name in names))
         capacity = int(np.clip(self.batch_positions // self.lengths.max(), 2, len(self.inputs)))
-        passed = self.adapter.run(batch, layers, self.readout, gradients, capacity)
-        return Run(self, index, names, passed, {})
+
+        def run(batch: Batch, readout: Readout) -> Pass:
+            return self.adapter.run(batch, layers, readout, gradients, capacity)
+
+        has_answers = of_rows is not None and of_rows.answers
+        passed = answered(batch, self.readout, run) if has_answers else run(batch, self.readout)
+        return Run(
+            self, index, names, passed, functools.cache(lambda at: self._window(at, index, source))
+        )
 
     def in_batches(
         self,
@@ -152,8 +164,11 @@ class Model:
                 del found  # so that it is freed before the next batch runs
                 start = stop
 
-    def carries_all(self, name: str) -> bool:
+    def carries_all(self, name: str, others: Inputs | None = None) -> bool:
         """Return whether swapping a site is known to be the same as swapping the whole input."""
+        is_stretched = others is not None and others.matches is not None
+        if is_stretched or (self.readout.of_rows is not None and self.readout.of_rows.answers):
+            return False
         site = self.sites[name]
         is_whole = self.inputs.any_length and site.positions.real.sum() == self.inputs.extents.sum()
         is_output = self.readout.source == OUTPUT
@@ -165,6 +180,13 @@ class Model:
     def longest_first(self, index: np.ndarray) -> np.ndarray:
         """Order sequences so that batches hold little padding."""
         return index[np.argsort(-self.lengths[index], stable=True)]
+
+    def _window(self, positions: Positions, index: np.ndarray, inputs: Inputs) -> Window:
+        window, grid = positions.window(index, trimmed=self.trims), positions.grid
+        if inputs.matches is None or grid.is_decoder or grid.size == 1:
+            return window
+        columns = np.take_along_axis(inputs.matches[index], window.columns, 1)
+        return dataclasses.replace(window, columns=columns)
 
     def _parts(
         self, order: np.ndarray, donors: np.ndarray | None, start: int
@@ -201,7 +223,7 @@ class Run:
     index: np.ndarray
     names: Sequence[str]
     _passed: Pass
-    _windows: dict[Positions, Window]
+    window: Callable[[Positions], Window]
     _rows: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
     @property
@@ -212,11 +234,6 @@ class Run:
     @property
     def y_window(self) -> Window:
         return self.window(self.model.y_rows)
-
-    def window(self, positions: Positions) -> Window:
-        if positions not in self._windows:
-            self._windows[positions] = positions.window(self.index, trimmed=self.model.trims)
-        return self._windows[positions]
 
     def window_of(self, name: str) -> Window:
         return self.window(self.model.sites[name].positions)
@@ -257,7 +274,7 @@ class Run:
         whole = {layer: functools.partial(edit, names) for layer, names in by_layer.items()}
         layers = list(dict.fromkeys(self.model.sites[name].layer for name in gradients))
         passed = self._passed.edited(whole, layers, start)
-        return Run(self.model, self.index, gradients, passed, self._windows)
+        return Run(self.model, self.index, gradients, passed, self.window)
 
     def finite_y(self, when: str = "") -> Tensor:
         """Return Y, having checked it. Masked logits may be −∞."""

@@ -29,6 +29,13 @@ class Output(NamedTuple):
     spans_positions: bool = False
 
 
+class Answer(NamedTuple):
+    """Tokens that follow each prompt, padded by −1, and the function from their logits to Y."""
+
+    tokens: np.ndarray
+    function: Callable[[Tensor, Batch], Tensor]
+
+
 class OfRows(NamedTuple):
     """A y that is a function of the output's rows at the chosen positions, and needs no others.
 
@@ -37,12 +44,14 @@ class OfRows(NamedTuple):
         width: That of its result, if it is not that of the rows.
         pools: Whether it gives one row for each sequence.
         table: What it looks up by the batch's `rows`, if each sequence has a Y of its own.
+        answers: If Y needs tokens after the prompt, those whose functions add up to it.
     """
 
     function: Callable[[Tensor, Batch], Tensor]
     width: int | None = None
     pools: bool = False
     table: np.ndarray | None = None
+    answers: tuple[Answer, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

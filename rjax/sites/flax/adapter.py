@@ -77,6 +77,9 @@ class FlaxAdapter(ModuleAdapter):
         y_axes = None if readout.source == OUTPUT else axes_between(readout.source, seen[1][1], y)
         return Layout(axes, Output(y, y_axes, is_named and y[-1] > 1))
 
+    def weights(self) -> list[Any]:
+        return jax.tree.leaves(self._held)
+
     def place_of(self, layer: str) -> Tensor:
         return viewed_on_host(jax.device_put(np.zeros(1, np.float32)))
 

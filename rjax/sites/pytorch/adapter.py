@@ -214,6 +214,9 @@ class TorchAdapter(ModuleAdapter):
         found = (hooks.first_parameter(each) for each in (module, self.model))
         return next((like for like in found if like is not None), torch.empty(0))
 
+    def weights(self) -> list[Any]:
+        return [*self.model.parameters(), *self.model.buffers()]
+
     def embeddings(self) -> Tensor | None:
         with contextlib.suppress(AttributeError, NotImplementedError):
             table = self.model.get_input_embeddings()  # pyright: ignore[reportCallIssue]

@@ -17,6 +17,13 @@ Progress = Callable[[str], None]
 PAGE = "report.html"
 DOCUMENTS = {Report: "routing.json", ComparisonReport: "comparison.json", TraceReport: "trace.json"}
 LOCK = ".rjax-lock"
+# How those of every release begin.
+_JSON_START = b'{\n "format": '
+_PAGE_START = (
+    b'<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+    b'<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+    b'<link rel="icon" href="data:,">\n<title>'
+)
 
 _claims: dict[Path, bytes] = {}  # the mark that this process left in each folder of a bucket
 
@@ -26,6 +33,7 @@ def reserved(given: str | os.PathLike[str]) -> Iterator[Path]:
     """Keep other runs from writing to a folder. After a failure, no empty new folder stays."""
     out = as_path(given)
     require_writable(out)
+    _require_no_others(out)
     with _claimed(out) if is_bucket(out) else _locked(out):
         yield out
 
@@ -64,10 +72,25 @@ def write_report(
     texts = {PAGE: to_html(report), DOCUMENTS[type(report)]: to_json(report)}
     if out in _claims and not _is_ours(out):
         raise BlockingIOError(f"a later run has taken {out}; give each run its own --out")
+    _require_no_others(out)
     with _made(out):
         write_files(
             {out / name: text.encode(errors="backslashreplace") for name, text in texts.items()}
         )
+
+
+def _require_no_others(out: Path) -> None:
+    """Refuse to replace a page, or its JSON, that rjax did not write."""
+    for name, start in {
+        PAGE: _PAGE_START,
+        **dict.fromkeys(DOCUMENTS.values(), _JSON_START),
+    }.items():
+        if (out / name).exists() and not (out / name).is_dir():
+            with (out / name).open("rb") as file:
+                if file.read(len(start)) != start:
+                    raise FileExistsError(
+                        f"{out / name} was not written by rjax; move it, or give another --out"
+                    )
 
 
 @contextlib.contextmanager

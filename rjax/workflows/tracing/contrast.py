@@ -10,7 +10,7 @@ from rjax.causal.rankings import STEPS, Checks, Ranking, ranked
 from rjax.inputs.arguments import require_count
 from rjax.routing.metric import checked_request
 from rjax.sites.adapter import Module, adapter_for
-from rjax.sites.inputs import MASK, Inputs
+from rjax.sites.inputs import MASK, Inputs, alignment
 from rjax.sites.model import Model
 from rjax.sites.opening import Choice, opened
 from rjax.sites.positions import At, SeveralAt
@@ -69,12 +69,14 @@ def contrast(
 
 
 def counterfactuals(model: Model, against: Any, mask: Any) -> Inputs:
-    """Return the inputs `against`, checked to line up with the model's own token for token."""
+    """Return the inputs `against`, lined up with the model's own token for token."""
     inputs, has_mask = model.inputs, isinstance(against, Mapping) and MASK in against
     others = Inputs.of(against, None if has_mask else mask, "against")
     if (shape := others.arguments.first.shape) != inputs.arguments.first.shape:
         raise ValueError(f"against has shape {shape}, and inputs {inputs.arguments.first.shape}")
     others = model.adapter.completed(others).but(any_length=inputs.any_length)
+    if model.trims and (others.extents != inputs.extents).any():
+        return others.but(matches=_matches(inputs, others))
     if inputs.any_length:
         unlike = others.extents != inputs.extents
     else:
@@ -86,3 +88,16 @@ def counterfactuals(model: Model, against: Any, mask: Any) -> Inputs:
             f"differ in length, first number {unlike.argmax()}"
         )
     return others
+
+
+def _matches(inputs: Inputs, others: Inputs) -> np.ndarray:
+    tokens, changed = inputs.summary(), others.summary()
+    matches = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
+    for row in np.flatnonzero(others.extents != inputs.extents):
+        found = alignment(tokens[row, : inputs.extents[row]], changed[row, : others.extents[row]])
+        if found is None:
+            raise ValueError(
+                f"sequence {row} of against has another length, and shares no start or end"
+            )
+        matches[row, : len(found)] = found
+    return matches

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,13 +65,17 @@ def _array_view(array: np.ndarray, positions: Positions) -> View | None:
     if not by_position and not (positions.is_single and array.shape[:1] == shape[:1]):
         return None
     table = array.reshape(len(array), positions.grid.size if by_position else 1, -1)
+    return _Rows(table, by_position)
 
-    def view(run: Run, site: str) -> Tensor:
-        rows = as_floats(table[run.index])
-        rows = at_columns(rows, run.window_of(site).places) if by_position else rows
+
+class _Rows(NamedTuple):
+    table: np.ndarray
+    by_position: bool
+
+    def __call__(self, run: Run, site: str) -> Tensor:
+        rows = as_floats(self.table[run.index])
+        rows = at_columns(rows, run.window_of(site).places) if self.by_position else rows
         return beside(rows, run.rows(site))
-
-    return view
 
 
 def _token_rows(

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,44 +11,49 @@ from rjax.numerics.devices import Tensor, beside, kept_where, library_of
 from rjax.sites.inputs import Batch
 from rjax.sites.outputs import OfRows
 from rjax.sites.positions import at_columns
+from rjax.workflows.tracing.text_answers import Side, side_of
 
 DEFAULT = "logits"
 
 
-def output_for(
-    what: str, loaded: Pretrained, table: Table, rows: Sequence[int]
-) -> str | OfRows | None:
-    """Return `y` for `trace`. What names none of those is a layer."""
-    splits = splits_of(what)
-    if loaded.pooling is not None:
-        if what == "entropy" or splits:
-            raise ValueError(f"--y {what} needs logits, and an embedder has none; name a layer")
-        return (
-            OfRows(functools.partial(_pooled, loaded.pooling), pools=True)
-            if what == DEFAULT
-            else what
-        )
-    if not splits:
+def output_for(what: str, loaded: Pretrained) -> str | OfRows | None:
+    """Return `y` for `trace`, if it is no answer. What names none of those is a layer."""
+    if loaded.pooling is None:
         return {DEFAULT: None, "entropy": OfRows(_entropy, 1)}.get(what, what)
-    found = [[_logit(side, loaded, table, rows) for side in pair] for pair in splits]
-    found = [pair for pair in found if all(side is not None for side in pair)]
-    if len(found) != 1:
-        known = (
-            "single tokens" if loaded.labels is None else f"classes ({', '.join(loaded.labels)})"
+    if what == "entropy":
+        raise ValueError("--y entropy needs logits, and an embedder has none; name a layer")
+    return (
+        OfRows(functools.partial(_pooled, loaded.pooling), pools=True) if what == DEFAULT else what
+    )
+
+
+def sides_of(what: str, answer: str | None, loaded: Pretrained, table: Table) -> list[Side]:
+    """Return the answer, or both sides of A-B; or none, if Y is something else."""
+    ways = [(answer,)] if answer else splits_of(what)
+    if ways and loaded.pooling is not None:
+        raise ValueError("an answer needs logits, and an embedder has none; name a layer in --y")
+    found, errors = [], []
+    for names in ways:
+        try:
+            found.append([side_of(name, loaded, table) for name in names])
+        except ValueError as error:
+            errors.append(error)
+    if len(found) > 1:  # a dash may be part of a column's name, or of a word
+        found = [
+            sides for sides in found if all(table.has(s.name) or s.longest == 1 for s in sides)
+        ]
+    if ways and len(found) != 1:
+        cause = (
+            errors[0] if len(errors) == len(ways) else "it can be split in several ways; write A,B"
         )
-        raise ValueError(f"--y {what} must be A-B, for two {known}, or two columns that hold them")
-    pairs = np.stack([np.broadcast_to(side, len(rows)) for side in found[0]], 1)  # pyright: ignore
-
-    def difference(logits: Tensor, batch: Batch) -> Tensor:
-        a, b = (logits[np.arange(len(logits)), :, places] for places in pairs[batch.rows].T)
-        return (a - b)[..., None]
-
-    return OfRows(difference, 1, table=None if (pairs == pairs[0]).all() else pairs)
+        raise ValueError(f"--answer: {cause}" if answer else f"--y {what} must be A-B, but {cause}")
+    return found[0] if ways else []
 
 
 def splits_of(what: str) -> list[tuple[str, str]]:
-    """Return each way to read it as A-B."""
-    return [(what[: m.start()], what[m.end() :]) for m in re.finditer("[-,]", what)]
+    """Return each way to read it as A,B or else as A-B."""
+    marks = re.finditer("," if "," in what else "-", what)
+    return [(what[: mark.start()], what[mark.end() :]) for mark in marks]
 
 
 def _entropy(logits: Tensor, batch: Batch) -> Tensor:
@@ -75,28 +79,3 @@ def _pooled(pooling: Pooling, states: Tensor, batch: Batch) -> Tensor:
         if pooling.normalized
         else pooled
     )
-
-
-def _logit(
-    name: str, loaded: Pretrained, table: Table, rows: Sequence[int]
-) -> int | np.ndarray | None:
-    """Return the place of a class or a token among the logits, or one for each row; else None."""
-
-    @functools.cache
-    def place(word: str) -> int | None:
-        if (labels := loaded.labels) is not None:
-            known = {str(i): i for i in labels.values()} | {
-                n.casefold(): i for n, i in labels.items()
-            }
-            return known.get(word.strip().casefold())
-        spellings = loaded.tokenizer([f" {word.strip()}", word.strip()], add_special_tokens=False)
-        return next((ids[0] for ids in spellings["input_ids"] if len(ids) == 1), None)
-
-    if not table.has(name):
-        return place(name) if name.strip() else None
-    cells = table.cells(name)
-    for row in (row for row in rows if place(cells[row]) is None):
-        raise ValueError(
-            f"in line {table.lines[row]}, {name} is {cells[row]!r}, which is not one logit"
-        )
-    return np.array([place(cells[row]) for row in rows])

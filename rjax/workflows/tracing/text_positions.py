@@ -6,30 +6,36 @@ from collections.abc import Sequence
 import numpy as np
 
 from rjax.io.pretrained import Pretrained
-from rjax.io.texts import TEXT, Table
+from rjax.io.texts import Table
 from rjax.sites.positions import At, SeveralAt
+from rjax.workflows.tracing.prompts import Prompt
 
 WORDS = "all", "first", "last", "each"
 _NUMBER = re.compile(r"[-+]?\d+")
 _LETTER = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]"  # of a script that puts spaces between its words
 
 
-def names_a_column(what: str, table: Table) -> bool:
-    return what not in WORDS and not _NUMBER.fullmatch(what) and table.has(what)
+def may_name_a_column(what: str) -> bool:
+    return what not in WORDS and not _NUMBER.fullmatch(what)
 
 
 class TextPositions:
-    """Finds positions in some `rows` of a table, whose tokens are `ids`.
+    """Finds positions in some `rows` of a table, whose `prompts` are padded to `width`.
 
     Attributes:
         notes: What was guessed.
     """
 
     def __init__(
-        self, table: Table, rows: Sequence[int], ids: Sequence[Sequence[int]], loaded: Pretrained
+        self,
+        table: Table,
+        rows: Sequence[int],
+        prompts: Sequence[Prompt],
+        loaded: Pretrained,
+        width: int,
     ) -> None:
-        self._table, self._rows, self._ids, self._tokenizer = table, rows, ids, loaded.tokenizer
-        self._lengths = np.array(list(map(len, ids)))
+        self._table, self._rows, self._prompts, self._width = table, rows, prompts, width
+        self._tokenizer, self._lengths = loaded.tokenizer, np.array([len(p.ids) for p in prompts])
         self.notes: list[str] = []
 
     def several(self, given: Sequence[str]) -> SeveralAt:
@@ -69,28 +75,23 @@ class TextPositions:
 
     def masks(self) -> np.ndarray:
         """Return where the mask token is."""
-        return self._flags([np.equal(ids, self._tokenizer.mask_token_id) for ids in self._ids])
+        return self._flags([np.equal(p.ids, self._tokenizer.mask_token_id) for p in self._prompts])
 
     def _phrases(self, column: str, option: str) -> np.ndarray:
         """Return the tokens of each text that overlap its cell of a column."""
-        columns = self._table.cells(TEXT), self._table.cells(column)
-        texts, phrases = ([cells[row] for row in self._rows] for cells in columns)
-        most = int(self._lengths.max())
-        encoded = self._tokenizer(
-            texts, truncation=True, max_length=most, return_offsets_mapping=True
-        )
-        if "offset_mapping" not in encoded:
-            raise ValueError(
-                f"{option} {column} needs a fast tokenizer, to find words; give a number"
-            )
-        found, repeated = [], []
-        for number, (text, phrase) in enumerate(zip(texts, phrases, strict=True)):
-            spans = _occurrences(phrase, text, re.NOFLAG) or _occurrences(
-                phrase, text, re.IGNORECASE
-            )
-            starts, ends = np.transpose(encoded["offset_mapping"][number])
+        cells, found, repeated = self._table.cells(column), [], []
+        for number, (prompt, row) in enumerate(zip(self._prompts, self._rows, strict=True)):
+            if prompt.offsets is None:
+                raise ValueError(
+                    f"{option} {column} needs a fast tokenizer, to find words; give a number"
+                )
+            phrase, (starts, ends) = cells[row].strip() or cells[row], prompt.offsets.T
+            spans = _occurrences(phrase, prompt.text, re.NOFLAG)
+            spans = spans or _occurrences(phrase, prompt.text, re.IGNORECASE)
+            # A chat's template may have the word too.
+            spans = [s for s in spans if prompt.content[0] <= s[0] < prompt.content[1]] or spans
             start, end = spans[0] if spans else (0, 0)
-            if not spans or end > ends.max():
+            if not spans or end > ends.max() or (prompt.is_cut and end <= starts[ends > 0].min()):
                 fault = "is past where --length cuts the text" if spans else "is not in the text"
                 raise ValueError(
                     f"in line {self._line(number)}, {column} is {phrase!r}, which {fault}"
@@ -120,7 +121,7 @@ class TextPositions:
         return int(self._lengths[0])
 
     def _flags(self, by_text: Sequence[np.ndarray]) -> np.ndarray:
-        flags = np.arange(self._lengths.max()) < self._lengths[:, None]
+        flags = np.arange(self._width) < self._lengths[:, None]
         flags[flags.copy()] = np.concatenate(by_text)
         return flags
 

@@ -1,20 +1,26 @@
 """From a model's name and a file of texts to a trace in a folder."""
 
+import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from rjax.io.journal import Kept
 from rjax.io.pretrained import Loading, Pretrained, load_pretrained
-from rjax.io.texts import TEXT, Table, read_texts
+from rjax.io.table_formats import TEXT, Wanted, folded
+from rjax.io.texts import Table, read_texts
+from rjax.numerics.devices import is_out_of_memory
 from rjax.report.content import TraceReport
+from rjax.sites.inputs import alignment
 from rjax.workflows.files.output import Progress, write_report
-from rjax.workflows.tracing.text_outputs import DEFAULT, output_for, splits_of
-from rjax.workflows.tracing.text_positions import TextPositions, names_a_column
+from rjax.workflows.tracing import text_answers
+from rjax.workflows.tracing.prompts import Encoder, Pieces, Prompt, as_inputs, variable_in
+from rjax.workflows.tracing.text_outputs import DEFAULT, output_for, sides_of, splits_of
+from rjax.workflows.tracing.text_positions import TextPositions, may_name_a_column
 from rjax.workflows.tracing.trace import trace
 
 LENGTH, FEWEST_TEXTS = 256, 8
@@ -24,7 +30,10 @@ _AT_ONCE = 256
 class Request(NamedTuple):
     """The options of `rjax trace`."""
 
+    texts: Sequence[str]
+    chat: bool
     y: str
+    answer: str | None
     layers: Sequence[str]
     at: Sequence[str]
     y_at: str | None
@@ -40,92 +49,184 @@ class Request(NamedTuple):
 
 
 class Texts(NamedTuple):
-    """The `rows` of a table that are traced, with their `ids`, and counts of what was left out."""
+    """The `rows` of a table that are traced, and counts of what was cut or left out.
+
+    Attributes:
+        changed: The counterfactuals of each variable, and under None those to rank by.
+    """
 
     rows: list[int]
-    ids: list[list[int]]
+    prompts: list[Prompt]
+    changed: dict[str | None, list[Prompt]]
     counts: dict[str, int]
 
 
 def trace_texts(
     source: str, path: Path, request: Request, out: Path, progress: Progress
 ) -> TraceReport:
-    table = read_texts(path)
-    changed = _counterfactual_columns(request, table)
-    request = request._replace(
-        variables=list(dict.fromkeys([*request.variables, *filter(None, changed)]))
-    )
-    columns = {name: table.values(name) for name in request.variables}
-    others = {name: table.cells(column) for name, column in changed.items()}
+    """The journals stay until the page is written."""
+    table, request, columns = _read(path, request)
     progress(f"Loading {source}")
     loaded = load_pretrained(source, request.loading)
+    with Kept(out) as journals, _in_one_line(source):
+        report = _traced(source, loaded, table, request, columns, journals, progress)
+        write_report(report, out, progress)
+    return report
+
+
+def _traced(
+    source: str,
+    loaded: Pretrained,
+    table: Table,
+    request: Request,
+    columns: dict[str | None, list[str]],
+    journals: Kept,
+    progress: Progress,
+) -> TraceReport:
     if request.length and request.length > loaded.context:
         raise ValueError(
             f"--length is {request.length}, but {source} takes {loaded.context} tokens"
         )
-    length = request.length or min(LENGTH, loaded.context)
-    texts = _chosen(table, loaded, length, request._replace(against=list(changed.values())))
-    against = {n: _lined_up(cells, texts, table, loaded, length) for n, cells in others.items()}
-    y = output_for(request.y, loaded, table, texts.rows)
-    positions = TextPositions(table, texts.rows, texts.ids, loaded)
-    y_at = _y_at(request, loaded, positions)
+    sides = sides_of(request.y, request.answer, loaded, table)
+    room = loaded.context - max((side.longest - 1 for side in sides), default=0) * loaded.is_causal
+    length = min(request.length or LENGTH, room)
+    encoder = Encoder(
+        loaded, table, request.texts, length, chat=request.chat, has_answer=bool(sides)
+    )
+    texts = _chosen(table, encoder, request, columns)
+    every = [prompt.ids for each in (texts.prompts, *texts.changed.values()) for prompt in each]
+    loaded.prepare_for(np.concatenate(every))
+    width = max(map(len, every))
+    inputs = as_inputs(texts.prompts, loaded, width)
+    variables = {
+        n: variable_in(table, n, texts.rows, encoder, texts.prompts, width)
+        for n in request.variables
+    }
+
+    positions = TextPositions(table, texts.rows, texts.prompts, loaded, width)
+    at, y_at = positions.several(request.at), _y_at(request, loaded, positions, sides)
+    read = None if y_at is None else positions.one(y_at, "--y-at")
+    if sides:
+        progress("Scoring the answers")
+        sides = [side._replace(tokens=side.tokens[:, texts.rows]) for side in sides]
+        y, answers = text_answers.scored(sides, loaded, inputs, request.layers, read)
+        if y.answers and y_at != "last":
+            raise ValueError(
+                "--y-at does not apply to answers of several tokens, which follow the text"
+            )
+    else:
+        y, answers = output_for(request.y, loaded), None
 
     first: dict[tuple[int, ...], int] = {}
     found = trace(
         loaded.model,
-        _padded(texts.ids, loaded),
+        inputs,
         layers=request.layers,
         y=y,  # pyright: ignore[reportArgumentType]
-        at=positions.several(request.at),
-        y_at=None if y_at is None else positions.one(y_at, "--y-at"),
-        variables={name: values[texts.rows] for name, values in columns.items()},
-        against=against or None,
+        at=at,
+        y_at=read,
+        variables={name: values for name, (values, _) in variables.items()},
+        against={n: as_inputs(each, loaded, width) for n, each in texts.changed.items()} or None,
         untrained=loaded.untrained(request.seed) if request.control else None,
-        groups=[first.setdefault(tuple(ids), len(first)) for ids in texts.ids],
+        groups=[first.setdefault(tuple(prompt.ids), len(first)) for prompt in texts.prompts],
         cotangents=request.cotangents,
         k=request.k,
-        checkpoint=out,
+        checkpoint=journals,
         progress=progress,
         key=jax.random.key(request.seed),
     )
-    described = {
-        "source": Path(source).name if Path(source).is_dir() else source,
-        "revision": request.loading.revision,
-        "device": str(loaded.model.device),
-        "dtype": str(loaded.model.dtype).removeprefix("torch."),
-        "file": path.name,
-        "y": f"the embedding ({loaded.pooling.mode})"
-        if loaded.pooling and request.y == DEFAULT
-        else request.y,
-        "at": ", ".join(request.at),
+    pieces = Pieces(texts.prompts, loaded.tokenizer.decode)
+    described = _described(source, loaded, request) | {
+        "file": table.path.name,
         "y_at": found.settings["y_at"] if y_at in (None, "last") else y_at,
-        "against": changed.get(None),
-        "counterfactuals": {name: column for name, column in changed.items() if name},
-        "seed": request.seed,
+        "against": ", ".join(columns.get(None, ())) or None,
+        "counterfactuals": {name: ", ".join(each) for name, each in columns.items() if name},
+        "columns": {name: how for name, (_, how) in variables.items()},
+        "answers": answers,
+        "chat": encoder.is_chat,
+        "example": pieces[0],
         "length": length,
-        "tokens": sum(map(len, texts.ids)),
+        "tokens": sum(len(prompt.ids) for prompt in texts.prompts),
         "texts": texts.counts,
     }
-    found = dataclasses.replace(found, settings=found.settings | described)
-    notes = [*_notes(texts.counts, length), *dict.fromkeys(positions.notes)]
-    report = TraceReport(found, _Pieces(texts.ids, loaded), notes)
-    write_report(report, out, progress)
-    return report
+    notes = [*_notes(texts.counts, encoder), *dict.fromkeys(positions.notes)]
+    notes += text_answers.sentences(answers) if answers else []
+    return TraceReport(
+        dataclasses.replace(found, settings=found.settings | described), pieces, notes
+    )
 
 
-def _counterfactual_columns(request: Request, table: Table) -> dict[str | None, str]:
-    """Return the column for each variable that has one, and under None that to rank by."""
-    found, spelled = {}, {name.casefold(): name for name in request.variables}
+def _read(path: Path, request: Request) -> tuple[Table, Request, dict[str | None, list[str]]]:
+    """Return the table, the request with the variables that --against adds, and its columns."""
+    if len(texts := request.texts or [TEXT]) > 2:
+        raise ValueError("give --text once, or twice for pairs")
+    if request.answer and request.y != DEFAULT:
+        raise ValueError("give --answer or --y, not both")
+    columns: dict[str | None, list[str]] = {}
+    spelled = {folded(name): name for name in request.variables}
     for given in request.against:
-        name, sign, column = map(str.strip, given.partition("="))
-        name, column = (None, given) if not sign or table.has(given) else (name, column)
-        if (name := name and spelled.get(name.casefold(), name)) in found:
+        name, _, names = (part.strip() for part in given.rpartition("="))
+        if (name := spelled.get(folded(name), name) or None) in columns:
             raise ValueError(f"--against is given twice {f'for {name}' if name else 'to rank by'}")
-        found[name] = column
-    return found
+        columns[name] = [names] if len(texts) == 1 else [part.strip() for part in names.split(",")]
+        if len(columns[name]) != len(texts):
+            raise ValueError(f"for pairs, --against takes two columns, as {names},{texts[1]}")
+    variables = list(dict.fromkeys([*request.variables, *filter(None, columns)]))
+    needed = [*texts, *variables, *filter(None, [request.answer]), *sum(columns.values(), [])]  # noqa: RUF017
+    optional = [side for pair in splits_of(request.y) for side in pair]
+    optional += filter(may_name_a_column, (*request.at, request.y_at or "all"))
+    wanted = Wanted(needed, optional, request.length or LENGTH, request.tokens, request.seed)
+    return read_texts(path, wanted), request._replace(texts=texts, variables=variables), columns
 
 
-def _y_at(request: Request, loaded: Pretrained, positions: TextPositions) -> str | None:
+def _chosen(
+    table: Table, encoder: Encoder, request: Request, columns: dict[str | None, list[str]]
+) -> Texts:
+    """Under --tokens take rows at random, since a file may be sorted."""
+    found, room, unaligned = {}, request.tokens or np.inf, []
+
+    def encoded() -> Iterator[tuple]:
+        for start in range(0, len(table.turns), _AT_ONCE):
+            rows = table.turns[start : start + _AT_ONCE]
+            yield from zip(
+                rows, *(encoder(n, rows) for n in (request.texts, *columns.values())), strict=True
+            )
+
+    for row, prompt, *others in encoded():
+        if not all(_lines_up(prompt, other) for other in others):
+            unaligned.append(table.lines[row])
+        elif (room := room - len(prompt.ids)) < 0:
+            break
+        else:
+            found[row] = prompt, *others
+    beyond = table.counts["beyond_tokens"] + len(table.lines) - len(found) - len(unaligned)
+    if len(found) < FEWEST_TEXTS:
+        cause = f"{table.path} has {len(table.lines)}; bring more, or cut long ones into parts"
+        if beyond:
+            cause = f"{len(found)} fit in --tokens, which counts all texts; --length cuts each"
+        if unaligned:
+            cause = f"{len(unaligned)} share no start or end with their counterfactual, as in line {min(unaligned)}"
+        raise ValueError(f"to hold some out takes {FEWEST_TEXTS} different texts, and {cause}")
+    prompts, *changed = map(list, zip(*(found[row] for row in sorted(found)), strict=True))
+    counts = table.counts | {"cut": sum(p.is_cut for p in prompts), "beyond_tokens": beyond}
+    if columns:
+        unlike = (any(len(o.ids) != len(p.ids) for o in others) for p, *others in found.values())
+        counts |= {"aligned": sum(unlike), "unaligned": len(unaligned)}
+    return Texts(sorted(found), prompts, dict(zip(columns, changed, strict=True)), counts)
+
+
+def _lines_up(prompt: Prompt, other: Prompt) -> bool:
+    """Tokens that the tokenizer adds are no sign of it."""
+    written = (np.array(each.ids)[~each.is_added] for each in (prompt, other))
+    return len(prompt.ids) == len(other.ids) or alignment(*written) is not None
+
+
+def _y_at(
+    request: Request,
+    loaded: Pretrained,
+    positions: TextPositions,
+    sides: Sequence[text_answers.Side],
+) -> str | None:
     """Return where Y is read: an answer is at the mask if every text has one, or the end."""
     if loaded.pooling is not None and request.y == DEFAULT:
         if request.y_at not in (None, "all"):
@@ -135,101 +236,50 @@ def _y_at(request: Request, loaded: Pretrained, positions: TextPositions) -> str
         return "all"
     if request.y_at is not None or loaded.decoder_start:
         return request.y_at or "last"
-    if not splits_of(request.y) and list(request.at) in (["all"], ["first"], ["last"]):
+    if not sides and list(request.at) in (["all"], ["first"], ["last"]):
         return None
     token = loaded.tokenizer.mask_token
     return token if token and positions.masks().any(1).all() else "last"
 
 
-def _lined_up(
-    cells: list[str], texts: Texts, table: Table, loaded: Pretrained, length: int
-) -> dict[str, np.ndarray]:
-    """Return the counterfactual texts as inputs."""
-    others = _encoded([cells[row] for row in texts.rows], loaded, length)[0]
-    for row, ids, other in zip(texts.rows, texts.ids, others, strict=True):
-        if len(ids) != len(other):
-            raise ValueError(
-                f"--against needs texts that line up token for token, but in line "
-                f"{table.lines[row]} they have {len(ids)} and {len(other)}"
-            )
-    return _padded(others, loaded)
-
-
-def _chosen(table: Table, loaded: Pretrained, length: int, request: Request) -> Texts:
-    """Take each row once; and under `--tokens` a random choice, since a file may be sorted."""
-    names = [TEXT, *request.variables, *request.against]
-    names += [side for pair in splits_of(request.y) for side in pair if table.has(side)]
-    names += [what for what in (*request.at, request.y_at or "all") if names_a_column(what, table)]
-    distinct: dict[tuple[str, ...], int] = {}
-    for row, cells in enumerate(zip(*map(table.cells, names), strict=True)):
-        distinct.setdefault(cells, row)
-    order = np.random.default_rng(request.seed).permutation([*distinct.values()]).tolist()
-    texts, found, room = table.cells(TEXT), {}, request.tokens or np.inf
-
-    def encoded() -> Iterator[tuple[int, list[int], bool]]:
-        for start in range(0, len(order), _AT_ONCE):
-            rows = order[start : start + _AT_ONCE]
-            yield from zip(
-                rows, *_encoded([texts[row] for row in rows], loaded, length), strict=True
-            )
-
-    for row, ids, is_cut in encoded():
-        if (room := room - len(ids)) < 0:
-            break
-        if not ids:
-            raise ValueError(f"the text in line {table.lines[row]} of {table.path} has no tokens")
-        found[row] = ids, is_cut
-    if len(found) < FEWEST_TEXTS:
-        cause = f"{table.path} has {len(distinct)}; bring more, or cut long ones into parts"
-        if len(found) < len(distinct):
-            cause = f"{len(found)} fit in --tokens, which counts all texts; --length cuts each"
-        raise ValueError(f"to hold some out takes {FEWEST_TEXTS} different texts, and {cause}")
-    counts = {"cut": sum(is_cut for _, is_cut in found.values()), "blank": table.blank}
-    counts |= {"repeated": len(texts) - len(distinct), "beyond_tokens": len(distinct) - len(found)}
-    return Texts(rows := sorted(found), [found[row][0] for row in rows], counts)
-
-
-def _encoded(
-    texts: list[str], loaded: Pretrained, length: int
-) -> tuple[list[list[int]], list[bool]]:
-    """Return the ids of each text, and whether it was cut."""
-    ids, longer = (
-        loaded.tokenizer(texts, truncation=True, max_length=most)["input_ids"]
-        for most in (length, length + 1)
-    )
-    return ids, [len(each) > length for each in longer]
-
-
-def _padded(ids: list[list[int]], loaded: Pretrained) -> dict[str, np.ndarray]:
-    lengths = np.array(list(map(len, ids)))
-    real = np.arange(lengths.max()) < lengths[:, None]
-    table = np.full(real.shape, loaded.model.config.pad_token_id, np.int32)
-    table[real] = np.concatenate(ids)
-    start = loaded.decoder_start
-    decoder = {"decoder_input_ids": np.tile(start, (len(ids), 1))} if start else {}
-    return {"input_ids": table, "attention_mask": real.astype(np.int8), **decoder}
-
-
-def _notes(counts: dict[str, int], length: int) -> Iterator[str]:
-    sentences = {
-        "cut": f"Texts cut to their first {length} tokens, which --length sets: {{:,}}.",
-        "repeated": "Rows left out because they repeat an earlier one: {:,}.",
-        "blank": "Rows left out because they have no text: {:,}.",
-        "beyond_tokens": "Texts left out at random, to stay within --tokens: {:,}.",
+def _described(source: str, loaded: Pretrained, request: Request) -> dict[str, Any]:
+    y = f"the log-probability of {request.answer}" if request.answer else request.y
+    return {
+        "source": Path(source).name if Path(source).is_dir() else source,
+        "revision": request.loading.revision,
+        "device": str(loaded.model.device),
+        "dtype": str(loaded.model.dtype).removeprefix("torch."),
+        "text": list(request.texts),
+        "y": f"the embedding ({loaded.pooling.mode})" if loaded.pooling and y == DEFAULT else y,
+        "at": ", ".join(request.at),
+        "seed": request.seed,
     }
-    return (sentence.format(counts[name]) for name, sentence in sentences.items() if counts[name])
 
 
-class _Pieces:
-    """The text of each token of a sequence, with its space, decoded only when a page asks."""
+def _notes(counts: dict[str, int], encoder: Encoder) -> Iterator[str]:
+    sentences = {
+        "cut": f"Texts cut to their {encoder.kept_end} {encoder.length} tokens, which --length sets",
+        "repeated": "Rows left out because they repeat an earlier one",
+        "blank": "Rows left out because they have no text",
+        "beyond_tokens": "Texts left out at random, to stay within --tokens",
+        "aligned": "Counterfactuals of another length, aligned by the start and end that they share",
+        "unaligned": "Rows left out because their counterfactual has another length, start and end",
+    }
+    return (f"{start}: {counts[name]:,}." for name, start in sentences.items() if counts.get(name))
 
-    def __init__(self, ids: list[list[int]], loaded: Pretrained) -> None:
-        self._ids, self._decode = ids, functools.cache(lambda *ids: loaded.tokenizer.decode([*ids]))
 
-    def __getitem__(self, sequence: int) -> list[str]:
-        ids = self._ids[sequence]
-        before = [ids[max(0, place - 1) : place] for place in range(len(ids))]
-        return [
-            self._decode(*last, token).removeprefix(self._decode(*last))
-            for last, token in zip(before, ids, strict=True)
-        ]
+@contextlib.contextmanager
+def _in_one_line(source: str) -> Iterator[None]:
+    """A model fails with whatever its own code raises."""
+    try:
+        yield
+    except (RuntimeError, IndexError, TypeError, KeyError, AttributeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise MemoryError(
+                f"there is too little memory for {source}; lower --length, name fewer --layers, or "
+                "give --dtype bfloat16"
+            ) from error
+        raise ValueError(
+            f"{source} failed on these texts ({type(error).__name__}: {error!s:.300}); try "
+            "--dtype float32 or a lower --length, or call rjax.trace from Python for the traceback"
+        ) from error

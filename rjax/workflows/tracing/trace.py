@@ -1,12 +1,10 @@
 """`trace`: what every layer of a model holds, beside what the model uses."""
 
-import hashlib
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -20,7 +18,7 @@ from rjax.causal.traces import Findings
 from rjax.causal.trials import TrialSwaps
 from rjax.causal.verdicts import checked_steps, judged
 from rjax.inputs.arguments import checked_ranks, require_count
-from rjax.io.journal import Journal, journals_in
+from rjax.io.journal import Kept
 from rjax.io.schema import stored_as
 from rjax.kernels.dot import Linear
 from rjax.kernels.gradients import Gradients
@@ -36,10 +34,11 @@ from rjax.sites.opening import Choice, default_y_at, opened
 from rjax.sites.positions import At, SeveralAt
 from rjax.workflows.files.output import reserved, write_report
 from rjax.workflows.tracing.contrast import CHECKED, counterfactuals
-from rjax.workflows.tracing.fit import SOLVER_SQUARES, Fit, FitOptions, Views
+from rjax.workflows.tracing.fit import SOLVER_SQUARES, Fit, FitOptions
 from rjax.workflows.tracing.held_out import HeldOut
 from rjax.workflows.tracing.input_view import input_views
 from rjax.workflows.tracing.loud_start import loud_sites
+from rjax.workflows.tracing.resuming import Notes, digest, job_identity
 
 Progress = Callable[[str], None]
 
@@ -47,7 +46,6 @@ Progress = Callable[[str], None]
 _SWAP_WORK, _FEWEST_SWAPPED, _MOST_SWAPPED = 2**37, 1024, 16384
 _FEWEST_PAIRS = 128
 _WIDEST_EXACT = 4  # a Y that gets a backward pass for each column
-_JOURNALS = ".rjax-trace", ".rjax-control"
 
 
 @stored_as("trace", "layers interchange contrasts similarity control settings")
@@ -106,7 +104,7 @@ def trace(
     method: Method | None = None,
     batch_size: int | None = None,
     options: Mapping[str, Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: str | os.PathLike[str] | Kept | None = None,
     progress: Progress | None = None,
     key: Array | None = None,
 ) -> Trace:
@@ -151,7 +149,8 @@ def trace(
             standardised if a few columns of a layer are loud.
         batch_size: The most sequences in a pass. None goes by the device's free memory.
         options: Static keyword arguments for the model.
-        checkpoint: A folder for progress, from which the same call goes on after a kill.
+        checkpoint: A folder for progress, from which the same call goes on after a kill, if the
+            weights, inputs and Y are still the same. Algorithms are tried again.
         progress: Is called with a line of text at each step.
         key: Chooses all that is random. None is a fixed key.
 
@@ -201,18 +200,30 @@ def trace(
     )
     settings = _settings(type(model).__name__, choice, with_heads, experiment, job)
 
-    with journals_in(checkpoint, _JOURNALS) as paths:
-        found, trials = _traced(experiment, job, settings, paths[0], progress)
+    with checkpoint if isinstance(checkpoint, Kept) else Kept(checkpoint) as kept:
+        identity = functools.cache(
+            lambda each: job_identity(
+                each, job.fit.x, (job.fit[1:], job.request, job[3:], settings, options)
+            )
+        )
+        found, trials = _traced(
+            experiment, job, settings, Notes(kept, "trace", lambda: identity(experiment), progress)
+        )
         ranking, control, control_trials = Ranking(), None, None
         if others is not None:
+            notes = Notes(kept, "ranking", lambda: digest([identity(experiment), others]), progress)
             checks = Checks(STEPS, CHECKED, job.level)
-            ranking = ranked(with_heads, others, experiment.units, request, checks, progress)
+            ranking = ranked(
+                with_heads, others, experiment.units, request, checks, notes, notes.state
+            )
+            notes.finish()
         if untrained is not None:
             choice = choice._replace(logits=subject.logits, heads=False)
             other = experiment.on(opened(adapter_for(untrained, options or {}), given, choice))
-            control, control_trials = _traced(
-                other, job, settings, paths[1], lambda line: progress(f"Control. {line}")
+            notes = Notes(
+                kept, "control", lambda: identity(other), lambda line: progress(f"Control. {line}")
             )
+            control, control_trials = _traced(other, job, settings, notes)
     interchange = judged(trials, control_trials, job.level) if job.algorithms else None
     return Trace(found.layers, interchange, ranking, found.similarity, control, settings)
 
@@ -230,23 +241,20 @@ class _Job(NamedTuple):
 
 
 def _traced(
-    experiment: Experiment, job: _Job, settings: dict, path: Path | None, progress: Progress
+    experiment: Experiment, job: _Job, settings: dict, note: Notes
 ) -> tuple[Trace, TrialSwaps]:
     """Fit each site's routings and probes on one half, and score and swap them on the other."""
     changed = {name: Counterfactual(experiment.model, each) for name, each in job.changed.items()}
-    changed = experiment.weighed(changed)
-    journal = Journal(path, _identity(experiment, job, settings) if path else "")
-    state = journal.read() or {"fit": {}, "held out": {}}
-
-    def note(line: str) -> None:
-        journal.note(state)
-        progress(line)
+    changed, state = experiment.weighed(changed), note.state
+    state.setdefault("fit", {})
+    if job.algorithms or "held out" not in state:  # nothing shows that a function is still the same
+        state["held out"] = {}
 
     metric = fitted_metric(experiment.model, job.request, experiment.fitted)
     fit = Fit(experiment, job.fit, metric, state["fit"])
     for part in fit.steps():
         note(f"Taking gradients: {part.number} of {part.batches}")
-    progress("Solving the routings")
+    note("Solving the routings")
     fits, probes = fit.solved(refined=job.refine > 0)
 
     tested = HeldOut(experiment, fit, fits, job.fit.x, state["held out"])
@@ -254,6 +262,7 @@ def _traced(
     effects = EffectSwaps(experiment, probes, pairing, changed)
     trials = TrialSwaps(experiment, probes, metric, job.algorithms, job.refine, tested.sums)
     tested.run(pairing, metric, effects, trials, note)
+    note.finish()
     layers = {site: tested.layer(site, effects, job.level) for site in fits}
     return Trace(layers, None, Ranking(), tested.similarity(), None, settings), trials
 
@@ -315,35 +324,6 @@ def _described(at: SeveralAt) -> str:
     if isinstance(at, Mapping):
         return ", ".join(map(str, at))
     return str(at) if np.ndim(at) == 0 else "chosen for each sequence"
-
-
-def _identity(experiment: Experiment, job: _Job, settings: Mapping) -> str:
-    """Return a digest of the job, in which the views of a few sequences stand for the model."""
-    model, of_rows = experiment.model, experiment.model.readout.of_rows
-    views = Views(model.run(model.inputs.examples()), job.fit.x)
-    arrays = (
-        [inputs.arguments for inputs in (model.inputs, *job.changed.values())],
-        [[each.values for each in named.values()] for named in experiment.variables.values()],
-        [
-            (each.places, each.real)
-            for each in (model.y_read, *(s.positions for s in model.sites.values()))
-        ],
-        [
-            [devices.to_host(view[:, -1]) for view in views.of(site).values()]
-            for site in model.sites
-        ],
-        (experiment.fitted, experiment.units, job.request.matrix, of_rows and of_rows.table),
-    )
-    names = (
-        list(model.sites),
-        experiment.names,
-        [each.name for each in job.algorithms],
-        list(job.changed),
-    )
-    digest = hashlib.sha256(repr((settings, names, job.fit.options, job.refine)).encode())
-    for array in jax.tree.leaves(arrays):
-        digest.update(np.ascontiguousarray(array).tobytes())
-    return digest.hexdigest()
 
 
 def _require_memory(model: Model) -> None:
