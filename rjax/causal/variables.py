@@ -115,8 +115,8 @@ def variables_by_site(given: Any, model: Model) -> dict[str, dict[str, Variable]
     for variables in found.values():
         if (count := sum(v.width for v in variables.values() if v.categories)) > _MOST_CATEGORIES:
             raise ValueError(
-                f"the variables have {count:,} categories in all, and may have {_MOST_CATEGORIES:,}; "
-                "trace them one at a time, or merge the rare ones"
+                f"the variables have {count:,} categories in all, and may have "
+                f"{_MOST_CATEGORIES:,}; trace them one at a time, or merge the rare ones"
             )
     return {name: found[site.positions] for name, site in model.sites.items()}
 
@@ -152,7 +152,7 @@ def _checked(name: str, values: np.ndarray, positions: Positions) -> Variable:
         )
     size, missing, known = positions.grid.size if axes > 1 else 1, np.ma.getmask(values), None
     if missing is not np.ma.nomask:
-        known = ~np.reshape(missing, (len(values), size, -1)).any(2)
+        known = np.count_nonzero(np.reshape(missing, (len(values), size, -1)), 2) == 0
         values = np.asarray(values)
     variable = Variable(values, size, None, known)
     if size > 1 and positions.is_single:

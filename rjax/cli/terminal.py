@@ -100,7 +100,7 @@ def show_trace(report: TraceReport, out: Path) -> None:
         console.print(_uses(variable, rows))
     if answers := found.settings.get("answers"):
         spelled = " against ".join(repr("".join(tokens)) for tokens in answers["spelled"])
-        line = f"The model gives the answer in {answers['given']:.0%} of the texts; the first is {spelled}"
+        line = f"The model gives the answer, such as {spelled}, in {answers['given']:.0%} of texts"
         console.print(_printable(line), soft_wrap=True)
     if checked := {name: own for name, own in found.contrasts.items() if own.swapped is not None}:
         console.print(_figures(["share of the change", "from gradients", "by a swap"], checked))

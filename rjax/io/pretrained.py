@@ -80,7 +80,8 @@ class Pretrained(NamedTuple):
         words = self.model.get_input_embeddings().num_embeddings
         if tokens.max() >= words:
             raise ValueError(
-                f"the tokenizer gives the token {tokens.max()}, and the model has only {words}; are they a pair?"
+                f"the tokenizer gives token {tokens.max()}, and the model has only {words}; "
+                "save the model's own tokenizer beside it"
             )
         if getattr(self.text_config, "pad_token_id", None) not in range(words):
             known = [self.tokenizer.pad_token_id, self.tokenizer.unk_token_id, *range(words)]
@@ -284,9 +285,9 @@ def _why_not(source: str, revision: str | None, error: Exception) -> str:
     causes = {
         "trust_remote_code": "needs code of its own, which rjax never runs; load it for rjax.trace",
         "gated repo": "is gated; accept its terms on the hub, and set HF_TOKEN",
-        "does not recognize this architecture": "is newer than Transformers; run: pip install -U transformers",
-        "ignore_mismatched_sizes": "has weights of other sizes than its config.json says; mend that, or save it again",
-        "deserializing header": "has a file of weights that is cut short or damaged; fetch it again",
+        "not recognize this architecture": "is newer than Transformers; upgrade that with pip",
+        "ignore_mismatched_sizes": "has weights of other sizes than config.json says; mend that",
+        "deserializing header": "has weights that are cut short or damaged; fetch them again",
     }
     for sign, cause in causes.items():
         if sign in said:

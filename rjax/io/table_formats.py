@@ -146,7 +146,7 @@ class _Marked(io.TextIOBase):
 
 
 def _is_quoted(lines: list[str], start: int, delimiter: str, path: Path) -> bool:
-    """Return whether quotes enclose cells. Between tabs, or in one column, they may just be typed."""
+    """Return whether quotes enclose cells. With tabs or one column, they may be text."""
     spaced = re.compile(f'" +(?={re.escape(delimiter)}|$)')
     shortened = (spaced.sub('"', line) + "\n" for line in lines if len(line) < 2**16)
     reader, line = csv.reader(shortened, delimiter=delimiter, skipinitialspace=True, strict=True), 0
@@ -209,7 +209,7 @@ def _header_among(rows: Sequence[list[str]], wanted: Wanted) -> int:
 def _below(
     block: pd.DataFrame, names: list[str], path: Path, *, is_list: bool = False
 ) -> pd.DataFrame:
-    """Name the columns, and drop the header: also where it repeats, if there are several columns."""
+    """Name the columns, and drop the header; with several columns, also where it repeats."""
     cells = block.to_numpy()
     for line in block.index[(cells[:, len(names) :] != "").any(1)]:
         raise ValueError(
@@ -217,7 +217,7 @@ def _below(
             "quotes around a text that holds the delimiter"
         )
     block = block.iloc[:, : len(names)].set_axis(list(map(folded, names)), axis=1)
-    starts = np.flatnonzero([cell.strip() == names[0] for cell in cells[:, 0]])
+    starts = np.flatnonzero([cell.strip() == names[0] for cell in cells[:, 0]]).tolist()
     headers = [
         row for row in starts if [cell.strip() for cell in cells[row, : len(names)]] == names
     ]

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.util import hash_pandas_object
 
 from rjax.io.table_formats import Wanted, blocks_of, folded, place_of
 
+_FEW_ROWS = 4096
 _LONGEST_TOKEN = 64  # characters, on average over a text
 
 
@@ -42,37 +44,54 @@ class Table(NamedTuple):
 def read_texts(path: Path, wanted: Wanted = Wanted()) -> Table:  # noqa: B008
     """A row's turn comes from its content, so repeats meet, and the first turns fit in memory."""
     keys, names = list(dict.fromkeys(map(folded, (*wanted.needed, *wanted.optional)))), []
-    kept, end, counts = [], wanted.length * _LONGEST_TOKEN, {"blank": 0, "rows": 0}
-    latest = np.iinfo(np.uint64).max
+    kept: list[_Row] = []
+    pruned = 0
+    end, latest, blank, total = wanted.length * _LONGEST_TOKEN, np.iinfo(np.uint64).max, 0, 0
     for names, block in blocks_of(path, wanted):  # noqa: B007
         rows = block.loc[:, ~block.columns.duplicated()].reindex(columns=keys, fill_value="")
-        has_text = rows[keys[0]].str.strip() != ""
-        counts["blank"] += int((block[~has_text] != "").any(axis=1).sum())
-        counts["rows"] += int(has_text.sum())
-        turns = pd.util.hash_pandas_object(
-            rows := rows[has_text], False, hash_key=f"{wanted.seed:016}"
-        )
-        rows = rows.assign(_turn=turns)[turns <= latest]
-        if len(rows):
-            rows[keys] = rows[keys].map(lambda cell: _ends_of(cell, end))
-            kept.append(rows)
-        if wanted.tokens and len(kept) > 1:
-            rows = pd.concat(kept).sort_values("_turn", kind="stable")
-            fewest = (rows[keys[0]].str.len().clip(upper=end) // _LONGEST_TOKEN).clip(lower=1)
-            is_beyond = (
-                fewest * ~rows["_turn"].duplicated()
-            ).cumsum() > wanted.tokens + wanted.length
-            latest = rows["_turn"][is_beyond].iloc[0] if is_beyond.any() else latest
-            kept = [rows[rows["_turn"] <= latest]]
+        cells, turns = rows.to_numpy(), _hashes(rows, wanted.seed)
+        has_text = np.array([bool(cell) and not cell.isspace() for cell in cells[:, 0]], bool)
+        blank += int(np.sum((block.to_numpy()[~has_text] != "").any(1)))
+        total += int(has_text.sum())
+        lines, chosen = rows.index.tolist(), np.flatnonzero(has_text & (turns <= latest)).tolist()
+        kept += (_Row(turns[n], lines[n], [_ends_of(c, end) for c in cells[n]]) for n in chosen)
+        if wanted.tokens and len(kept) > pruned + max(pruned // 4, _FEW_ROWS):
+            kept, is_full = _enough(kept, wanted.tokens + wanted.length, end)
+            latest, pruned = kept[-1].turn if is_full else latest, len(kept)
     for name in wanted.needed if names else ():
         place_of(name, names, path)
     if not kept:
         raise ValueError(f"{path} has no texts")
-    every = pd.concat(kept).sort_index()
-    rows, total = every[~every["_turn"].duplicated()], counts.pop("rows")
-    counts |= {"repeated": len(every) - len(rows), "beyond_tokens": total - len(every)}
-    columns, turns = {key: rows[key].tolist() for key in keys}, np.argsort(rows["_turn"].to_numpy())
-    return Table(path, names, columns, rows.index.tolist(), turns.tolist(), counts)
+    firsts = {row.turn: row for row in sorted(kept, key=lambda row: -row.line)}
+    distinct = sorted(firsts.values(), key=lambda row: row.line)
+    counts = {
+        "blank": blank,
+        "repeated": len(kept) - len(firsts),
+        "beyond_tokens": total - len(kept),
+    }
+    columns = {key: [row.cells[place] for row in distinct] for place, key in enumerate(keys)}
+    order = np.argsort(np.array([row.turn for row in distinct], np.uint64)).tolist()
+    return Table(path, names, columns, [row.line for row in distinct], order, counts)
+
+
+class _Row(NamedTuple):
+    turn: int
+    line: int
+    cells: list[str]
+
+
+def _hashes(rows: pd.DataFrame, seed: int) -> np.ndarray:
+    return hash_pandas_object(rows, False, hash_key=f"{seed:016}", categorize=False).to_numpy()
+
+
+def _enough(rows: list[_Row], tokens: int, end: int) -> tuple[list[_Row], bool]:
+    """Return the first different rows that surely have so many tokens, and whether they do."""
+    found: list[_Row] = []
+    for row in sorted(rows):
+        if tokens >= 0 and not (found and row.turn == found[-1].turn):
+            found.append(row)
+            tokens -= max(1, min(len(row.cells[0]), end) // _LONGEST_TOKEN)
+    return found, tokens < 0
 
 
 def _ends_of(cell: str, end: int) -> str:

@@ -29,7 +29,8 @@ def answered(batch: Batch, readout: Readout, run: Callable[[Batch, Readout], Pas
 
 def _continued(batch: Batch, answer: Answer, length: int) -> Batch:
     """Write all of an answer but its last token, and read Y where each of its tokens is due."""
-    kwargs, tokens = dict(batch.arguments.kwargs), answer.tokens[batch.rows, :length]
+    tokens = np.pad(answer.tokens[batch.rows], ((0, 0), (0, length)), constant_values=-1)
+    kwargs, tokens = dict(batch.arguments.kwargs), tokens[:, :length]
     count, has_decoder = len(tokens), "decoder_input_ids" in kwargs
     name = "decoder_input_ids" if has_decoder else "input_ids"
     ends = (

@@ -208,3 +208,40 @@ def test_the_gradients_of_a_narrow_y_are_exact(width, cotangents):
     exact = rjax.trace(model, x, **options | {"cotangents": width}).layers["hidden.0"].causal
     assert_allclose(found.tau, exact.tau, rtol=1e-4)
     assert not found.noise.any()
+
+
+@pytest.mark.parametrize("changed", ["nothing", "weights", "y", "x", "algorithm"])
+def test_only_the_same_job_is_resumed(changed, tmp_path, monkeypatch):
+    """Each change is to a late row, or a weight that the first rows do not reach."""
+    monkeypatch.setattr("rjax.io.journal.SECONDS", 0)
+    tokens = np.sort(np.random.default_rng(0).integers(9, size=(90, 2)), 0)
+    tokens[:, 1] = np.random.default_rng(1).integers(5, size=90)
+
+    def traced(is_new, **more):
+        model = rjax.models.MLP(2, 1, widths=[4], symbols=9, rngs=nnx.Rngs(0))
+        late = {name: (np.arange(90) > 70) * 1.0 * is_new * (name == changed) for name in "xy"}
+        table = next(v for _, v in nnx.iter_graph(model) if getattr(v, "shape", ())[-2:-1] == (9,))
+        table[...] = table[...].at[..., 8, :].add(1.0 * is_new * (changed == "weights"))
+        sign = -1 if is_new and changed == "algorithm" else 1
+        options = {
+            "y": lambda y, rows: y + jnp.asarray(late["y"])[rows, None] * y,
+            "x": tokens + late["x"][:, None],
+        }
+        options |= {"variables": {"v": tokens[:, 0] * 1.0}, "algorithms": lambda v: sign * v}
+        options |= {"against": tokens[::-1], "batch_size": 16, "groups": np.arange(90)}
+        return rjax.trace(model, tokens, layers="hidden.0", k=1, **options | more)
+
+    def dies(line):
+        if line.startswith("Ranking by gradients: 4"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        traced(False, checkpoint=tmp_path, progress=dies)
+    lines = []
+    resumed, fresh = traced(True, checkpoint=tmp_path, progress=lines.append), traced(True)
+    is_same = changed in ("nothing", "algorithm")
+    assert any("Taking gradients" in line for line in lines) != is_same
+    assert any("Ranking by gradients: 1" in line for line in lines) != is_same
+    assert_allclose(figures(resumed), figures(fresh), atol=1e-5)
+    assert_allclose(*(list(t.contrasts["hidden.0"]) for t in (resumed, fresh)), atol=1e-5)
+    assert resumed.interchange.score == pytest.approx(fresh.interchange.score, abs=1e-5)

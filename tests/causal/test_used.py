@@ -215,3 +215,17 @@ def test_every_result_says_what_was_guessed():
 def test_bad_counterfactuals_are_named(against, message):
     with pytest.raises(ValueError, match=message):
         causal.effects({"a": A}, np.c_[A, B], first, against=against)
+
+
+@pytest.mark.parametrize("a", [A, A > 0], ids=["quantity", "classes"])
+def test_missing_values_leave_rows_out_for_that_variable_alone(a):
+    h, holed = np.c_[a / a.std(), B, C], np.ma.masked_where(NOISE > 0.3, a)
+    found = causal.effects({"a": holed, "b": B}, h, lambda h: h[:, 0] + h[:, 1])
+    assert_allclose(list(found.present.values()), 1, atol=1e-3)
+    assert_allclose(list(found.used.values()), 0.5, atol=0.08)
+
+
+def test_too_many_classes_are_refused_at_once():
+    labels = np.random.default_rng(0).integers(600, size=(2, 3000))
+    with pytest.raises(ValueError, match="in all, and may have 1,024"):
+        causal.effects(dict(zip("ab", labels, strict=True)), np.c_[A, B], first)

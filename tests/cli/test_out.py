@@ -45,3 +45,11 @@ def test_a_failed_run_removes_the_folders_that_it_made(tmp_path):
     with pytest.raises(KeyboardInterrupt), reserved(tmp_path / "new" / "out"):
         raise KeyboardInterrupt
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["report.html", "trace.json"])
+def test_a_page_that_rjax_did_not_write_stays(tmp_path, name):
+    (tmp_path / name).write_text("<!DOCTYPE html><p>My thesis")
+    result = CliRunner().invoke(app, ["demo", "--out", str(tmp_path)])
+    assert "was not written by rjax" in result.output
+    assert (tmp_path / name).read_text() == "<!DOCTYPE html><p>My thesis"

@@ -128,7 +128,11 @@ def test_cut_and_repeated_texts_are_counted_and_a_budget_is_kept(run, tmp_path):
     ("arguments", "rows", "message"),
     [
         (["--variable", "tone"], ROWS, "no column 'tone'; its columns are 'text', 'mood', 'other'"),
-        (["--against", "mood"], ROWS, "line up token for token, but in line 2"),
+        (
+            ["--against", "other"],
+            [(*r[:2], "w1") for r in ROWS if "w1 " not in r[0] + " "],
+            "share no start or end",
+        ),
         (["--y", "good-"], ROWS, "must be A-B"),
         (["--layers", "blocks.*"], ROWS, "transformer.h.*.mlp"),
         (["--at", "each"], ROWS, "--at each needs texts that line up, but lines 2 and"),

@@ -160,8 +160,8 @@ def variable_in(
         if entries is None and lengths[number]:
             prompt = prompts[number]
             raise ValueError(
-                f"in line {table.lines[rows[number]]}, {name} has {lengths[number]} entries, but the "
-                f"text has {len(_words(prompt))} words and {len(prompt.ids)} tokens"
+                f"in line {table.lines[rows[number]]}, {name} has {lengths[number]} entries, "
+                f"but the text has {len(_words(prompt))} words and {len(prompt.ids)} tokens"
             )
         if entries is not None:
             places[number, : len(entries)] = np.where(entries < 0, -1, starts[number] + entries)

@@ -66,13 +66,11 @@ def digest(value: Any) -> str:
     """Return a hash of arrays and plain values, within any containers."""
     if is_torch_array(value) and value.is_meta:  # offloaded weights, of which nothing is known
         return np.random.default_rng().bytes(16).hex()
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     if is_torch_array(value) or isinstance(value, np.ndarray | jax.Array):
         array = np.ascontiguousarray(to_host(value) if is_torch_array(value) else value)
-        return (
-            f"{array.dtype}{array.shape}{hashlib.sha256(array.ravel().view(np.uint8)).hexdigest()}"
-        )
+        return f"{array.dtype}{array.shape}{hashlib.sha256(array.ravel().view(np.uint8).data).hexdigest()}"
     name = type(value).__name__
     if dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]

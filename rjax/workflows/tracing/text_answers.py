@@ -22,7 +22,7 @@ _MOSTLY, _BETTER_THAN_CHANCE = 0.5, 0.6
 
 
 class Side(NamedTuple):
-    """An answer for each row, with a space before it and without: (2, rows, tokens), padded by −1."""
+    """Each row's answer, with a space before it and without: (2, rows, tokens), padded by −1."""
 
     name: str
     tokens: np.ndarray
@@ -84,9 +84,9 @@ def _spellings(loaded: Pretrained, word: str) -> tuple[list[int], list[int]]:
     ]
     if not found:
         raise ValueError(f"the tokenizer does not know {word!r}")
-    if not loaded.is_causal and not loaded.decoder_start:
-        if not (found := [ids for ids in found if len(ids) == 1]):
-            raise ValueError(f"{word!r} is several tokens, and a mask stands for one")
+    can_write = loaded.is_causal or loaded.decoder_start
+    if not (found := [ids for ids in found if can_write or len(ids) == 1]):
+        raise ValueError(f"{word!r} is several tokens, and a mask stands for one")
     return found[0], found[-1]
 
 
@@ -97,14 +97,11 @@ def scored(
     layers: Sequence[str],
     y_at: At | None,
 ) -> tuple[OfRows, dict[str, Any]]:
-    """Return Y: the first side's log-probability, less any second's. And what the page says of it."""
-    candidates = np.array(
-        [
-            np.pad(t, ((0, 0), (0, max(s.longest for s in sides) - s.longest)), constant_values=-1)
-            for s in sides
-            for t in s.tokens
-        ]
-    )
+    """Return Y, the first side's log-probability less any second's; and what to say of it."""
+    longest = max(side.longest for side in sides)
+    padding = [((0, 0), (0, 0), (0, longest - side.longest)) for side in sides]
+    padded = (np.pad(s.tokens, p, constant_values=-1) for s, p in zip(sides, padding, strict=True))
+    candidates = np.concatenate(list(padded))
     chances, is_top = (
         a.reshape(len(sides), 2, -1) for a in _tried(candidates, loaded, inputs, layers, y_at)
     )
@@ -129,15 +126,14 @@ def scored(
 
 def sentences(about: dict[str, Any]) -> list[str]:
     """Warn of a task that the model fails."""
-    if about.get("preferred", about["given"]) >= (
-        _BETTER_THAN_CHANCE if "preferred" in about else _MOSTLY
-    ):
-        return []
-    does = "prefers the first answer" if "preferred" in about else "gives the answer"
-    return [
-        f"The model {does} in only {about.get('preferred', about['given']):.0%} of the texts. If it "
-        "is the right one, the model fails this task, and a ranking says little of how it is solved."
-    ]
+    does, share, enough = "gives the answer", about["given"], _MOSTLY
+    if "preferred" in about:
+        does, share, enough = "prefers the first answer", about["preferred"], _BETTER_THAN_CHANCE
+    warning = (
+        f"The model {does} in only {share:.0%} of the texts. If that is the right one, the model "
+        "fails this task, and a ranking says little of how it is solved."
+    )
+    return [warning] * (share < enough)
 
 
 def _tried(
@@ -147,7 +143,7 @@ def _tried(
     layers: Sequence[str],
     y_at: At | None,
 ) -> np.ndarray:
-    """Return (2, candidates, rows): the log-probabilities, and whether the model would write them."""
+    """Return (2, candidates, rows): log-probabilities, and whether the model writes them."""
     choice = Choice(layers, OfRows(lambda logits, _: logits), y_at=y_at)
     model = opened(adapter_for(loaded.model, {}), Inputs.of(inputs, None), choice)
     found, is_single = np.zeros((2, *candidates.shape[:2])), (candidates[..., 1:] < 0).all((1, 2))
@@ -183,7 +179,7 @@ def _picked(logits: Tensor, tokens: np.ndarray) -> Tensor:
     return logits.gather(2, beside(tokens[..., None], logits))[..., 0]
 
 
-def _of_tokens(signed: list[tuple[np.ndarray, int]], logits: Tensor, batch: Batch) -> Tensor:
+def _of_tokens(signed: Sequence[tuple[np.ndarray, int]], logits: Tensor, batch: Batch) -> Tensor:
     logits = logits.log_softmax(-1) if len(signed) == 1 else logits
     return sum(sign * _picked(logits, tokens[batch.rows])[..., None] for tokens, sign in signed)
 

@@ -98,7 +98,7 @@ class TextPositions:
                 )
             found.append((starts < end) & (ends > start))
             repeated += [number] * (len(spans) > 1)
-        if 2 * len(repeated) > len(texts):
+        if 2 * len(repeated) > len(found):
             raise ValueError(
                 f"most texts hold their {column} more than once, as in line "
                 f"{self._line(repeated[0])}, so {option} cannot tell which is meant; give a longer "

@@ -205,7 +205,8 @@ def _chosen(
         if beyond:
             cause = f"{len(found)} fit in --tokens, which counts all texts; --length cuts each"
         if unaligned:
-            cause = f"{len(unaligned)} share no start or end with their counterfactual, as in line {min(unaligned)}"
+            cause = f"{len(unaligned)} share no start or end with their counterfactual"
+            cause += f", as in line {min(unaligned)}"
         raise ValueError(f"to hold some out takes {FEWEST_TEXTS} different texts, and {cause}")
     prompts, *changed = map(list, zip(*(found[row] for row in sorted(found)), strict=True))
     counts = table.counts | {"cut": sum(p.is_cut for p in prompts), "beyond_tokens": beyond}
@@ -257,12 +258,13 @@ def _described(source: str, loaded: Pretrained, request: Request) -> dict[str, A
 
 
 def _notes(counts: dict[str, int], encoder: Encoder) -> Iterator[str]:
+    kept = f"{encoder.kept_end} {encoder.length}"
     sentences = {
-        "cut": f"Texts cut to their {encoder.kept_end} {encoder.length} tokens, which --length sets",
+        "cut": f"Texts cut to their {kept} tokens, which --length sets",
         "repeated": "Rows left out because they repeat an earlier one",
         "blank": "Rows left out because they have no text",
         "beyond_tokens": "Texts left out at random, to stay within --tokens",
-        "aligned": "Counterfactuals of another length, aligned by the start and end that they share",
+        "aligned": "Counterfactuals of another length, aligned by their shared start and end",
         "unaligned": "Rows left out because their counterfactual has another length, start and end",
     }
     return (f"{start}: {counts[name]:,}." for name, start in sentences.items() if counts.get(name))
