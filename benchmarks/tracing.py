@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -52,10 +52,14 @@ def command(*arguments: str) -> None:
     print(spent[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
 
-def measured(model: str, texts: list[str], folder: Path) -> tuple[float, float, float]:
+def measured(
+    model: str, texts: Iterable[str], folder: Path, *options: str
+) -> tuple[float, float, float]:
     """The seconds of a fresh process, imports included; those in the model; and its bytes."""
-    (file := folder / "texts.txt").write_text("\n".join(texts), encoding="utf-8")
+    with (file := folder / "texts.txt").open("w", encoding="utf-8") as lines:
+        lines.writelines(f"{text}\n" for text in texts)
     arguments = [sys.executable, "-m", "benchmarks.tracing", "--", model, file, "--out", folder]
+    arguments += options
     start, printed = time.perf_counter(), subprocess.run(arguments, capture_output=True, check=True)
     return time.perf_counter() - start, *map(float, printed.stdout.split()[-2:])  # pyright: ignore[reportReturnType]
 
@@ -125,6 +129,19 @@ def scaling(folder: Path) -> None:
     print("  {:.1f}x the time, {:.2f}x the memory".format(*np.divide(*found[::-1])[::2]))
 
 
+def large_files(folder: Path) -> None:
+    model = tiny_models.saved("GPT2LMHeadModel", folder / "model")
+    texts = [text for text, *_ in tiny_models.texts(2000, 60)]
+    files = {
+        "a small file": texts,
+        "1 GB": (f"{text} {number}" for number in range(4400) for text in texts),
+        "a line of 50 MB": [*texts[:50], "w1 " * 17_000_000],
+    }
+    for name, lines in files.items():
+        whole, _, peak = measured(model, lines, folder, "--tokens", "4096")
+        print(f"{name}, with --tokens: {whole:.0f} s and {peak / 1e6:.0f} MB")
+
+
 def heads(_: Path) -> None:
     model, tokenizer = ioi.load(GPT2)
     given, rows = ioi.prompts(tokenizer, PAIRS, 0), np.arange(PAIRS)
@@ -154,6 +171,28 @@ def heads(_: Path) -> None:
     )
 
 
+def saturation(_: Path) -> None:
+    """A verb's number in DistilGPT-2, where the gradient at the text misleads."""
+    model, tokenizer = ioi.load("distilbert/distilgpt2")
+    nouns, places = ("key", "author", "pilot", "farmer"), ("cabinet", "table", "garden", "window")
+    texts = ([f"The {n}{s} near the {p}" for n in nouns for p in places] for s in ("", "s"))
+    pair = [np.array(tokenizer(each)["input_ids"]) for each in texts]
+    (are,), (is_,) = tokenizer([" are", " is"])["input_ids"]
+
+    def ranking(steps: int, checked: int) -> Any:
+        y = lambda output: output.logits[:, -1, are] - output.logits[:, -1, is_]  # noqa: E731
+        return rjax.contrast(model, *pair, layers="mlp", y=y, steps=steps, checked=checked)
+
+    real = ranking(0, 99)
+    for steps in (0, 5):
+        found = ranking(steps, 0)
+        both = np.array([(found[name].estimate, each.swapped) for name, each in real.items()])
+        print(
+            f"{len(both)} heads and MLPs, steps={steps}: r = {np.corrcoef(both.T)[0, 1]:.2f} with "
+            f"real swaps, and at worst off by {np.ptp(both, axis=1).max():.2f}"
+        )
+
+
 def swaps(_: Path) -> None:
     """Both get the same cached activations, and the same function from them to the logits."""
     rotated = importlib.import_module("pyvene.models.interventions").LowRankRotatedSpaceIntervention
@@ -181,7 +220,10 @@ def swaps(_: Path) -> None:
             )
 
 
-ROWS = {row.__name__: row for row in (gpt2, leaving, passes, scaling, heads, swaps)}
+ROWS = {
+    row.__name__: row
+    for row in (gpt2, leaving, passes, scaling, large_files, heads, saturation, swaps)
+}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--"]:

@@ -124,7 +124,7 @@ def _delimited(head: str, text: TextIO, kind: str, path: Path, wanted: Wanted) -
             if any(stand_in in "".join(block.to_numpy().flat) for stand_in in _STAND_INS):
                 block = block.map(lambda cell: cell.rstrip(_STAND_INS).translate(restored))
             _require_no_swallowed_rows(block[heights > 1], block, len(names), delimiter, path)
-            yield names, _below(block, names, path, is_list=is_list)
+            yield names, _below(block, names, path, 0 if is_list else start + 1)
     except pd.errors.ParserError as error:
         cause = "a quote is never closed" if "EOF" in str(error) else "a row has too many cells"
         raise ValueError(f"in {path}, from line {line} on, {cause} ({error})") from error
@@ -196,7 +196,7 @@ def _sheet(file: IO[bytes] | gzip.GzipFile, path: Path, wanted: Wanted) -> Itera
     if tops:
         table, start, names = tops[_header_among([cells for *_, cells in tops], wanted)]
         names, table.index = [name.strip() for name in names], table.index + 1
-        yield names, _below(table.iloc[start:], names, path)
+        yield names, _below(table.iloc[start:], names, path, start + 1)
 
 
 def _header_among(rows: Sequence[list[str]], wanted: Wanted) -> int:
@@ -206,10 +206,8 @@ def _header_among(rows: Sequence[list[str]], wanted: Wanted) -> int:
     return next(iter(whole or named), int(np.argmax([sum(map(bool, cells)) for cells in rows])))
 
 
-def _below(
-    block: pd.DataFrame, names: list[str], path: Path, *, is_list: bool = False
-) -> pd.DataFrame:
-    """Name the columns, and drop the header; with several columns, also where it repeats."""
+def _below(block: pd.DataFrame, names: list[str], path: Path, header: int) -> pd.DataFrame:
+    """Name the columns, and drop the line `header`; with several columns, its repeats too."""
     cells = block.to_numpy()
     for line in block.index[(cells[:, len(names) :] != "").any(1)]:
         raise ValueError(
@@ -221,8 +219,9 @@ def _below(
     headers = [
         row for row in starts if [cell.strip() for cell in cells[row, : len(names)]] == names
     ]
-    is_top = len(block) > 0 and block.index[0] <= _TITLE_ROWS + 1
-    return block.drop(block.index[headers if len(names) > 1 else headers[: is_top and not is_list]])
+    if len(names) == 1:  # a later text may be that word
+        headers = [row for row in headers if block.index[row] == header]
+    return block.drop(block.index[headers])
 
 
 def _json(head: str, text: TextIO, path: Path, wanted: Wanted) -> Iterator[tuple[int, object]]:

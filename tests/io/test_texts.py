@@ -132,6 +132,13 @@ def test_a_sample_is_fair_and_its_memory_does_not_grow_with_the_file(suffix, tmp
     assert sampled(60_000) < 1.1 * sampled(20_000)
 
 
+@pytest.mark.parametrize("suffix", [".txt", ".csv"])
+def test_one_column_of_many_blocks(suffix, tmp_path):
+    texts = [*map(str, range(5000)), "text"]
+    table = read(tmp_path, "\n".join(["text"] * (suffix == ".csv") + texts), suffix, ["text"])
+    assert table.cells("text") == texts
+
+
 def test_a_huge_cell_keeps_only_its_ends(tmp_path):
     (cell,) = read(tmp_path, "start " + "x " * 10**6 + "end", ".txt", ["text"], length=4).cells(
         "text"

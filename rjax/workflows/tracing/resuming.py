@@ -70,7 +70,8 @@ def digest(value: Any) -> str:
         value = jax.random.key_data(value)
     if is_torch_array(value) or isinstance(value, np.ndarray | jax.Array):
         array = np.ascontiguousarray(to_host(value) if is_torch_array(value) else value)
-        return f"{array.dtype}{array.shape}{hashlib.sha256(array.ravel().view(np.uint8).data).hexdigest()}"
+        content = hashlib.sha256(array.ravel().view(np.uint8).data).hexdigest()
+        return f"{array.dtype}{array.shape}{content}"
     name = type(value).__name__
     if dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
