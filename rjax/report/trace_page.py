@@ -35,14 +35,14 @@ def present_trace(report: TraceReport) -> dict[str, Any]:
             for name in found.layers[names[0]].effects.used
         },
         "verdict": found.interchange
-        and figure(lambda own: usage.draw_interchange(own, found.interchange), 7, 3.8),  # pyright: ignore
+        and figure(lambda each: usage.draw_interchange(each, found.interchange), 7, 3.8),  # pyright: ignore
         "subspaces": along(usage.draw_subspaces, found),
         "similarity": along(usage.draw_similarity, found.similarity, names, names),
         "contrasts": found.contrasts and along(usage.draw_contrasts, found.contrasts, names),
         "ranked": [
-            (name, own)
+            (name, each)
             for heads in (True, False)
-            for name, own in [
+            for name, each in [
                 pair for pair in found.contrasts.items() if (HEADS in pair[0]) == heads
             ][: _MOST_RANKED if heads else _SHOWN]
         ],
@@ -56,16 +56,16 @@ def present_trace(report: TraceReport) -> dict[str, Any]:
 def _headline(found: Findings) -> dict[str, str | None]:
     """The first layer at which each figure is surely over a half."""
     return {
-        field: next((n for n, own in found.layers.items() if getattr(own, field).low > 0.5), None)
+        field: next((n for n, each in found.layers.items() if getattr(each, field).low > 0.5), None)
         for field in ("present", "used")
     }
 
 
 def _heads(found: Findings) -> str | None:
-    values = {name: own.estimate for name, own in found.contrasts.items() if HEADS in name}
+    values = {name: each.estimate for name, each in found.contrasts.items() if HEADS in name}
     label, order = "share of the change, from gradients", found.settings["heads"]
     if not values:
-        values = {name: own.used for name, own in found.layers.items() if HEADS in name}
+        values = {name: each.used for name, each in found.layers.items() if HEADS in name}
         label, order = "used", list(values)
     return image(lambda axes: usage.draw_heads(axes, values, order, label), 3.8) if values else None
 
@@ -92,9 +92,13 @@ def _examples(tokens: Any, rows: Sequence[Extreme]) -> list[Example]:
         if tokens is None:
             found.append(Example(place, "", place, score, 1))
             continue
-        own = list(map(str, tokens[sequence]))
-        before = "…" * (position > _CONTEXT) + "".join(own[max(0, position - _CONTEXT) : position])
+        pieces = list(map(str, tokens[sequence]))
+        before = "…" * (position > _CONTEXT) + "".join(
+            pieces[max(0, position - _CONTEXT) : position]
+        )
         # A first token stands for all of its text.
-        after = "".join(own[position + 1 : position + 1 + (2 if position else 3 * _CONTEXT)])
-        found.append(Example("".join(own[position : position + 1]), before, place, score, 1, after))
+        after = "".join(pieces[position + 1 : position + 1 + (2 if position else 3 * _CONTEXT)])
+        found.append(
+            Example("".join(pieces[position : position + 1]), before, place, score, 1, after)
+        )
     return found

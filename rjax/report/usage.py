@@ -116,7 +116,7 @@ def draw_effect_bars(axes: Axes, found: Effects) -> None:
 def draw_interchange(figure: FigureBase, found: Interchange) -> None:
     """Among several layers, the weakest score of each algorithm; else that of each variable."""
     axes, title = figure.add_subplot(), f"Verdict: {plain(found.verdict)}"
-    algorithms, layers = (list(dict.fromkeys(own)) for own in zip(*found.trials, strict=True))
+    algorithms, layers = (list(dict.fromkeys(each)) for each in zip(*found.trials, strict=True))
     axes.axhline(HOLDS, color=INK, ls="--", lw=1)
     if len(layers) == 1:
         scores = {
@@ -164,7 +164,7 @@ def plain(name: str) -> str:
 
 
 def _curve(axes: Axes, values: Sequence[Estimate], label: str, color: str) -> None:
-    places, ends = np.arange(len(values)), np.array([(own.low, own.high) for own in values]).T
+    places, ends = np.arange(len(values)), np.array([(each.low, each.high) for each in values]).T
     axes.plot(places, values, "o-", color=color, label=label, ms=4 if len(values) < 40 else 2)
     axes.vlines(places, ends[0], ends[1], color=color, alpha=0.35, lw=5 if len(values) < 40 else 1)
 
@@ -176,7 +176,7 @@ def _bars(
     for place, ((label, values), color) in enumerate(zip(series.items(), colors, strict=True)):
         centers = np.arange(len(names)) - 0.4 + (place + 0.5) * width
         axes.bar(centers, list(values.values()), 0.92 * width, color=color, label=label)
-        ends = np.reshape([(own.low, own.high) for own in values.values()], (-1, 2)).T
+        ends = np.reshape([(each.low, each.high) for each in values.values()], (-1, 2)).T
         axes.vlines(centers, ends[0], ends[1], color=INK, lw=1)
     axes.axhline(0, color=INK, linewidth=0.8)
     axes.set_xticks(range(len(names)), list(map(plain, names)))

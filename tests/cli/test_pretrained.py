@@ -71,9 +71,6 @@ def test_agreement_in_distilgpt2_is_estimated_near_its_real_counterfactuals(trac
         ]
         for more in (options, (*options, "--against", "number=flipped"))
     )
-    print(
-        [(round(a["used"], 2), round(b["used"], 2)) for a, b in zip(estimated, real, strict=True)]
-    )
     assert max(each["used"] for each in real) > 0.5
     for guess, truth in zip(estimated, real, strict=True):
         assert guess["used"] == pytest.approx(truth["used"], abs=0.15)

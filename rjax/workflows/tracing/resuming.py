@@ -43,7 +43,12 @@ def job_identity(experiment: Experiment, x: Mapping[str, View | None], asked: An
 
     def outputs(part: Part, read: list[str]) -> str:
         run = model.run(part.sequences, read)
-        return digest([run.y[:, -1], *(run.rows(site)[:, -1] for site in read)])
+        return digest(
+            [
+                run.y if model.readout.function else run.y[:, -1],
+                *(run.rows(site)[:, -1] for site in read),
+            ]
+        )
 
     every = np.flatnonzero(model.live) if model.readout.function else np.zeros(0, int)
     found = [y for _, y in model.in_batches(every, lambda part: outputs(part, []))]

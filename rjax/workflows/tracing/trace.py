@@ -172,7 +172,8 @@ def trace(
     adapter, given = adapter_for(model, options or {}), Inputs.of(inputs, mask)
     request, progress = checked_request(metric, cotangents), progress or _quiet
     logits = None if metric is None else request.metric == "logits"
-    changed = _by_variable(against, given, variables or {})
+    variables = {} if variables is None else variables
+    changed = _by_variable(against, given, variables)
     against = changed.pop(None, None)
     choice = Choice(layers, y, at, y_at, logits, batch_size, heads=against is not None)
     with_heads = opened(adapter, given, choice)
@@ -180,17 +181,12 @@ def trace(
     subject = with_heads.only(name for name in with_heads.sites if name not in with_heads.heads)
     _require_memory(subject)
 
-    experiment = Experiment(subject, {} if variables is None else variables, groups, held_out, key)
+    experiment = Experiment(subject, variables, groups, held_out, key)
     experiment.loud = loud_sites(subject)
     fitting = checked_options(Linear() if kernel is None else kernel, ridge, method, key)
+    views, ranks = input_views(subject, x), checked_ranks(k)
     job = _Job(
-        FitOptions(
-            input_views(subject, x),
-            fitting,
-            kernel is None,
-            checked_ranks(k),
-            _cotangents(subject, request),
-        ),
+        FitOptions(views, fitting, kernel is None, ranks, _cotangents(subject, request)),
         request,
         [] if algorithms is None else checked_algorithms(algorithms, experiment.names),
         checked_steps(refine, untrained),
@@ -200,15 +196,14 @@ def trace(
     )
     settings = _settings(type(model).__name__, choice, with_heads, experiment, job)
 
+    @functools.cache
+    def identity(traced: Experiment) -> str:
+        but_functions = job._replace(fit=job.fit._replace(x={}), algorithms=[])
+        return job_identity(traced, views, (but_functions, settings, options))
+
     with checkpoint if isinstance(checkpoint, Kept) else Kept(checkpoint) as kept:
-        identity = functools.cache(
-            lambda each: job_identity(
-                each, job.fit.x, (job.fit[1:], job.request, job[3:], settings, options)
-            )
-        )
-        found, trials = _traced(
-            experiment, job, settings, Notes(kept, "trace", lambda: identity(experiment), progress)
-        )
+        notes = Notes(kept, "trace", lambda: identity(experiment), progress)
+        found, trials = _traced(experiment, job, settings, notes)
         ranking, control, control_trials = Ranking(), None, None
         if others is not None:
             notes = Notes(kept, "ranking", lambda: digest([identity(experiment), others]), progress)
@@ -247,7 +242,8 @@ def _traced(
     changed = {name: Counterfactual(experiment.model, each) for name, each in job.changed.items()}
     changed, state = experiment.weighed(changed), note.state
     state.setdefault("fit", {})
-    if job.algorithms or "held out" not in state:  # nothing shows that a function is still the same
+    # Nothing shows that an algorithm is still the same, so its swaps are never taken over.
+    if job.algorithms or "held out" not in state:
         state["held out"] = {}
 
     metric = fitted_metric(experiment.model, job.request, experiment.fitted)
@@ -274,10 +270,9 @@ def _cotangents(model: Model, request: Gradients) -> int:
 
 def _by_variable(against: Any, inputs: Inputs, variables: Any) -> dict[Any, Any]:
     """Tell a dict of variables' counterfactuals from one of a model's keyword arguments."""
-    is_named = isinstance(against, Mapping) and not against.keys() & inputs.arguments.kwargs.keys()
-    if is_named and (None in against or variables):
-        return dict(against)
-    return {None: against}
+    arguments = {"input_ids", *inputs.arguments.kwargs}
+    is_named = isinstance(against, Mapping) and not against.keys() & arguments
+    return dict(against) if is_named and (None in against or len(variables)) else {None: against}
 
 
 def _swapped(experiment: Experiment, given: int | None) -> np.ndarray:
