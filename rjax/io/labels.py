@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rjax.io.table_formats import folded
+from rjax.io.table_formats import LIST, folded
 from rjax.io.texts import Table
 
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"}
@@ -18,7 +18,7 @@ _THOUSANDS = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mar
 
 def as_list(cell: str) -> list | None:
     """Return the list that a cell spells in JSON or as Python prints it, if it does."""
-    if not (cell := cell.strip()).startswith("[") or not cell.endswith("]"):
+    if not (cell := cell.strip().removeprefix(LIST)).startswith("[") or not cell.endswith("]"):
         return None
     for read in (json.loads, ast.literal_eval):
         try:

@@ -16,6 +16,7 @@ import pandas as pd
 from bs4.dammit import UnicodeDammit
 
 TEXT = "text"
+LIST = "\ufdd3"  # starts a cell that was a list in the file, and not text that looks like one
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 _TITLE_ROWS, _SPARE_CELLS, _BLOCK, _HEAD, _LARGEST_JSON = 20, 4, 2048, 2**22, 2**26
 # pandas does not say which cells had quotes, so blanks before a delimiter get stand-ins.
@@ -285,7 +286,7 @@ def _records(numbered: Iterator[tuple[int, object]], path: Path, wanted: Wanted)
 
 def _as_text(value: object) -> str:
     if isinstance(value, list | dict | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return LIST * isinstance(value, list) + json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None or value != value else str(value)
 
 

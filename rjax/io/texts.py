@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.util import hash_pandas_object
 
-from rjax.io.table_formats import Wanted, blocks_of, folded, place_of
+from rjax.io.table_formats import LIST, Wanted, blocks_of, folded, place_of
 
 _FEW_ROWS = 4096
 _LONGEST_TOKEN = 64  # characters, on average over a text
@@ -54,7 +54,10 @@ def read_texts(path: Path, wanted: Wanted = Wanted()) -> Table:  # noqa: B008
         blank += int(np.sum((block.to_numpy()[~has_text] != "").any(1)))
         total += int(has_text.sum())
         lines, chosen = rows.index.tolist(), np.flatnonzero(has_text & (turns <= latest)).tolist()
-        kept += (_Row(turns[n], lines[n], [_ends_of(c, end) for c in cells[n]]) for n in chosen)
+        kept += (
+            _Row(turns[n], lines[n], [_shortened(c, wanted.length) for c in cells[n]])
+            for n in chosen
+        )
         if wanted.tokens and len(kept) > pruned + max(pruned // 4, _FEW_ROWS):
             kept, is_full = _enough(kept, wanted.tokens + wanted.length, end)
             latest, pruned = kept[-1].turn if is_full else latest, len(kept)
@@ -94,7 +97,12 @@ def _enough(rows: list[_Row], tokens: int, end: int) -> tuple[list[_Row], bool]:
     return found, tokens < 0
 
 
-def _ends_of(cell: str, end: int) -> str:
+def ends_of(text: str, tokens: int) -> str:
+    """Return enough of each end of a text for so many tokens."""
+    end = tokens * _LONGEST_TOKEN
+    return text if len(text) <= 2 * end else text[:end] + text[-end:]
+
+
+def _shortened(cell: str, tokens: int) -> str:
     """A list is left whole, so that it can still be read."""
-    is_short = len(cell) <= 2 * end or (cell[0] + cell[-1] == "[]")
-    return cell if is_short else cell[:end] + cell[-end:]
+    return cell if cell.startswith((LIST, "[")) and cell.endswith("]") else ends_of(cell, tokens)

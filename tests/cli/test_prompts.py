@@ -65,6 +65,14 @@ def test_blanks_stay_and_a_start_token_is_not_doubled(run, tmp_path):
     assert "as the model got it" in (tmp_path / "out/report.html").read_text("utf-8")
 
 
+def test_a_list_of_words_is_a_text_and_a_text_that_looks_like_one_stays(run):
+    assert example(run({"text": [text.split() for text in TEXTS]})) == f"<s>{TEXTS[0]}"
+    assert (
+        run({"text": [json.dumps([word]) for word in WORDS]})["settings"]["example"][3]
+        == WORDS[0][0]
+    )
+
+
 def test_a_cut_keeps_the_end_that_the_page_says(run):
     first, last = (run({"text": TEXTS}, "--length", "7", *more) for more in ((), ("--y", "b-c")))
     assert (example(first), example(last)) == (f"<s>{TEXTS[0][:6]}", f"<s>{TEXTS[0][-6:]}")

@@ -9,7 +9,8 @@ import numpy as np
 
 from rjax.io.labels import as_list, described, labels_in
 from rjax.io.pretrained import Pretrained
-from rjax.io.texts import Table
+from rjax.io.table_formats import LIST
+from rjax.io.texts import Table, ends_of
 
 
 class Prompt(NamedTuple):
@@ -98,10 +99,13 @@ class Encoder:
         return prompts
 
     def _text(self, cell: str, row: int) -> tuple[str, tuple[int, int]]:
-        messages, words = _messages_in(cell), as_list(cell) if cell.startswith('["') else None
-        cell = " ".join(words) if words and all(isinstance(w, str) for w in words) else cell
+        if not (messages := _messages_in(cell)) and cell.startswith(LIST):
+            if not all(isinstance(word, str) for word in as_list(cell) or [None]):
+                line = self._table.lines[row]
+                raise ValueError(f"the text in line {line} is a list, but not of words or messages")
+            cell = " ".join(as_list(cell) or ())
         if not self.is_chat:
-            return cell, (0, len(cell))
+            return (text := ends_of(cell, self.length)), (0, len(text))
         messages = messages or [{"role": "user", "content": cell}]
         is_begun = messages[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun}
@@ -110,7 +114,7 @@ class Encoder:
         except Exception as error:  # a template raises what it likes
             line = self._table.lines[row]
             raise ValueError(f"the chat template refuses line {line}: {error}") from error
-        content = str(messages[-1]["content"]).strip()
+        text, content = ends_of(text, self.length), str(messages[-1]["content"]).strip()
         start = max(text.rfind(content), 0)
         return text, (start, start + len(content))
 
