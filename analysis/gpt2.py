@@ -148,7 +148,7 @@ def claims(results: Results) -> list[Claim]:
             modes > 1.1 * components,
         ),
         question(
-            "GPT-2, indirect objects: does one backward pass rank the heads as patching does?",
+            "GPT-2, indirect objects: do gradients along the path rank the heads as patching does?",
             f"r = {spread(agreement, 3)}; {spread(tops, 1)} of the top {_TOP} are the same",
             agreement >= 0.95,
         ),
