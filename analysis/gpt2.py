@@ -85,7 +85,7 @@ def measure(config: Config, _: Path, progress: Progress) -> Results:
         progress(f"Seed {seed}: ranking and patching the heads")
         pairs = ioi.prompts(tokenizer, config.pairs, seed)
         heads = {
-            "ranked": ioi.ranked_heads(model, pairs),
+            "ranked": ioi.ranked_heads(model, pairs, steps=5),
             "patched": ioi.patched_heads(model, pairs),
         }
         progress(f"Seed {seed}: swapping the variables")

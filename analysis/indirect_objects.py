@@ -77,7 +77,7 @@ def heads_of(model: Any) -> list[str]:
     return [f"transformer.h.{block}.attn.heads.{head}" for block, head in places]
 
 
-def ranked_heads(model: Any, given: Prompts) -> np.ndarray:
+def ranked_heads(model: Any, given: Prompts, **options: Any) -> np.ndarray:
     """Each head's share of the change from the prompts to the flipped ones, from gradients."""
     found = rjax.contrast(
         model,
@@ -86,6 +86,7 @@ def ranked_heads(model: Any, given: Prompts) -> np.ndarray:
         y=given.difference,
         checked=0,
         options={"logits_to_keep": 1},
+        **options,
     )
     return np.array([found[head].estimate for head in heads_of(model)])
 

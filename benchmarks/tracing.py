@@ -184,7 +184,7 @@ def saturation(_: Path) -> None:
         return rjax.contrast(model, *pair, layers="mlp", y=y, steps=steps, checked=checked)
 
     real = ranking(0, 99)
-    for steps in (0, 5):
+    for steps in (0, 3, 5):
         found = ranking(steps, 0)
         both = np.array([(found[name].estimate, each.swapped) for name, each in real.items()])
         print(

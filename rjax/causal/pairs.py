@@ -98,7 +98,8 @@ class Pairs:
 
     def changed(self, site: str, change: Tensor) -> Tensor:
         """Return Y with a change added to a site."""
-        return self.real_rows(self.run.edited({site: edits.add(change)}).finite_y(" after a swap"))
+        y = self.run.edited({site: edits.add(change)}).finite_y(" after a swap")
+        return self.real_rows(y) if isinstance(y, np.ndarray) else y  # NumPy warns of its padding
 
     def step(self, site: str, change: Tensor) -> Tensor:
         """Return how a change to a site moves the `points`."""

@@ -19,7 +19,7 @@ from rjax.sites.inputs import Between, Inputs
 from rjax.sites.model import Model, Part, Run
 from rjax.sites.names import HEADS
 
-STEPS = 5  # along the path, at which gradients are taken
+STEPS = 3  # along the path, at which gradients are taken
 _FEWEST_DISTINCT = 16
 _GOLDEN = (5**0.5 - 1) / 2
 _GAP, _RELATIVE_GAP = 0.05, 0.25  # beyond which an estimate and its swap disagree

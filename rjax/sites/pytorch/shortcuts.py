@@ -81,7 +81,8 @@ class Shortcuts:
         """Return the outputs of the modules that finish before any edit is felt."""
         targets = self._host.parts.targets
         earlier = self._earlier(edited, list(kept))
-        if earlier and self._holds(self._replays, readout.source, *earlier):
+        is_dear = not all(isinstance(targets[name].module, nn.Embedding) for name in earlier)
+        if is_dear and self._holds(self._replays, readout.source, *earlier):
             return {targets[name].module: kept[name] for name in earlier}
         return {}
 
