@@ -5,7 +5,6 @@ It needs ".[hf]". The row `heads` also needs nnsight, and `swaps` pyvene.
 
 import contextlib
 import importlib
-import resource
 import subprocess
 import sys
 import tempfile
@@ -49,7 +48,8 @@ def command(*arguments: str) -> None:
 
     with timed(hooks, "call"), timed(torch.autograd, "grad"):
         app(["trace", *arguments], standalone_mode=False)
-    print(spent[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    status = Path("/proc/self/status").read_text("ascii")  # getrusage would count the parent's too
+    print(spent[0], int(status.partition("VmHWM:")[2].split()[0]) * 1024)
 
 
 def measured(
