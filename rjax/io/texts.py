@@ -84,7 +84,8 @@ class _Row(NamedTuple):
 
 
 def _hashes(rows: pd.DataFrame, seed: int) -> np.ndarray:
-    return hash_pandas_object(rows, False, hash_key=f"{seed:016}", categorize=False).to_numpy()
+    hashes = hash_pandas_object(rows, False, hash_key=f"{seed:016}", categorize=False)  # pyright: ignore[reportCallIssue]
+    return hashes.to_numpy()
 
 
 def _enough(rows: list[_Row], tokens: int, end: int) -> tuple[list[_Row], bool]:
