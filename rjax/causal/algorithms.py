@@ -8,7 +8,7 @@ import numpy as np
 
 from rjax.causal.distances import are_probabilities, probabilities
 from rjax.causal.pairs import Pairs
-from rjax.causal.uses import CANNOT_TELL
+from rjax.causal.variable_effects import CANNOT_TELL
 from rjax.causal.variables import Variable
 from rjax.inputs.arguments import parameters_of
 from rjax.numerics.devices import Tensor, beside, kept_where, library_of

@@ -46,7 +46,7 @@ def given(name: str, variable: Variable, model: Model, other: Counterfactual) ->
     return other._replace(weight=(1 - alike) / is_changed.mean())
 
 
-class Table:
+class Factorial:
     """Inputs that the variables determine, as the pairs of modular addition.
 
     Attributes:
@@ -58,7 +58,7 @@ class Table:
         self.codes = {name: _codes(each.values) for name, each in variables.items()}
 
     @staticmethod
-    def of(model: Model, by_site: Mapping[str, Mapping[str, Variable]]) -> "Table | None":
+    def of(model: Model, by_site: Mapping[str, Mapping[str, Variable]]) -> "Factorial | None":
         """Return the table, if its inputs hold a counterfactual for nearly every change."""
         first, *_ = every = list(by_site.values())
         are_whole = (
@@ -68,7 +68,7 @@ class Table:
         )
         if not first or not all(are_whole):
             return None
-        table, live = Table(model, first), model.live
+        table, live = Factorial(model, first), model.live
         cells = _codes(np.stack(list(table.codes.values()), 1)[live])
         firsts = np.flatnonzero(live)[np.unique(cells, return_index=True)[1]][cells]
         # One quantity with a value for each input is a name for it, whatever the model does.
@@ -90,7 +90,7 @@ class Table:
         found, share = self.matches(name, pairing.bases, pairing.donors, generator)
         sequences = np.arange(len(self._model.inputs))
         sequences[pairing.bases] = found
-        return Counterfactual(self._model, None, sequences, 1 / (share or 1))
+        return Counterfactual(self._model, None, sequences, 1 / share if share else np.nan)
 
     def matches(
         self, name: str, bases: np.ndarray, donors: np.ndarray, generator: np.random.Generator

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rjax.causal.counterfactuals import Counterfactual, Table, given
+from rjax.causal.counterfactuals import Counterfactual, Factorial, given
 from rjax.causal.mean_swaps import CONTRASTS, FOLDS, MeanSwaps
 from rjax.causal.pairs import Pairing, Pairs
 from rjax.causal.probes import Probes, ProbeTotals
@@ -52,12 +52,9 @@ class Experiment:
     ) -> None:
         self.model, self.variables = model, variables_by_site(variables, model)
         self.loud: frozenset[str] = frozenset()
-        self.table = Table.of(model, self.variables)
-        live, count, seed = (
-            np.flatnonzero(model.live),
-            len(model.inputs),
-            np.asarray(seed_from(key)),
-        )
+        self.table = Factorial.of(model, self.variables)
+        live, count = np.flatnonzero(model.live), len(model.inputs)
+        seed = np.asarray(seed_from(key))
         self._seed = seed.tolist()
         codes = None if groups is None else group_codes(groups, count)[0][live]
         with backend.host():
@@ -128,7 +125,7 @@ class Experiment:
         if ours != theirs:
             raise ValueError("untrained must have the same layers and rows as the network")
         other = copy.copy(self)
-        other.model, other.table = model, self.table and Table.of(model, self.variables)
+        other.model, other.table = model, self.table and Factorial.of(model, self.variables)
         return other
 
     def weighed(self, changed: Mapping[str, Counterfactual]) -> dict[str, Counterfactual]:

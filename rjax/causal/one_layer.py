@@ -12,7 +12,7 @@ from rjax.causal.counterfactuals import Counterfactual
 from rjax.causal.estimates import Sums, checked_level
 from rjax.causal.experiment import Experiment, fitted_metric
 from rjax.causal.swaps import EffectSwaps
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.routing.metric import checked_request
 from rjax.routing.results import Routing
 from rjax.sites.downstream import Downstream, from_arrays

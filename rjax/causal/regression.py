@@ -47,17 +47,17 @@ def _curves(rows: Tensor, landmarks: Tensor) -> Tensor:
     return _bumps(_distances(rows, landmarks)) + _dots(rows, landmarks) / 4
 
 
-class Kernel(NamedTuple):
+class PartKernel(NamedTuple):
     """A function of the mean, over the parts of a row, of a kernel on each part."""
 
     inner: Callable[[Tensor, Tensor], Tensor]
     outer: Callable[[Tensor], Tensor]
 
 
-QUADRATIC = Kernel(_dots, lambda mean: (1 + mean) ** 2)
-ADDITIVE = Kernel(_curves, lambda mean: mean)
-PAIRWISE = Kernel(_curves, lambda mean: mean**2)
-JOINT = Kernel(_distances, _bumps)
+QUADRATIC = PartKernel(_dots, lambda mean: (1 + mean) ** 2)
+ADDITIVE = PartKernel(_curves, lambda mean: mean)
+PAIRWISE = PartKernel(_curves, lambda mean: mean**2)
+JOINT = PartKernel(_distances, _bumps)
 
 
 class Features:
@@ -67,7 +67,7 @@ class Features:
     """
 
     def __init__(
-        self, parts: Sequence[Tensor], kernel: Kernel | None, candidates: np.ndarray
+        self, parts: Sequence[Tensor], kernel: PartKernel | None, candidates: np.ndarray
     ) -> None:
         self._parts, self._kernel = parts, kernel
         if kernel is not None:
@@ -95,7 +95,7 @@ class Features:
         return product(outer(total / len(self._parts)), self._whitener)
 
 
-class Design:
+class Halves:
     """The rows of a regression, in independent `blocks`. Even and odd blocks are its two halves."""
 
     def __init__(self, rows: Tensor, blocks: np.ndarray) -> None:
@@ -134,7 +134,7 @@ class Fits:
     def __init__(
         self,
         number: int,
-        design: Design,
+        design: Halves,
         targets: Sequence[Tensor],
         ridge: float,
         weight: float = 1,
@@ -177,7 +177,7 @@ def errors_across(residuals: Sequence[Tensor], blocks: np.ndarray) -> np.ndarray
 
 
 def chosen(
-    designs: Iterable[Design], targets: Sequence[Tensor], to_beat: np.ndarray
+    designs: Iterable[Halves], targets: Sequence[Tensor], to_beat: np.ndarray
 ) -> Fits | None:
     """Fit the first design that is about as good as any, if it clearly beats those errors."""
     slack, count, found = _NEGLIGIBLE * to_beat.sum(), np.count_nonzero(to_beat), []

@@ -7,13 +7,13 @@ import numpy as np
 
 from rjax.causal.counterfactuals import Counterfactual
 from rjax.causal.estimates import Estimate, Sums, jackknife
+from rjax.causal.estimator import SKETCH, Estimator, OwnSwaps, Regressors, contrast_of
 from rjax.causal.experiment import Experiment
 from rjax.causal.mean_swaps import change_by, change_by_each
 from rjax.causal.pairs import Pairing, Pairs, Sample
 from rjax.causal.probes import Probes
-from rjax.causal.regression import ADDITIVE, QUADRATIC, Design, Features, by_block
-from rjax.causal.usage import SKETCH, OwnSwaps, Regressors, Usage, contrast_of
-from rjax.causal.uses import ESTIMATED, FOUND, GIVEN, Effects, judged_use
+from rjax.causal.regression import ADDITIVE, QUADRATIC, Features, Halves, by_block
+from rjax.causal.variable_effects import ESTIMATED, FOUND, GIVEN, Effects, judged_use
 from rjax.numerics.devices import Tensor, beside, in_float64, library_of, to_host
 from rjax.routing.metric import by_row, sketched, squared_norms
 from rjax.sites.positions import Positions
@@ -76,12 +76,12 @@ class EffectSwaps:
         used, control, present, nonlinear, words = {}, {}, {}, {}, {}
         guesses, unexplained = self._experiment.guesses(site), Estimate()
         if self._estimated:
-            usage = self._usage(sums, site)
-            unexplained = usage.unexplained(level)
+            estimator = self._estimator(sums, site)
+            unexplained = estimator.unexplained(level)
             for name, moved in self._moved[site].items():
                 *changes, response = _thirds(self._kept(sums, site, name, "steps"))
                 swaps = OwnSwaps(changes, self._kept(sums, site, name, "product")[:, 0], response)
-                used[name], control[name] = usage.of(moved, swaps, level)
+                used[name], control[name] = estimator.of(moved, swaps, level)
         elif not self._names or self._experiment.table:
             unexplained = _EXACT if self._names else _EXACT.from_one()
 
@@ -145,7 +145,7 @@ class EffectSwaps:
         keep("rests", values=xp.concat([whole, *(whole - step for step in own_swaps[0])], axis=-1))
         keep("distance", values=pairs.unrelated)
 
-    def _usage(self, sums: Sums, site: str) -> Usage:
+    def _estimator(self, sums: Sums, site: str) -> Estimator:
         experiment, positions = self._experiment, self._experiment.model.sites[site].positions
         if positions not in self._regressors:
             seen = {name: experiment.seen(site, name) for name in self._names}
@@ -155,7 +155,7 @@ class EffectSwaps:
         unrelated, pairs = self._kept(sums, site, "distance")[:, 0], len(self._pairing.bases)
         pairs *= len(unrelated) / experiment.model.y_rows.counts[self._pairing.bases].sum()
         share = pairs / (pairs + len(experiment.fitted))
-        return Usage(self._regressors[positions], unrelated, whole, rests, share)
+        return Estimator(self._regressors[positions], unrelated, whole, rests, share)
 
     def _kernel_probes(
         self, sums: Sums, site: str, names: list[str], level: float
@@ -171,7 +171,7 @@ class EffectSwaps:
         summary = summary / (float(to_host(xp.mean(squared_norms(summary)))) ** 0.5 or 1)
         landmarks = self._experiment.generator(8).permutation(len(blocks))[:_PROBE_LANDMARKS]
         features = (Features([summary], k, landmarks).of_rows for k in (QUADRATIC, ADDITIVE))
-        designs, found = [Design(rows - xp.mean(rows, axis=0), blocks) for rows in features], {}
+        designs, found = [Halves(rows - xp.mean(rows, axis=0), blocks) for rows in features], {}
         for name in names:
             if (variable := self._experiment.variables[site][name]).known is not None:
                 continue

@@ -9,7 +9,7 @@ import numpy as np
 
 from rjax.causal.estimates import Estimate
 from rjax.causal.rankings import Ranking
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.causal.verdicts import Interchange
 from rjax.numerics.pytree import show
 from rjax.routing import advice

@@ -13,7 +13,7 @@ from rjax.causal.algorithms import NEITHER, checked_algorithms
 from rjax.causal.estimates import Estimate, Sums, checked_level
 from rjax.causal.experiment import Experiment, fitted_metric
 from rjax.causal.trials import FAILS, HOLDS, Trial, TrialSwaps
-from rjax.causal.uses import CANNOT_TELL
+from rjax.causal.variable_effects import CANNOT_TELL
 from rjax.inputs.arguments import require_count
 from rjax.numerics.pytree import show
 from rjax.routing import advice

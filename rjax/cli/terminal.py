@@ -15,7 +15,7 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.numerics.words import shortened
 from rjax.report.content import (
     BeliefGeometry,

@@ -18,7 +18,7 @@ from rjax.causal.estimates import Estimate
 from rjax.causal.rankings import Contrast, Ranking
 from rjax.causal.traces import Extreme, LayerTrace
 from rjax.causal.trials import Trial
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.causal.verdicts import Interchange
 from rjax.inputs.sequences import Layout
 from rjax.inputs.tables import Names

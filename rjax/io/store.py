@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from rjax.causal.rankings import Ranking
 from rjax.causal.traces import Findings
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.causal.verdicts import Interchange
 from rjax.inputs.paths import as_path, require_folder_of
 from rjax.io.atomic import write_files

@@ -8,7 +8,7 @@ import numpy as np
 from rjax.calculus.comparison import Comparison
 from rjax.calculus.depth import Depth
 from rjax.causal.traces import Findings
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.routing.advice import spelled
 from rjax.solvers.interface import Relative
 from rjax.stats.controls import Probes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rjax.causal.traces import Findings, LayerTrace
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.report.content import (
     BeliefGeometry,
     ComparisonReport,

@@ -17,7 +17,7 @@ from rjax.calculus.translation import Translation
 from rjax.calculus.truncation import Truncation
 from rjax.causal.rankings import Ranking
 from rjax.causal.traces import Findings
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.causal.verdicts import Interchange
 from rjax.report import analyses, comparisons, figures, grids, networks, series, usage
 from rjax.routing.results import CCA, Summary

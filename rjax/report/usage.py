@@ -13,7 +13,7 @@ from rjax.causal.estimates import Estimate
 from rjax.causal.rankings import Contrast, Ranking
 from rjax.causal.traces import Findings
 from rjax.causal.trials import HOLDS
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.causal.verdicts import Interchange
 from rjax.numerics.words import shortened
 from rjax.report.marks import GRAY, INK, NEGATIVE, STRONG, finish, heat_map

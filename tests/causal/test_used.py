@@ -1,5 +1,6 @@
 """`used`, held against the effect of really changing a variable."""
 
+import contextlib
 import functools
 
 import jax
@@ -229,3 +230,15 @@ def test_too_many_classes_are_refused_at_once():
     labels = np.random.default_rng(0).integers(600, size=(2, 3000))
     with pytest.raises(ValueError, match="in all, and may have 1,024"):
         causal.effects(dict(zip("ab", labels, strict=True)), np.c_[A, B], first)
+
+
+def test_a_variable_that_no_pair_changes_is_never_called_unused():
+    p, rare = np.tile([0, 1], 30), np.arange(60) < 2
+    words = set()
+    for seed in range(12):
+        with contextlib.suppress(ValueError):  # it may be constant on the fitted rows
+            found = causal.effects(
+                {"p": p, "v": rare}, np.c_[p, rare], lambda h: h, key=jax.random.key(seed)
+            )
+            words.add(found.verdict["v"])
+    assert words == {"cannot tell"}

@@ -11,7 +11,7 @@ from jax import Array
 
 from rjax import models
 from rjax.causal.one_layer import effects
-from rjax.causal.uses import Effects
+from rjax.causal.variable_effects import Effects
 from rjax.inputs.arguments import require_count, require_scalar
 from rjax.numerics.words import all_words
 

@@ -32,7 +32,7 @@ class Prompt(NamedTuple):
     is_cut: bool
 
 
-class Encoder:
+class Prompter:
     """Tokenises rows of one column or a pair, to at most `length` tokens: the first, or the last.
 
     Attributes:
@@ -142,7 +142,7 @@ def variable_in(
     table: Table,
     name: str,
     rows: Sequence[int],
-    encoder: Encoder,
+    prompter: Prompter,
     prompts: Sequence[Prompt],
     width: int,
 ) -> tuple[np.ndarray, str]:
@@ -153,7 +153,7 @@ def variable_in(
     ways = {"token": _by_token, "word": _by_word}
     found = {
         unit: [
-            way(prompt, count, encoder.kept_end)
+            way(prompt, count, prompter.kept_end)
             for prompt, count in zip(prompts, lengths, strict=True)
         ]
         for unit, way in ways.items()

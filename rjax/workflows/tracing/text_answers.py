@@ -21,7 +21,7 @@ from rjax.sites.positions import At, at_columns
 _MOSTLY, _BETTER_THAN_CHANCE = 0.5, 0.6
 
 
-class Side(NamedTuple):
+class Spellings(NamedTuple):
     """Each row's answer, with a space before it and without: (2, rows, tokens), padded by −1."""
 
     name: str
@@ -32,12 +32,10 @@ class Side(NamedTuple):
         return self.tokens.shape[2]
 
 
-def side_of(name: str, loaded: Pretrained, table: Table) -> Side:
+def side_of(name: str, loaded: Pretrained, table: Table) -> Spellings:
     """Read a column of answers, or else take the name itself for one."""
-    rows, spellings = (
-        range(len(table.lines)),
-        functools.cache(functools.partial(_spellings, loaded)),
-    )
+    rows = range(len(table.lines))
+    spellings = functools.cache(functools.partial(_spellings, loaded))
     if table.has(name):
         cells, found = table.cells(name), []
         for row in rows:
@@ -54,7 +52,7 @@ def side_of(name: str, loaded: Pretrained, table: Table) -> Side:
     for number, pair in enumerate(found):
         for spelling, ids in enumerate(pair):
             tokens[spelling, number, : len(ids)] = ids
-    return Side(name, tokens)
+    return Spellings(name, tokens)
 
 
 def _spellings(loaded: Pretrained, word: str) -> tuple[list[int], list[int]]:
@@ -91,7 +89,7 @@ def _spellings(loaded: Pretrained, word: str) -> tuple[list[int], list[int]]:
 
 
 def scored(
-    sides: Sequence[Side],
+    sides: Sequence[Spellings],
     loaded: Pretrained,
     inputs: dict[str, np.ndarray],
     layers: Sequence[str],

@@ -11,7 +11,7 @@ from rjax.numerics.devices import Tensor, beside, kept_where, library_of
 from rjax.sites.inputs import Batch
 from rjax.sites.outputs import OfRows
 from rjax.sites.positions import at_columns
-from rjax.workflows.tracing.text_answers import Side, side_of
+from rjax.workflows.tracing.text_answers import Spellings, side_of
 
 DEFAULT = "logits"
 
@@ -27,7 +27,7 @@ def output_for(what: str, loaded: Pretrained) -> str | OfRows | None:
     )
 
 
-def sides_of(what: str, answer: str | None, loaded: Pretrained, table: Table) -> list[Side]:
+def sides_of(what: str, answer: str | None, loaded: Pretrained, table: Table) -> list[Spellings]:
     """Return the answer, or both sides of A-B; or none, if Y is something else."""
     ways = [(answer,)] if answer else splits_of(what)
     if ways and loaded.pooling is not None:

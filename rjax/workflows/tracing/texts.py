@@ -18,7 +18,7 @@ from rjax.report.content import TraceReport
 from rjax.sites.inputs import alignment
 from rjax.workflows.files.output import Progress, write_report
 from rjax.workflows.tracing import text_answers
-from rjax.workflows.tracing.prompts import Encoder, Pieces, Prompt, as_inputs, variable_in
+from rjax.workflows.tracing.prompts import Pieces, Prompt, Prompter, as_inputs, variable_in
 from rjax.workflows.tracing.text_outputs import DEFAULT, output_for, sides_of, splits_of
 from rjax.workflows.tracing.text_positions import TextPositions, may_name_a_column
 from rjax.workflows.tracing.trace import trace
@@ -90,16 +90,16 @@ def _traced(
     sides = sides_of(request.y, request.answer, loaded, table)
     room = loaded.context - max((side.longest - 1 for side in sides), default=0) * loaded.is_causal
     length = min(request.length or LENGTH, room)
-    encoder = Encoder(
+    prompter = Prompter(
         loaded, table, request.texts, length, chat=request.chat, has_answer=bool(sides)
     )
-    texts = _chosen(table, encoder, request, columns)
+    texts = _chosen(table, prompter, request, columns)
     every = [prompt.ids for each in (texts.prompts, *texts.changed.values()) for prompt in each]
     loaded.prepare_for(np.concatenate(every))
     width = max(map(len, every))
     inputs = as_inputs(texts.prompts, loaded, width)
     variables = {
-        n: variable_in(table, n, texts.rows, encoder, texts.prompts, width)
+        n: variable_in(table, n, texts.rows, prompter, texts.prompts, width)
         for n in request.variables
     }
 
@@ -143,13 +143,13 @@ def _traced(
         "counterfactuals": {name: ", ".join(each) for name, each in columns.items() if name},
         "columns": {name: how for name, (_, how) in variables.items()},
         "answers": answers,
-        "chat": encoder.is_chat,
+        "chat": prompter.is_chat,
         "example": pieces[0],
         "length": length,
         "tokens": sum(len(prompt.ids) for prompt in texts.prompts),
         "texts": texts.counts,
     }
-    notes = [*_notes(texts.counts, encoder), *dict.fromkeys(positions.notes)]
+    notes = [*_notes(texts.counts, prompter), *dict.fromkeys(positions.notes)]
     notes += text_answers.sentences(answers) if answers else []
     return TraceReport(
         dataclasses.replace(found, settings=found.settings | described), pieces, notes
@@ -180,7 +180,7 @@ def _read(path: Path, request: Request) -> tuple[Table, Request, dict[str | None
 
 
 def _chosen(
-    table: Table, encoder: Encoder, request: Request, columns: dict[str | None, list[str]]
+    table: Table, prompter: Prompter, request: Request, columns: dict[str | None, list[str]]
 ) -> Texts:
     """Under --tokens take rows at random, since a file may be sorted."""
     found, room, unaligned = {}, request.tokens or np.inf, []
@@ -189,7 +189,7 @@ def _chosen(
         for start in range(0, len(table.turns), _AT_ONCE):
             rows = table.turns[start : start + _AT_ONCE]
             yield from zip(
-                rows, *(encoder(n, rows) for n in (request.texts, *columns.values())), strict=True
+                rows, *(prompter(n, rows) for n in (request.texts, *columns.values())), strict=True
             )
 
     for row, prompt, *others in encoded():
@@ -226,7 +226,7 @@ def _y_at(
     request: Request,
     loaded: Pretrained,
     positions: TextPositions,
-    sides: Sequence[text_answers.Side],
+    sides: Sequence[text_answers.Spellings],
 ) -> str | None:
     """Return where Y is read: an answer is at the mask if every text has one, or the end."""
     if loaded.pooling is not None and request.y == DEFAULT:
@@ -257,8 +257,8 @@ def _described(source: str, loaded: Pretrained, request: Request) -> dict[str, A
     }
 
 
-def _notes(counts: dict[str, int], encoder: Encoder) -> Iterator[str]:
-    kept = f"{encoder.kept_end} {encoder.length}"
+def _notes(counts: dict[str, int], prompter: Prompter) -> Iterator[str]:
+    kept = f"{prompter.kept_end} {prompter.length}"
     sentences = {
         "cut": f"Texts cut to their {kept} tokens, which --length sets",
         "repeated": "Rows left out because they repeat an earlier one",

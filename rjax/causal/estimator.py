@@ -22,9 +22,9 @@ from rjax.causal.regression import (
     JOINT,
     PAIRWISE,
     QUADRATIC,
-    Design,
     Features,
     Fits,
+    Halves,
     by_block,
     chosen,
     errors_across,
@@ -91,13 +91,13 @@ class Regressors:
         distinct = np.unique(mixed.round(9), return_index=True)[1]
         self._landmarks = np.random.default_rng(0).permutation(distinct)[:_LANDMARKS]
 
-    def designs(self) -> Iterator[Design]:
+    def designs(self) -> Iterator[Halves]:
         """Those of g, the simplest first."""
         for number, kernel in enumerate(_KERNELS):
             if number not in self._designs:
                 features = Features(self._bases, kernel, self._landmarks)
                 steps = features.replacing(dict(enumerate(self._donors))) - features.of_rows
-                self._designs[number] = features, Design(steps, self.blocks)
+                self._designs[number] = features, Halves(steps, self.blocks)
             yield self._designs[number][1]
 
     @property
@@ -133,7 +133,7 @@ class _Terms(NamedTuple):
     exact: float
 
 
-class Usage:
+class Estimator:
     """The estimator at one site.
 
     Args:
