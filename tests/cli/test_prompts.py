@@ -178,6 +178,13 @@ def test_the_answers_that_the_model_gives_are_counted(run):
     assert "is it 'answer'" in run({"text": TEXTS, "answer": answers}, "--y", "answr-b", fails=True)
 
 
+def test_two_answers_are_split_where_they_can_be(run):
+    columns = {"text": TEXTS, "right-one": WORDS[:24], "b": WORDS[24:48]}
+    assert (
+        run(columns, "--y", "right-one-b")["layers"] == run(columns, "--y", "right-one,b")["layers"]
+    )
+
+
 def test_t5_answers_with_several_tokens(run):
     model = tiny("t5", "ForSeq2SeqLM", d_kv=8, d_ff=40, decoder_start_token_id=0)
     found = run(

@@ -39,9 +39,8 @@ def sides_of(what: str, answer: str | None, loaded: Pretrained, table: Table) ->
         except ValueError as error:
             errors.append(error)
     if len(found) > 1:  # a dash may be part of a column's name, or of a word
-        found = [
-            sides for sides in found if all(table.has(s.name) or s.longest == 1 for s in sides)
-        ]
+        plain = [pair for pair in found if all(table.has(s.name) or s.longest == 1 for s in pair)]
+        found = plain or [pair for pair in found if what[len(pair[0].name)] == ","]
     if ways and len(found) != 1:
         cause = (
             errors[0] if len(errors) == len(ways) else "it can be split in several ways; write A,B"
@@ -51,8 +50,8 @@ def sides_of(what: str, answer: str | None, loaded: Pretrained, table: Table) ->
 
 
 def splits_of(what: str) -> list[tuple[str, str]]:
-    """Return each way to read it as A,B or else as A-B."""
-    marks = re.finditer("," if "," in what else "-", what)
+    """Return each way to read it as A,B, and then as A-B."""
+    marks = sorted(re.finditer("[,-]", what), key=lambda mark: mark[0] != ",")
     return [(what[: mark.start()], what[mark.end() :]) for mark in marks]
 
 
