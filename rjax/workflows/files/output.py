@@ -87,7 +87,7 @@ def _require_no_others(out: Path) -> None:
     }.items():
         if (out / name).exists() and not (out / name).is_dir():
             with (out / name).open("rb") as file:
-                if file.read(len(start)) != start:
+                if file.read(len(start)) not in (start, b""):
                     raise FileExistsError(
                         f"{out / name} was not written by rjax; move it, or give another --out"
                     )
