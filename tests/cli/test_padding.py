@@ -21,7 +21,7 @@ JOB = ["--x", "x", "--h", "h", "--y", "y", "--k", "1", "--kernel", "linear", "--
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rjax.report.page.to_html", lambda report: "the page")
+    monkeypatch.setattr("rjax.report.page.to_html", lambda report: "")
 
 
 def route(arrays, *more):

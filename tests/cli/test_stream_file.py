@@ -77,7 +77,7 @@ def test_a_file_that_does_not_fit_is_streamed_and_gives_what_its_halves_give():
 
 @pytest.mark.parametrize("layout", [(2000, 10), (20_000,)], ids=["sequences", "rows"])
 def test_streaming_changes_neither_the_held_out_rows_nor_a_linear_result(layout, monkeypatch):
-    monkeypatch.setattr("rjax.report.page.to_html", lambda report: "the page")
+    monkeypatch.setattr("rjax.report.page.to_html", lambda report: "")
     arrays = {"x": X, "h": H, "deeper": H**3, "y": Y}
     np.savez("a.npz", **{name: array.reshape(*layout, -1) for name, array in arrays.items()})
     groups = np.arange(20_000) // 10 if len(layout) > 1 else None
