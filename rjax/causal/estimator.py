@@ -32,6 +32,7 @@ from rjax.causal.regression import (
 )
 from rjax.causal.variables import Variable
 from rjax.numerics.devices import Tensor, library_of
+from rjax.routing.metric import squared_norms
 from rjax.sites.positions import Positions
 
 SKETCH = 128  # a wider Δy is reduced to this many signed sums, for g
@@ -152,7 +153,7 @@ class Estimator:
         share: float,
     ) -> None:
         self._regressors, self._blocks = regressors, regressors.blocks
-        self._unrelated, self._whole = self._summed(unrelated), self._summed(_dot(whole, whole))
+        self._unrelated, self._whole = self._summed(unrelated), self._summed(squared_norms(whole))
         self._is_sketched = whole.shape[1] == SKETCH
         # The best way to Δy comes first. How far the others are from it shows its bias.
         self._ways, self._errors = [_Way(True, None)], errors_across(rests, self._blocks)
@@ -183,7 +184,7 @@ class Estimator:
             return Estimate(), Estimate()
         best, *others = (self._terms(way, swaps, steps_for) for way in self._ways)
         apart, used = best.changes[0] - best.changes[1], best.products.sum() / total
-        noise = np.array([self._summed(_dot(apart, apart)) / 4, found * self._unrelated])
+        noise = np.array([self._summed(squared_norms(apart)) / 4, found * self._unrelated])
         control = jackknife(np.divide, noise, level).within(0, math.inf)
         if (count := len(filled := np.unique(self._blocks))) < FEWEST_BLOCKS:
             return Estimate(max(used, 0)), control
@@ -251,7 +252,7 @@ def _share_found(way: _Way, planted: np.ndarray, steps_for: Callable[[int], np.n
         changes = changes + steps_for(way.fits.number) @ np.array(
             way.fits.for_targets([*truth - changes])
         )
-    return float(_dot(*changes).sum() / (_dot(truth, truth).sum() or 1))
+    return float(_dot(*changes).sum() / (squared_norms(truth).sum() or 1))
 
 
 def _around_a_square(value: float, margin: float) -> Estimate:

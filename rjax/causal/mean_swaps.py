@@ -10,6 +10,7 @@ from rjax.causal.variables import Variable
 from rjax.numerics.devices import Tensor, beside, in_float64, library_of, product, take_rows
 from rjax.sites.model import Site
 from rjax.sites.positions import Window
+from rjax.sites.totals import NARROW
 
 FOLDS = 8
 # Hadamard's signs. Each row splits the folds into two halves, independently of the other rows.
@@ -19,7 +20,7 @@ CONTRASTS = 1 - 2 * (np.bitwise_count(np.arange(1, FOLDS)[:, None] & np.arange(F
 _MOST_STRETCHES, _MOST_COLUMNS = 32, 1024
 # The rows that each column needs in a stretch: if a variable is a whole sequence's, and if none is.
 _ROWS_FOR_EACH = 16, 128
-_NULL, _NARROW = 1e-10, 256
+_NULL = 1e-10
 
 
 class MeanSwaps:
@@ -50,10 +51,8 @@ class MeanSwaps:
         state, real = self._state, window.real if self._stretches > 1 else fitted
         if not real.any():
             return
-        rows, columns = (
-            in_float64(rows) if rows.shape[-1] <= _NARROW else rows,
-            self._columns(window),
-        )
+        rows = in_float64(rows) if rows.shape[-1] <= NARROW else rows
+        columns = self.columns(window)
         # Measured from one of its own rows, a large mean costs no digits.
         first = tuple(map(int, np.argwhere(real)[0]))
         rows = rows - beside(state.setdefault("origin", rows[first] + 0), rows)
@@ -100,7 +99,7 @@ class MeanSwaps:
 
         With `only_known`, it is 0 where base or donor has no value for the first of them.
         """
-        columns = self._columns(window) * np.isin(self._owners, names)
+        columns = self.columns(window) * np.isin(self._owners, names)
         steps, known = (
             take_rows(columns, sources) - columns,
             self._variables[names[0]].is_known(window),
@@ -110,7 +109,7 @@ class MeanSwaps:
         spread = self._spread(steps, self._stretch_of(window))
         return spread.reshape(*sources.shape, -1)
 
-    def _columns(self, window: Window) -> np.ndarray:
+    def columns(self, window: Window) -> np.ndarray:
         return np.concatenate([each.columns(window) for each in self._variables.values()], -1)
 
     def _stretch_of(self, window: Window) -> np.ndarray:

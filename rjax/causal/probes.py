@@ -57,7 +57,7 @@ class ProbeTotals:
     def add(self, rows: Tensor, window: Window, real: np.ndarray, **others: Tensor) -> None:
         """Add a site's rows, with any `others` whose covariance with them is wanted too."""
         if self.variables:
-            columns = np.concatenate([v.columns(window) for v in self.variables.values()], -1)
+            columns = self.means.columns(window)
             self.joint.add({"v": columns}, real, [("v", "v")])
             self.means.add(rows, window, real, self._folds[window.index])
             # Centred before they leave float64, in case their mean is large.

@@ -100,7 +100,7 @@ def _delimited(head: str, text: TextIO, kind: str, path: Path, wanted: Wanted) -
         for delimiter in _NO_DELIMITER + _DELIMITERS
     ]
     start, delimiter, names = candidates[_header_among([cells for *_, cells in candidates], wanted)]
-    is_table = list(wanted.needed) != [TEXT] or (delimiter == "\t" and _has(names, TEXT))
+    is_table = list(wanted.needed) != [TEXT] or (delimiter == "\t" and has_column(names, TEXT))
     if is_list := kind == ".txt" and not is_table:
         start, delimiter, names = 0, _NO_DELIMITER, [TEXT]
     names = [name.strip() for name in names]
@@ -202,8 +202,10 @@ def _sheet(file: IO[bytes] | gzip.GzipFile, path: Path, wanted: Wanted) -> Itera
 
 def _header_among(rows: Sequence[list[str]], wanted: Wanted) -> int:
     """Return the first row that names the texts. With none, the widest tells what there is."""
-    named = [place for place, cells in enumerate(rows) if _has(cells, wanted.needed[0])]
-    whole = [place for place in named if all(_has(rows[place], name) for name in wanted.needed)]
+    named = [place for place, cells in enumerate(rows) if has_column(cells, wanted.needed[0])]
+    whole = [
+        place for place in named if all(has_column(rows[place], name) for name in wanted.needed)
+    ]
     return next(iter(whole or named), int(np.argmax([sum(map(bool, cells)) for cells in rows])))
 
 
@@ -244,7 +246,7 @@ def _json(head: str, text: TextIO, path: Path, wanted: Wanted) -> Iterator[tuple
             f"line {number} of {path} is not one JSON object" if number else f"{path} is not JSON"
         )
         raise ValueError(f"{where} ({error})") from error
-    if isinstance(found, dict) and _has(list(found), wanted.needed[0]):  # by column
+    if isinstance(found, dict) and has_column(list(found), wanted.needed[0]):  # by column
         found = pd.DataFrame(found, dtype=object).to_dict("records")
     elif isinstance(found, dict):  # under one key, such as "data"
         lists = [each for each in found.values() if isinstance(each, list)]
@@ -290,7 +292,7 @@ def _as_text(value: object) -> str:
     return "" if value is None or value != value else str(value)
 
 
-def _has(names: Sequence[str], name: str) -> bool:
+def has_column(names: Sequence[str], name: str) -> bool:
     return folded(name) in map(folded, names)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.util import hash_pandas_object
 
-from rjax.io.table_formats import LIST, Wanted, blocks_of, folded, place_of
+from rjax.io.table_formats import LIST, Wanted, blocks_of, folded, has_column, place_of
 
 _FEW_ROWS = 4096
 _LONGEST_TOKEN = 64  # characters, on average over a text
@@ -30,7 +30,7 @@ class Table(NamedTuple):
     counts: dict[str, int]
 
     def has(self, name: str) -> bool:
-        return folded(name) in map(folded, self.names)
+        return has_column(self.names, name)
 
     def cells(self, name: str, *, filled: bool = True) -> list[str]:
         """Return a column, which if `filled` must have no empty cell."""

@@ -17,7 +17,7 @@ from rjax.numerics.devices import (
 )
 
 # Up to this width float64 costs nothing, and long sums of equal terms, as of one-hot rows, need it.
-_NARROW = 256
+NARROW = 256
 
 
 class Totals:
@@ -83,7 +83,7 @@ class Totals:
 
     def _for_sums(self, rows: Tensor) -> Tensor:
         rows = rows.reshape(-1, rows.shape[-1])
-        return in_float64(rows) if self._precise or rows.shape[1] <= _NARROW else rows
+        return in_float64(rows) if self._precise or rows.shape[1] <= NARROW else rows
 
     def _accumulate(self, key: tuple[str, str], total: Tensor) -> None:
         if key in self.state:
