@@ -74,10 +74,9 @@ def blocks_of(path: Path, wanted: Wanted) -> Iterator[Block]:
 def _decoded(file: IO[bytes] | gzip.GzipFile, path: Path) -> tuple[str, TextIO]:
     """Return the first lines, and all of the file as text."""
     head = file.read(_HEAD)
-    if len(head) == _HEAD and (end := head.rfind(b"\n")) > 0:
+    if len(head) == _HEAD:
+        end = max(head.rfind(b"\n" if b"\n" in head else b" "), 0)
         head = head[: end + end % 2]  # between characters, in UTF-16 too
-    elif len(head) == _HEAD:
-        head = head[: head.rfind(b" ") // 2 * 2]
     found = UnicodeDammit(head or b" ", user_encodings=["utf-8", "windows-1252"])
     if "\0" in (start := found.unicode_markup or ""):
         raise ValueError(f"{path} holds zero bytes, so it is no text; save it as UTF-8")

@@ -139,6 +139,14 @@ def test_one_column_of_many_blocks(suffix, tmp_path):
     assert table.cells("text") == texts
 
 
+@pytest.mark.parametrize("word", ["café ", "é ", "日本語"])
+@pytest.mark.parametrize("start", ["", "a"])
+def test_a_first_line_of_megabytes_is_still_utf_8(start, word, tmp_path):
+    text = (start + word * 1_500_000).strip()
+    (cell,) = read(tmp_path, text, ".txt", ["text"], length=4).cells("text")
+    assert cell == text[:256] + text[-256:]
+
+
 def test_a_huge_cell_keeps_only_its_ends(tmp_path):
     (cell,) = read(tmp_path, "start " + "x " * 10**6 + "end", ".txt", ["text"], length=4).cells(
         "text"
