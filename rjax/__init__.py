@@ -25,6 +25,7 @@ from rjax.stats.evaluate import evaluate, validate
 from rjax.stats.evidence import Evaluation, Validation
 from rjax.stats.sweep import Sweep, sweep
 from rjax.workflows.route_stream import route_stream
+from rjax.workflows.tracing.circuit import circuit
 from rjax.workflows.tracing.contrast import contrast
 from rjax.workflows.tracing.trace import trace
 
@@ -65,6 +66,7 @@ __all__ = [
     "causal",
     "cca",
     "center",
+    "circuit",
     "compare",
     "contrast",
     "cross_covariance",

@@ -1,8 +1,8 @@
 """Figures from sums over held-out rows, with intervals from leaving out one block at a time."""
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from rjax.numerics.devices import (
 
 BLOCKS = 64
 FEWEST_BLOCKS = 4
+_EXAMPLES = 3
 
 
 class Estimate(float):
@@ -47,20 +48,72 @@ class Estimate(float):
         return {name: float(self), f"{name}_low": self.low, f"{name}_high": self.high}
 
 
+class Extreme(NamedTuple):
+    """A row that scores high or low on a mode, or on which an edge or a cell of a map does most."""
+
+    sequence: int
+    position: int
+    score: float
+
+
+class Largest(NamedTuple):
+    """For each of many things, the rows where it is largest in size, at most one of a sequence."""
+
+    scores: Tensor
+    sequences: Tensor
+    positions: Tensor
+
+    @staticmethod
+    def of(values: Tensor, index: np.ndarray, places: np.ndarray) -> "Largest":
+        """Take (sequences, rows, things), with the sequences' numbers and the rows' places."""
+        xp = library_of(values)
+        rows = xp.argmax(xp.abs(values), axis=1)
+        sequences = xp.broadcast_to(beside(index[:, None], values), rows.shape)
+        scores = xp.take_along_axis(values, rows[:, None], axis=1)[:, 0]
+        return Largest(scores, sequences, xp.take_along_axis(beside(places, values), rows, axis=1))
+
+    def joined(self, *others: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Return a plain tuple, as a journal stores it."""
+        xp, like = library_of(self.scores), self.scores
+        every = [
+            xp.concat([beside(a, like) for a in each]) for each in zip(*others, self, strict=True)
+        ]
+        order = xp.argsort(-xp.abs(every[0]), axis=0, stable=True)[:_EXAMPLES]
+        return tuple(xp.take_along_axis(each, order, axis=0) for each in every)
+
+    def on_host(self, unit: float) -> np.ndarray:
+        """Return (things, examples, 3), with the scores times `unit`, for `extremes_in`."""
+        sequences, positions, scores = map(to_host, (self.sequences, self.positions, self.scores))
+        return np.stack([sequences.T, positions.T, scores.T * unit], -1)
+
+
+def extremes_in(table: np.ndarray) -> list[Extreme]:
+    return [Extreme(int(row), int(place), score) for row, place, score in table.tolist() if score]
+
+
 class Sums:
     """Named totals for each block, on the device of the rows. They do not grow with the rows."""
 
     def __init__(self, totals: dict[Hashable, Tensor] | None = None) -> None:
         self.totals = {} if totals is None else totals
 
-    def add(self, name: Hashable, values: Tensor, real: np.ndarray, blocks: np.ndarray) -> None:
+    def add(
+        self,
+        name: Hashable,
+        values: Tensor,
+        real: np.ndarray,
+        blocks: np.ndarray,
+        count: int = BLOCKS,
+    ) -> None:
         """Add (sequences, rows, ...) where they are `real`. Block −1 does not count."""
         sums = library_of(values).sum(kept_where(real, in_float64(values)), axis=1)
-        self.merge(Sums({name: sum_by(blocks % (BLOCKS + 1), sums, BLOCKS + 1)[:BLOCKS]}))
+        self.merge(Sums({name: sum_by(blocks % (count + 1), sums, count + 1)[:count]}))
 
     def merge(self, other: "Sums") -> None:
         for name, new in other.totals.items():
-            if name not in self.totals:
+            if isinstance(new, tuple):
+                self.totals[name] = Largest(*new).joined(*filter(None, [self.totals.get(name)]))
+            elif name not in self.totals:
                 self.totals[name] = new
             elif isinstance(new, list):
                 self.totals[name] = self.totals[name] + new
@@ -112,6 +165,22 @@ def jackknife(function: Callable[..., Any], parts: np.ndarray, level: float) -> 
     if count < FEWEST_BLOCKS:
         return Estimate(value)
     margin = student(level, int(count) - 1) * math.sqrt((len(without) - 1) * without.var())
+    return with_margin(value, margin)
+
+
+def shares_of(parts: np.ndarray, wholes: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return many ratios of totals, whose blocks come first, and the jackknife's margins."""
+    counted = wholes.reshape(len(wholes), -1).any(1) | parts.reshape(len(parts), -1).any(1)
+    parts, wholes, count = parts[counted], wholes[counted], int(counted.sum())
+    with np.errstate(all="ignore"):
+        shares = parts.sum(0) / wholes.sum(0)
+        if count < FEWEST_BLOCKS:
+            return shares, shares * math.nan
+        without = (parts.sum(0) - parts) / (wholes.sum(0) - wholes)
+        return shares, student(level, count - 1) * np.sqrt((count - 1) * without.var(0))
+
+
+def with_margin(value: float, margin: float) -> Estimate:
     return Estimate(value, value - margin, value + margin)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rjax.causal.counterfactuals import Counterfactual, Factorial, given
+from rjax.causal.directions import Direction
 from rjax.causal.mean_swaps import CONTRASTS, FOLDS, MeanSwaps
 from rjax.causal.pairs import Pairing, Pairs
 from rjax.causal.probes import Probes, ProbeTotals
@@ -168,17 +169,21 @@ class Experiment:
         starts = self.model.sites[site].positions.grid.whole.places[run.index, :1]
         return window.real & (window.places != starts)
 
-    def probes(self, *, refined: bool = False) -> dict[str, Probes]:
-        """Fit each site's probes, in one pass over the fitted sequences."""
+    def probes(self, *, refined: bool = False, on_all: bool = False) -> dict[str, Probes]:
+        """Fit each site's probes, in one pass over the fitted sequences or over all."""
         if not self.names:
             return {}
         totals = {site: self.totals(site) for site in self.model.sites}
-        for _, run in self.model.in_batches(
-            self.fitted, lambda part: self.model.run(part.sequences)
-        ):
+        index = np.flatnonzero(self.model.live) if on_all else self.fitted
+        for _, run in self.model.in_batches(index, lambda part: self.model.run(part.sequences)):
             for site, each in totals.items():
                 each.add(run.rows(site), run.window_of(site), self.fit_rows(run, site))
         return varying({site: Probes(each, keep_spread=refined) for site, each in totals.items()})
+
+    def directions(self, probes: Probes | None) -> dict[str, Direction]:
+        """A language model's edits leave its huge first token alone."""
+        is_causal, names = self.model.adapter.is_causal, self.names
+        return {n: probes.direction(n, names, is_causal) for n in names} if probes else {}
 
     def pairing(self, index: np.ndarray, generator: np.random.Generator) -> Pairing:
         return Pairing.drawn(index, self.units, self.model.lengths, generator)

@@ -51,7 +51,8 @@ def effects(
         key: Chooses the split and the pairs. None is a fixed key.
 
     Returns:
-        `Effects`: by variable, `present`, `used`, a `verdict` and its `reason`.
+        `Effects`: by variable, `present`, `used`, a `verdict` and its `reason`; and its entry of
+        `directions`, which is fitted to all the rows.
 
     Raises:
         ValueError: If a variable is constant or has the wrong length, or if `downstream` gives NaN
@@ -89,4 +90,5 @@ def effects(
     swaps = EffectSwaps(experiment, experiment.probes(), pairing, experiment.weighed(changed))
     for pairs in experiment.pairs(fitted_metric(model, request, experiment.fitted), pairing):
         swaps.add(sums, pairs, "h")
-    return dataclasses.replace(swaps.result(sums, "h", level), tau=tau)
+    directions = experiment.directions(experiment.probes(on_all=True).get("h"))
+    return dataclasses.replace(swaps.result(sums, "h", level), directions=directions, tau=tau)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rjax.causal.directions import Direction
 from rjax.causal.mean_swaps import MeanSwaps
 from rjax.causal.variables import Variable
 from rjax.numerics import backend, factorize
@@ -19,6 +20,8 @@ from rjax.stats.regression import best_ridges
 
 ALIKE = 0.95  # the share of some direction of a variable that the others explain
 _SAME, _NULL, _ROUNDING = 0.9999, 1e-10, 1e-7
+_UNREAD = 1e-6
+_LOUD, _WIDE = 4, 64  # in a layer this wide, no usual row has so many times the mean length
 _CHANCE, _COMPONENTS, _REMEMBERED = 0.05, 16, 4
 
 
@@ -107,6 +110,7 @@ class Probes:
             totals.covariance("h", "h"), self._center
         )
         basis = vectors * _reciprocal(deviations)[:, None]
+        self._size = math.sqrt(self._center @ self._center + deviations @ deviations)
         self.components = basis[:, -_COMPONENTS:]
         self.spread = (vectors * np.sqrt(values)).T * deviations if keep_spread else np.zeros(0)
 
@@ -195,6 +199,26 @@ class Probes:
         left = np.eye(whitener.shape[1]) - whitener.T @ along @ along.T @ whitener
         write = whitener @ np.linalg.pinv(left, _NULL) @ (cross @ whitener).T
         return Subspace(self.reads[name], write)
+
+    def direction(self, name: str, among: Sequence[str], spares_loud: bool) -> Direction:
+        places, (read, write) = self._places[name], self.swap(name, among)
+        scales = np.sqrt(np.diag(self._joint)[places].clip(0))
+
+        def undoing(write: np.ndarray) -> np.ndarray:
+            """Return the probe, scaled so that it reads back just what is written."""
+            standard = read * _reciprocal(scales)
+            return standard @ np.linalg.pinv(scales[:, None] * write @ standard, _UNREAD) * scales
+
+        alone, categories = self.swap(name, [name]).write, self._variables[name].categories
+        return Direction(
+            undoing(write),
+            write,
+            self._center,
+            self._means[places],
+            None if categories is None or name in self.counts else [c.tolist() for c in categories],
+            (undoing(alone), alone),
+            _LOUD * self._size if spares_loud and len(read) >= _WIDE else math.inf,
+        )
 
     def together(self, names: Sequence[str]) -> Subspace:
         """Return the swap of all these variables at once."""

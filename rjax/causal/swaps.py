@@ -113,6 +113,7 @@ class EffectSwaps:
             self._probes[site].alike(self._names) if self._estimated else (),
             guesses,
             self._experiment.serial,
+            self._experiment.directions(self._probes.get(site)),
         )
 
     def _add_mean_swaps(self, sums: Sums, pairs: Pairs, site: str) -> None:

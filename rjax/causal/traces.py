@@ -3,25 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rjax.causal.estimates import Estimate
+from rjax.causal.circuits import Circuit
+from rjax.causal.estimates import Estimate, Extreme
+from rjax.causal.maps import Map
 from rjax.causal.rankings import Ranking
 from rjax.causal.variable_effects import Effects
 from rjax.causal.verdicts import Interchange
 from rjax.numerics.pytree import show
 from rjax.routing import advice
 from rjax.routing.results import Routing
-
-
-class Extreme(NamedTuple):
-    """A held-out row that scores high or low on a mode."""
-
-    sequence: int
-    position: int
-    score: float
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -94,6 +88,8 @@ class Findings:
     similarity: np.ndarray
     control: "Findings | None"
     settings: dict[str, Any]
+    maps: dict[str | None, Map] = dataclasses.field(default_factory=dict)
+    circuit: Circuit | None = None
 
     def __repr__(self) -> str:
         fields = {
@@ -142,8 +138,13 @@ class Findings:
         for sentence, names in places.items():
             yield sentence if len(names) == len(self.layers) else f"{', '.join(names)}: {sentence}"
         yield from self.contrasts.sentences()
+        yield from self.circuit.sentences() if self.circuit else ()
         is_bare = not next(iter(self.layers.values())).effects.used
-        if is_bare and all(math.isclose(e.used, 1, abs_tol=0.02) for e in self.layers.values()):
+        if (
+            is_bare
+            and not self.maps
+            and all(math.isclose(e.used, 1, abs_tol=0.02) for e in self.layers.values())
+        ):
             yield (
                 "All of the computation passes through each of these layers, so swapping a whole "
                 "one changes everything. Variables, single positions, MLPs or heads say more."

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from rjax.causal.directions import Direction
 from rjax.causal.estimates import Estimate
 from rjax.numerics.pytree import show
 from rjax.routing import advice
@@ -37,6 +38,7 @@ class Effects:
             were given for all of them.
         alike: Groups of variables that are too alike to tell apart.
         guesses: What rjax took for padding, repeats, counts and the like. They are in the advice.
+        directions: Where each variable lies in H, with the edits `erase` and `set(value)`.
         tau: If the variables are the modes of a routing, their strengths.
         serial: Whether neighbouring rows were found alike, and so held out in stretches.
     """
@@ -53,6 +55,7 @@ class Effects:
     alike: tuple[tuple[str, ...], ...]
     guesses: tuple[str, ...]
     serial: bool
+    directions: dict[str, Direction]
     tau: dict[str, float] | None = None
 
     def __repr__(self) -> str:

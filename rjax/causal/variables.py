@@ -102,10 +102,12 @@ def variables_by_site(given: Any, model: Model) -> dict[str, dict[str, Variable]
         raise ValueError(
             f"variables must be a dict from names to values, not {type(given).__name__}"
         )
-    arrays = {name: _values(name, values, model) for name, values in given.items()}
+    arrays = {name: given_values(name, values, model) for name, values in given.items()}
     shared = dict.fromkeys(site.positions for site in model.sites.values())
     found = {
-        positions: {name: _checked(name, values, positions) for name, values in arrays.items()}
+        positions: {
+            name: checked_variable(name, values, positions) for name, values in arrays.items()
+        }
         for positions in shared
     }
     for name in arrays:
@@ -113,15 +115,19 @@ def variables_by_site(given: Any, model: Model) -> dict[str, dict[str, Variable]
         if all((table == table[0]).all() for table in tables):
             raise ValueError(f"the variable {name!r} is constant, so there is nothing to swap")
     for variables in found.values():
-        if (count := sum(v.width for v in variables.values() if v.categories)) > _MOST_CATEGORIES:
-            raise ValueError(
-                f"the variables have {count:,} categories in all, and may have "
-                f"{_MOST_CATEGORIES:,}; trace them one at a time, or merge the rare ones"
-            )
+        require_few_categories(variables)
     return {name: found[site.positions] for name, site in model.sites.items()}
 
 
-def _values(name: Any, given: Any, model: Model) -> np.ndarray:
+def require_few_categories(variables: Mapping[str, Variable]) -> None:
+    if (count := sum(v.width for v in variables.values() if v.categories)) > _MOST_CATEGORIES:
+        raise ValueError(
+            f"the variables have {count:,} categories in all, and may have "
+            f"{_MOST_CATEGORIES:,}; trace them one at a time, or merge the rare ones"
+        )
+
+
+def given_values(name: Any, given: Any, model: Model) -> np.ndarray:
     if not isinstance(name, str):
         raise ValueError(f"variables must be named by text, not {name!r}")
     if isinstance(given, Mapping):
@@ -138,7 +144,7 @@ def _values(name: Any, given: Any, model: Model) -> np.ndarray:
     )
 
 
-def _checked(name: str, values: np.ndarray, positions: Positions) -> Variable:
+def checked_variable(name: str, values: np.ndarray, positions: Positions) -> Variable:
     subject, shape = f"the variable {name!r}", positions.grid.mask.shape
     axes = len(shape) if values.shape[: len(shape)] == shape else 1
     # One position more or less is a slip, rather than a vector for each sequence.

@@ -101,6 +101,21 @@ def trace(
             help="Counterfactual texts, to rank layers and heads; or VARIABLE=COLUMN, for its use.",
         ),
     ] = None,
+    circuit: Annotated[
+        bool,
+        Option(
+            "--circuit",
+            help="Find the edges that carry the change to --against COLUMN. Each variable's "
+            "values there are in COLUMN_VARIABLE.",
+        ),
+    ] = False,
+    maps: Annotated[
+        bool | None,
+        Option(
+            "--map/--no-map",
+            help="Map layers by positions; done with variables, --against or one Y for each text.",
+        ),
+    ] = None,
     control: Annotated[
         bool, Option("--control", help="Add the model with random weights.")
     ] = False,
@@ -144,7 +159,9 @@ def trace(
         places, variables = (tuple(dict.fromkeys(each)) for each in (at or ["all"], variable or ()))
         asked = text or (), chat, y, answer, layers or (), places, y_at, variables, against or ()
         sizes = tokens, length, cotangents, _ranks(k)
-        request = Request(*asked, control, *sizes, seed, Loading(device, dtype, revision))
+        request = Request(
+            *asked, circuit, maps, control, *sizes, seed, Loading(device, dtype, revision)
+        )
         report = trace_texts(model, as_path(file), request, folder, progress)
     terminal.show_trace(report, folder)
 

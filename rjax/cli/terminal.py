@@ -15,6 +15,7 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from rjax.causal.circuits import Circuit, brief
 from rjax.causal.variable_effects import Effects
 from rjax.numerics.words import shortened
 from rjax.report.content import (
@@ -104,8 +105,25 @@ def show_trace(report: TraceReport, out: Path) -> None:
         console.print(_printable(line), soft_wrap=True)
     if checked := {name: own for name, own in found.contrasts.items() if own.swapped is not None}:
         console.print(_figures(["share of the change", "from gradients", "by a swap"], checked))
+    if found.circuit is not None:
+        console.print(_edges(found.circuit))
     _warn(console, report.warnings)
     _name_files(console, report, out)
+
+
+def _edges(found: Circuit) -> Table:
+    edges, count = list(found.kept[:_MOST_ROWS]), len(found.kept)
+    rows = {
+        f"{brief(e.source)} -> {brief(e.target)}": (e.score, *e.carries.values()) for e in edges
+    }
+    table = _figures(
+        ["edge", "score", *(f"carries {name}" for name in found.edges.variables)], rows
+    )
+    table.caption = (
+        f"{count:,} of {len(found.edges):,} edges have a faithfulness of "
+        f"{found.faithfulness[count]!r}, and as many random ones {found.random[count]:z.3f}"
+    )
+    return table
 
 
 def _figures(headings: list[str], rows: Mapping[str, Any]) -> Table:

@@ -14,9 +14,12 @@ import jax
 import numpy as np
 from array_api_compat import is_torch_array
 
-from rjax.causal.estimates import Estimate
+from rjax.causal.circuits import Circuit, Edges
+from rjax.causal.directions import Direction
+from rjax.causal.estimates import Estimate, Extreme
+from rjax.causal.maps import Map
 from rjax.causal.rankings import Contrast, Ranking
-from rjax.causal.traces import Extreme, LayerTrace
+from rjax.causal.traces import LayerTrace
 from rjax.causal.trials import Trial
 from rjax.causal.variable_effects import Effects
 from rjax.causal.verdicts import Interchange
@@ -104,7 +107,7 @@ KINDS: dict[str, tuple[type, str]] = {
     "effects": (
         Effects,
         "present present_nonlinear used control verdict reason basis layer unexplained alike "
-        "guesses serial tau",
+        "guesses serial directions tau",
     ),
     "verdict": (
         Interchange,
@@ -115,6 +118,13 @@ KINDS: dict[str, tuple[type, str]] = {
     "traced layer": (
         LayerTrace,
         "observed causal encoder decoder effects by_modes by_components highest lowest",
+    ),
+    "direction": (Direction, "read write centre mean categories erasure reach"),
+    "map": (Map, "layers positions basis shares low high swapped largest"),
+    "circuit": (Circuit, "edges kept faithfulness random misfit input_share alike pairs guesses"),
+    "edges": (
+        Edges,
+        "sources targets positions variables ends shares by_position examples routings",
     ),
     "row at an end": (Extreme, "sequence position score"),
 }

@@ -8,6 +8,9 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from rjax.causal.circuits import Circuit
+from rjax.causal.directions import Direction
+from rjax.causal.maps import Map
 from rjax.causal.rankings import Ranking
 from rjax.causal.traces import Findings
 from rjax.causal.variable_effects import Effects
@@ -27,11 +30,11 @@ from rjax.routing.stream import State
 from rjax.stats.evidence import Evaluation, PairEvaluation
 
 Fitted = Summary | CCA | Evaluation | PairEvaluation | State | Checkpoint
-Result = Fitted | Findings | Effects | Interchange | Ranking
+Result = Fitted | Findings | Effects | Interchange | Ranking | Circuit | Direction | Map
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
-    """Write a routing, its evidence, a stream's state, a trace, effects, a verdict or a ranking.
+    """Write a result to one file: a routing, its evidence, a stream's state, a trace or a circuit.
 
     The write is atomic. To score new rows, the file holds the fitted rows or landmarks of any
     kernel that needs them.
@@ -39,7 +42,7 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
     Args:
         path: The file, in a folder that exists or in a bucket, as `gs://bucket/key`.
         result: A concrete result of `route`, `cca`, `sweep`, `validate`, `evaluate`, a stream,
-            `trace`, `contrast` or `rjax.causal`.
+            `trace`, `contrast`, `circuit` or `rjax.causal`; or a variable's direction.
 
     Returns:
         Nothing.

@@ -7,7 +7,7 @@ from rjax.models.mlp import MLP
 from rjax.models.run import Run, load_run, load_settings
 from rjax.models.training import train
 from rjax.models.transformer import Transformer
-from rjax.sites.activations import capture, patch
+from rjax.sites.activations import capture, edited, patch
 from rjax.sites.architectures import describe_block
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "capture",
     "cross_entropy",
     "describe_block",
+    "edited",
     "load_run",
     "load_settings",
     "next_token_loss",

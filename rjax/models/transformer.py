@@ -21,8 +21,8 @@ class Transformer(nnx.Module):
     With `bos`, the model puts its own token in front, so n tokens give n + 1 positions, and
     position t has read t tokens: the same rows as a process's beliefs.
 
-    For `capture`, block i has `blocks.i.resid_pre`, `.attention`, `.resid_mid`, `.mlp.hidden`,
-    `.mlp` and `.resid_post`; the output is `logits`.
+    For `capture`, block i has `blocks.i.resid_pre`, `.attention.heads.j`, `.attention`,
+    `.resid_mid`, `.mlp.hidden`, `.mlp` and `.resid_post`; the output is `logits`.
 
     Args:
         symbols: The size of the vocabulary, BOS aside.
@@ -115,27 +115,28 @@ class Transformer(nnx.Module):
 
 class _Attention(nnx.Module):
     def __init__(self, dense: _Dense, width: int, heads: int, norm: nnx.LayerNorm | None) -> None:
-        self.heads, self.norm, self.pattern = heads, norm, Tap()
+        self.heads, self.norm, self.pattern = nnx.List(Tap() for _ in range(heads)), norm, Tap()
         self.query, self.key, self.value, self.out = (dense(width, width) for _ in range(4))
 
     def __call__(self, stream: Array, first: int) -> Array:
         """Return attention's output at the positions from `first` on."""
         stream = _normed(self.norm, stream)
-        if first == -1 and self.heads == 1:
+        if first == -1 and len(self.heads) == 1:
             return self._for_one_query(stream)
+        read = self.query(stream[..., first:, :]), self.key(stream), self.value(stream)
+        return self.out(self.attend(*read))
+
+    def attend(self, *read: Array) -> Array:
+        """Return all heads side by side, from the keys and values and the last queries."""
         queries, keys, values = (
-            vectors.reshape(*vectors.shape[:-1], self.heads, vectors.shape[-1] // self.heads)
-            for vectors in (
-                self.query(stream[..., first:, :]),
-                self.key(stream),
-                self.value(stream),
-            )
+            each.reshape(*each.shape[:-1], len(self.heads), each.shape[-1] // len(self.heads))
+            for each in read
         )
         scores = jnp.einsum("...qhd,...khd->...hqk", queries, keys) * keys.shape[-1] ** -0.5
-        earlier = jnp.tri(stream.shape[-2], dtype=bool)[first:]
+        earlier = jnp.tri(keys.shape[-3], dtype=bool)[keys.shape[-3] - queries.shape[-3] :]
         pattern = self.pattern(jax.nn.softmax(jnp.where(earlier, scores, -jnp.inf)))
         mixed = jnp.einsum("...hqk,...khd->...qhd", pattern, values)
-        return self.out(mixed.reshape(*mixed.shape[:-2], stream.shape[-1]))
+        return jnp.concatenate([tap(mixed[..., n, :]) for n, tap in enumerate(self.heads)], -1)
 
     def _for_one_query(self, stream: Array) -> Array:
         """Attend from the last position with one head, applying the key and value maps once."""
@@ -143,7 +144,7 @@ class _Attention(nnx.Module):
         scores = (sought * stream).sum(-1) * stream.shape[-1] ** -0.5
         pattern = self.pattern(jax.nn.softmax(scores)[..., None, None, :])
         mixed = (pattern[..., 0, 0, :, None] * stream).sum(-2, keepdims=True)
-        return self.out(self.value(mixed))
+        return self.out(self.heads[0](self.value(mixed)))
 
 
 class _FeedForward(nnx.Module):

@@ -48,6 +48,11 @@ def beside(array: Tensor, like: Tensor) -> Tensor:
     return array.to(dtype=dtype).to(like.device)
 
 
+def detached(array: Tensor) -> Tensor:
+    """Cut an array from PyTorch's graph, or view one of JAX on a CPU as NumPy."""
+    return array.detach() if is_torch_array(array) else backend.viewed_on_host(array)
+
+
 def is_float(array: Tensor) -> bool:
     return array.is_floating_point() if is_torch_array(array) else backend.is_float(array)
 
@@ -76,6 +81,27 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """Multiply matrices in the full precision of `left`, whatever the model's own products use."""
     with _full_precision(left):
         return left @ beside(right, left)
+
+
+def pullback(
+    function: Callable[[Tensor], Tensor], point: Tensor
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Return a function's value, and the map from a gradient in that to one in its argument.
+
+    For a point that is no tensor of PyTorch, the function must be one that JAX can trace.
+    """
+    if not is_torch_array(point):
+        value, pull = jax.vjp(function, point)
+        value = backend.viewed_on_host(value)
+        return value, lambda gradient: backend.viewed_on_host(pull(beside(gradient, value))[0])
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False), torch.enable_grad():
+        graph = function(leaf := point.clone().requires_grad_())
+    if not graph.requires_grad:
+        raise ValueError("a function that needs to be differentiated turns gradients off")
+    return graph.detach(), lambda gradient: torch.autograd.grad(
+        graph, leaf, beside(gradient, graph), retain_graph=True
+    )[0]
 
 
 def take_rows(rows: Tensor, places: np.ndarray) -> Tensor:

@@ -32,7 +32,6 @@ class Example(NamedTuple):
     place: str
     score: float
     repeats: int
-    after: str = ""
 
 
 class Extremes(NamedTuple):

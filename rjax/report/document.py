@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rjax.causal.circuits import Circuit, Edge
+from rjax.causal.maps import Map
 from rjax.causal.traces import Findings, LayerTrace
 from rjax.causal.variable_effects import Effects
 from rjax.report.content import (
@@ -20,6 +22,7 @@ from rjax.report.content import (
 from rjax.routing.advice import spelled
 
 FORMAT = 1
+_MOST_EDGES = 1000
 _INTERVALS = "level", "sigma", "tau", "principal_angles", "R"
 
 
@@ -42,7 +45,47 @@ def _trace(found: Findings) -> dict[str, Any]:
         "interchange": tested
         and _fields(tested, "verdict", "reason", "algorithm", "layer")
         | {"trials": [{n: _plain(v) for n, v in row.items()} for row in tested.table()]},
+        "maps": [_map(variable, each) for variable, each in found.maps.items()],
+        "circuit": found.circuit and _circuit(found.circuit),
         "control": found.control and _trace(found.control),
+    }
+
+
+def _map(variable: str | None, found: Map) -> dict[str, Any]:
+    names = "layers", "positions", "basis", "shares", "low", "high", "swapped"
+    return {"variable": variable} | _fields(found, *names)
+
+
+def _circuit(found: Circuit) -> dict[str, Any]:
+    """The kept edges, and the largest of the others."""
+    kept = {(edge.source, edge.target): edge for edge in found.kept}
+    edges = kept | {(edge.source, edge.target): edge for edge in found.edges[:_MOST_EDGES]}
+    return {
+        "edges": [
+            _edge(edge) | {"kept": names in kept}
+            for names, edge in sorted(edges.items(), key=lambda pair: -abs(pair[1].score))
+        ],
+        "all_edges": len(found.edges),
+        "kept": len(kept),
+        "faithfulness": [
+            {"edges": count} | _estimates({"faithfulness": share, "random": found.random[count]})
+            for count, share in found.faithfulness.items()
+        ],
+        **_estimates({"misfit": found.misfit, "input_share": found.input_share}),
+        "alike": found.alike,
+        "pairs": found.pairs,
+    }
+
+
+def _edge(edge: Edge) -> dict[str, Any]:
+    figures = _estimates({"score": edge.score, "rest": edge.rest})
+    figures["intervals"]["carries"] = {n: _plain([s.low, s.high]) for n, s in edge.carries.items()}
+    return {
+        **_fields(edge, "source", "target"),
+        **figures,
+        "carries": {name: _plain(share) for name, share in edge.carries.items()},
+        "positions": edge.positions,
+        "routing": edge.routing and _fields(edge.routing, "sigma", "R", "tau", "converged"),
     }
 
 

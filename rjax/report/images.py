@@ -1,4 +1,4 @@
-"""Figures as addresses of SVG images, which are the same from run to run."""
+"""Figures as SVG for a page, which are the same from run to run."""
 
 import base64
 import io
@@ -8,6 +8,7 @@ from typing import Literal
 
 import matplotlib
 import numpy as np
+from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -35,12 +36,30 @@ def figure(
     height: float,
     layout: Literal["constrained"] | None = "constrained",
 ) -> str:
+    svg = _drawn(draw, Figure(figsize=(width, height), layout=layout), "path")
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
+
+
+def inline(draw: Callable[[Figure], None], width: float, height: float) -> Markup:
+    """Return an SVG element, whose parts can be chosen. Matplotlib escapes the text in it."""
+    svg = _drawn(draw, Figure(figsize=(width, height), layout="constrained"), "none").decode()
+    return Markup(svg[svg.index("<svg") :])
+
+
+def _drawn(draw: Callable[[Figure], None], whole: Figure, fonts: str) -> bytes:
     svg = io.BytesIO()
     with (
-        matplotlib.rc_context({"svg.hashsalt": "rjax", "text.usetex": False}),
+        matplotlib.rc_context(
+            {"svg.hashsalt": "rjax", "svg.fonttype": fonts, "text.usetex": False}
+        ),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's tables have the names
-        draw(whole := Figure(figsize=(width, height), layout=layout))
-        whole.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        draw(whole)
+        whole.savefig(
+            svg,
+            format="svg",
+            dpi=200,
+            metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
+        )
+    return svg.getvalue()

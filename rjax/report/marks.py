@@ -68,10 +68,10 @@ def finish(axes: Axes, *, legend: bool = False, **text: Any) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if legend:
         slanted = [len(own.get_text()) for own in axes.get_xticklabels() if own.get_rotation()]
-        points = max(32, 10 + 5.2 * max(slanted, default=0))  # below the ticks' labels
+        points = max(32, 24 + 5.2 * max(slanted, default=0))  # below the ticks' labels
         below = axes.transAxes + ScaledTranslation(0, -points / 72, axes.figure.dpi_scale_trans)
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
-        axes.legend(frameon=False, fontsize=8.5, ncols=4 - bool(slanted), **place)
+        axes.legend(frameon=False, fontsize=8.5, ncols=3, **place)
 
 
 def whole_ticks() -> MaxNLocator:

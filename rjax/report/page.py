@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs no other file, no network and no script."""
+"""A report as one HTML page that needs no other file and no network."""
 
 import math
 from typing import Any
@@ -19,12 +19,9 @@ from rjax.report.content import (
 )
 from rjax.report.grid_table import present_grid
 from rjax.report.images import figure, image
+from rjax.report.shown import number, visible, with_interval
 from rjax.report.trace_page import present_trace
 from rjax.stats.evidence import SIGNIFICANCE
-
-_LONGEST_TEXT = 60
-# Unicode has a picture for each control character; a newline and a tab get plainer ones.
-_VISIBLE = {code: 0x2400 + code for code in range(32)} | {10: ord("↵"), 9: ord("⇥"), 127: 0x2421}
 
 
 def to_html(report: Report | ComparisonReport | TraceReport) -> str:
@@ -35,7 +32,8 @@ def to_html(report: Report | ComparisonReport | TraceReport) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "visible": _visible}
+    environment.filters |= {"number": number, "visible": visible, "with_interval": with_interval}
+    environment.filters["in_full"] = lambda text: visible(text, math.inf)
     if isinstance(report, TraceReport):
         return environment.get_template("trace.html").render(present_trace(report))
     if isinstance(report, ComparisonReport):
@@ -163,14 +161,3 @@ def _present(layer: Layer) -> dict[str, Any]:
             )
         ],
     }
-
-
-def _number(value: Any, digits: int = 3) -> str:
-    if math.isinf(value):
-        return "∞"
-    return "–" if math.isnan(value) else f"{float(value):z.{digits}f}".replace("-", "−")
-
-
-def _visible(text: str) -> str:
-    shortened = text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…"
-    return shortened.translate(_VISIBLE)

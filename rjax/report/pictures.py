@@ -15,11 +15,13 @@ from rjax.calculus.linearity import NonlinearGain
 from rjax.calculus.persistence import Persistence
 from rjax.calculus.translation import Translation
 from rjax.calculus.truncation import Truncation
+from rjax.causal.circuits import Circuit
+from rjax.causal.maps import Map
 from rjax.causal.rankings import Ranking
 from rjax.causal.traces import Findings
 from rjax.causal.variable_effects import Effects
 from rjax.causal.verdicts import Interchange
-from rjax.report import analyses, comparisons, figures, grids, networks, series, usage
+from rjax.report import analyses, comparisons, figures, grids, networks, paths, series, usage
 from rjax.routing.results import CCA, Summary
 from rjax.stats.blocks import BlockMass
 from rjax.stats.controls import Probes
@@ -70,6 +72,11 @@ _PICTURES: dict[type, tuple[Picture, int]] = {
 def picture_of(result: Any) -> Picture:
     if isinstance(result, Ranking) and result:
         return usage.draw_ranking, (7.0, 1.6 + 0.22 * min(len(result), 20))
+    if isinstance(result, Circuit):
+        width, height = paths.size_of(list(result.kept[: paths.MOST_EDGES]))
+        return paths.draw_circuit_and_faithfulness, (width * 5 / 3, height)
+    if isinstance(result, Map):
+        return paths.draw_map, _ONE
     if traces := _traces_in(result):
         size = 4.6 * len(traces), 3.4 * len(usage.variables_of(traces))
         return (lambda figure, _: usage.draw_traces(figure, traces)), size

@@ -18,8 +18,8 @@ def plot(result: Any) -> "Figure":
 
     Args:
         result: From `route`, `validate`, `sweep`, `cca`, `compare`, `probe`, `intervals`,
-            `cross_validate`, `trace`, `contrast`, `rjax.causal` or most of `rjax.calculus`. A list
-            of traces, or a dict of them by title, is drawn side by side.
+            `cross_validate`, `trace`, `contrast`, `circuit`, `rjax.causal` or most of
+            `rjax.calculus`; or a trace's map. A list or a dict of traces is drawn side by side.
 
     Returns:
         A new pyplot figure, to show or save. Its title warns if the result has not converged.

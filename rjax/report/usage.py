@@ -84,7 +84,9 @@ def draw_present_and_used(axes: Axes, found: Findings, variable: str | None = No
             )
     if variable is not None:
         axes.plot(series(found, "control"), ":", c=INK, lw=1, label="the noise of the fits")
-    _along_layers(axes, found, title="The whole layer" if variable is None else plain(variable))
+    read = "correlation" if variable is None else "R²"
+    title = "The whole layer" if variable is None else plain(variable)
+    _along_layers(axes, found, title=title, ylabel=f"{read}, or share of the effect")
 
 
 def draw_subspaces(axes: Axes, found: Findings) -> None:
@@ -92,7 +94,9 @@ def draw_subspaces(axes: Axes, found: Findings) -> None:
     _curve(axes, [layer.used for layer in layers], "all of it", GRAY)
     _curve(axes, [layer.by_modes for layer in layers], "causal modes", USED)
     _curve(axes, [layer.by_components for layer in layers], "principal components", NEGATIVE)
-    _along_layers(axes, found, title=f"The effect of swapping up to {count} directions")
+    _along_layers(
+        axes, found, title=f"Swapping up to {count} directions", ylabel="share of the effect"
+    )
 
 
 def draw_sensitivity(axes: Axes, found: Findings) -> None:
@@ -101,7 +105,7 @@ def draw_sensitivity(axes: Axes, found: Findings) -> None:
     axes.plot([np.sum(np.square(r.tau)) for r in routings], "o-", c=USED, ms=4, label="those kept")
     _name_layers(axes, list(found.layers))
     axes.set_ylim(bottom=0)
-    finish(axes, legend=True, title="Sensitivity, Σ τ² of the causal routing")
+    finish(axes, legend=True, title="Sensitivity", ylabel="Σ τ² of the causal routing")
 
 
 def draw_effects(figure: FigureBase, found: Effects) -> None:
@@ -110,7 +114,13 @@ def draw_effects(figure: FigureBase, found: Effects) -> None:
 
 def draw_effect_bars(axes: Axes, found: Effects) -> None:
     series = {"present": found.present, "used": found.used, "the noise of the fits": found.control}
-    _bars(axes, series, (PRESENT, USED, GRAY), title="Present beside used, on held-out rows")
+    _bars(
+        axes,
+        series,
+        (PRESENT, USED, GRAY),
+        title="Present beside used, on held-out rows",
+        ylabel="R², or share of the effect",
+    )
 
 
 def draw_interchange(figure: FigureBase, found: Interchange) -> None:
@@ -139,7 +149,7 @@ def draw_heads(axes: Axes, values: Mapping[str, float], order: Sequence[str], la
     table = np.full((len(modules), 1 + max(int(head) for _, head in places)), np.nan)
     for name, (module, head) in zip(order, places, strict=True):
         table[modules.index(module), int(head)] = values[name]
-    heat_map(axes, table, label, limit=None, written=False, xlabel="head")
+    heat_map(axes, table, label, limit=None, written=False, xlabel="head", ylabel="block")
     _name_cells(axes, modules, list(map(str, range(table.shape[1]))))
 
 
@@ -148,13 +158,13 @@ def draw_contrasts(axes: Axes, found: Mapping[str, Contrast], layers: Sequence[s
     checked = [(i, found[n].swapped) for i, n in enumerate(layers) if found[n].swapped is not None]
     axes.plot(*np.array(checked).reshape(-1, 2).T, "D", c=PRESENT, ms=5, label="by a real swap")
     _name_layers(axes, layers)
-    finish(axes, legend=True, title="The share of the change that a layer carries")
+    finish(axes, legend=True, title="What each layer carries", ylabel="share of the change in Y")
 
 
 def draw_similarity(
     axes: Axes, cka: np.ndarray, rows: Sequence[str], columns: Sequence[str]
 ) -> None:
-    heat_map(axes, cka, "linear CKA", signed=False)
+    heat_map(axes, cka, "linear CKA", signed=False, xlabel="layer", ylabel="layer")
     _name_cells(axes, rows, columns)
 
 
@@ -192,7 +202,7 @@ def _along_layers(axes: Axes, found: Findings, **text: Any) -> None:
 
 def _name_layers(axes: Axes, names: Sequence[str]) -> None:
     axes.set_xticks(*_ticks(names), rotation=_slant(names))
-    axes.set_xlabel("" if _slant(names) else "layer")
+    axes.set_xlabel("layer")
 
 
 def _name_cells(axes: Axes, rows: Sequence[str], columns: Sequence[str]) -> None:

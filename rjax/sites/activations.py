@@ -1,9 +1,10 @@
-"""`capture` and `patch`: read and replace the activations of a Flax or a PyTorch model."""
+"""`capture`, `patch` and `edited`: read and replace a Flax or a PyTorch model's activations."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from rjax.sites.adapter import Module, adapter_for
+from rjax.sites.adapter import Edit, Module, adapter_for
 from rjax.sites.inputs import Arguments
 from rjax.sites.names import OUTPUT
 
@@ -85,3 +86,36 @@ def patch(
     """
     given = {"variables": variables, "replace": replace, "eval_mode": eval_mode}
     return capture(model, *inputs, layers=[OUTPUT], **given, **options)[OUTPUT]
+
+
+def edited(
+    model: Module, edits: Mapping[str, Edit], *, example: Any = None
+) -> AbstractContextManager:
+    """Apply edits to some layers in every call of a model, as in each step of its `generate`.
+
+    The model's mode, its cache and its other methods work as they do without edits.
+
+    Args:
+        model: As for `capture`.
+        edits: Maps names or patterns to functions from a layer's state to a new one, such as a
+            direction's `erase` or `set(value)`. They see the positions of one call at a time.
+        example: For a PyTorch model that is not from Transformers, inputs as for `trace`, on which
+            to find its heads, its MLPs and its single calls.
+
+    Returns:
+        A context that gives the edited model. In PyTorch that is the model itself, until the
+        context ends. In NNX it is a copy. In Linen it has `apply`, and if bound is callable.
+
+    Example:
+        >>> import numpy as np, rjax
+        >>> from flax import nnx
+        >>> model = rjax.models.MLP(3, 2, widths=[6], rngs=nnx.Rngs(0))
+        >>> with rjax.models.edited(model, {"hidden.0": lambda h: 0 * h}) as silenced:
+        ...     print(silenced(np.ones(3)))
+        [0. 0.]
+    """
+    if not isinstance(edits, Mapping) or not all(map(callable, edits.values())):
+        raise ValueError(
+            "edits must be a dict from the names of layers to functions of their state"
+        )
+    return adapter_for(model, {}).edited(edits, example)

@@ -3,6 +3,7 @@
 import abc
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from rjax.numerics.devices import Tensor
 from rjax.sites.axes import Axes
 from rjax.sites.inputs import Arguments, Batch, Inputs
 from rjax.sites.outputs import Output, Readout
+from rjax.sites.wiring import Wiring
 
 Module: TypeAlias = Any  # of Flax or of PyTorch, neither of which is loaded until it is needed
 Edit = Callable[[Tensor], Tensor]
@@ -115,6 +117,14 @@ class ModuleAdapter(Adapter):
     @abc.abstractmethod
     def layout(self, example: Batch, layers: Sequence[str], readout: Readout) -> Layout:
         """Find the axes of layers from a batch of `EXAMPLES` sequences, and of Y from any."""
+
+    @abc.abstractmethod
+    def wiring(self, example: Batch) -> Wiring:
+        """Return the stages of a transformer that has been surveyed, or say why there are none."""
+
+    @abc.abstractmethod
+    def edited(self, edits: Mapping[str, Edit], example: Any) -> AbstractContextManager:
+        """Do what `models.edited` says."""
 
     @abc.abstractmethod
     def capture(

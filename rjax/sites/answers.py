@@ -1,7 +1,7 @@
 """Answers of several tokens. Each is written after its prompt, in a pass of its own."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,20 +11,22 @@ from rjax.sites.inputs import MASK, Arguments, Batch
 from rjax.sites.outputs import Answer, OfRows, Readout
 
 
-def answered(batch: Batch, readout: Readout, run: Callable[[Batch, Readout], Pass]) -> Pass:
-    """Return the pass whose Y is the sum of those of the readout's answers."""
-    assert readout.of_rows is not None
-    answers = readout.of_rows.answers
+def continuations(batch: Batch, readout: Readout) -> list[tuple[Batch, Readout]]:
+    """Return the runs whose Ys add up to the readout's: one for each answer, or just this one."""
+    if not (answers := readout.of_rows and readout.of_rows.answers):
+        return [(batch, readout)]
     longest = max(int(np.sum(each.tokens[batch.rows] >= 0, 1).max()) for each in answers)
-    return _Summed(
-        [
-            run(
-                _continued(batch, each, longest),
-                dataclasses.replace(readout, of_rows=OfRows(each.function)),
-            )
-            for each in answers
-        ]
-    )
+    return [
+        (
+            _continued(batch, each, longest),
+            dataclasses.replace(readout, of_rows=OfRows(each.function)),
+        )
+        for each in answers
+    ]
+
+
+def summed(passes: Sequence[Pass]) -> Pass:
+    return _Summed(passes) if passes[1:] else passes[0]
 
 
 def _continued(batch: Batch, answer: Answer, length: int) -> Batch:

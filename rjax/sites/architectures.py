@@ -3,6 +3,9 @@
 By that rule, a block is a module that holds an attention module. Its heads are equal parts of what
 enters the attention's last matrix product. Its MLP is the child with a usual name for that, or else
 its last product outside the attention.
+
+A circuit also needs to know how a block's parts meet its stream. No rule tells that, so there is a
+table of `FAMILIES`.
 """
 
 import re
@@ -27,6 +30,69 @@ class Block(NamedTuple):
 
 # By the name of the block's class.
 BLOCKS: dict[str, Block] = {}
+
+
+class Family(NamedTuple):
+    """How the blocks of some architectures meet their stream, as paths within a block.
+
+    Attributes:
+        reads: The layers that make queries, keys and values, or one that makes all three.
+        mlp: The modules that lead from the stream to the MLP's output, in turn.
+        norm: The norm before the attention.
+        write_norms, stream_norms: For the attention and the MLP, the norm of what each adds, and
+            that of the stream afterwards.
+        interleaved: Whether one layer of `reads` gives each head's three side by side.
+    """
+
+    reads: tuple[str, ...]
+    mlp: tuple[str, ...]
+    norm: str = ""
+    write_norms: tuple[str, str] = ("", "")
+    stream_norms: tuple[str, str] = ("", "")
+    interleaved: bool = False
+
+    @property
+    def paths(self) -> list[str]:
+        norms = self.norm, *self.write_norms, *self.stream_norms
+        return [*self.reads, *self.mlp, *filter(None, norms)]
+
+
+_LLAMA_READS = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+# A model is of the first family whose paths its blocks have. That is then checked on a batch.
+FAMILIES = {
+    "GPT-2": Family(("attn.c_attn",), ("ln_2", "mlp"), "ln_1"),
+    "GPT-NeoX": Family(
+        ("attention.query_key_value",),
+        ("post_attention_layernorm", "mlp"),
+        "input_layernorm",
+        interleaved=True,
+    ),
+    "Gemma 2": Family(
+        _LLAMA_READS,
+        ("pre_feedforward_layernorm", "mlp"),
+        "input_layernorm",
+        write_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+    ),
+    "Llama": Family(_LLAMA_READS, ("post_attention_layernorm", "mlp"), "input_layernorm"),
+    "BERT": Family(
+        ("attention.self.query", "attention.self.key", "attention.self.value"),
+        ("intermediate", "output.dense"),
+        stream_norms=("attention.output.LayerNorm", "output.LayerNorm"),
+    ),
+    "DistilBERT": Family(
+        ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+        ("ffn",),
+        stream_norms=("sa_layer_norm", "output_layer_norm"),
+    ),
+}
+
+
+def no_circuit(model: object, cause: str) -> ValueError:
+    return ValueError(
+        f"there is no circuit for {type(model).__name__}: {cause}. Circuits take models that are "
+        f"built like {', '.join(FAMILIES)} or rjax.models.Transformer; for the layers and heads of "
+        "any other, use contrast"
+    )
 
 
 def describe_block(

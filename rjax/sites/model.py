@@ -17,7 +17,7 @@ import numpy as np
 from rjax.numerics import devices
 from rjax.numerics.devices import Tensor, as_floats, kept_where, library_of, to_host
 from rjax.sites.adapter import Adapter, Edit, Pass
-from rjax.sites.answers import answered
+from rjax.sites.answers import continuations, summed
 from rjax.sites.axes import Axes
 from rjax.sites.inputs import Batch, Between, Inputs
 from rjax.sites.names import OUTPUT
@@ -61,7 +61,7 @@ class Model:
         batch_positions: The most in a batch. It falls when the device runs out of memory.
         guessed_padding: How many rows were taken for padding, with no mask to say so.
         heads: The sites that are attention heads, and were added to those that were asked for.
-        entries: With those, the first layers, in which tokens may become vectors.
+        entries: If they were asked for, the first layers, in which tokens may become vectors.
     """
 
     adapter: Adapter
@@ -103,6 +103,20 @@ class Model:
         Other `inputs` must line up with the model's own. `rows` are the numbers that y gets.
         """
         source = inputs if isinstance(inputs, Inputs) else self.inputs
+        batch = self.batch(index, inputs)._replace(rows=index if rows is None else rows)
+        names = list(self.sites if read is None else read)
+        layers = list(dict.fromkeys(self.sites[name].layer for name in names))
+        capacity = int(np.clip(self.batch_positions // self.lengths.max(), 2, len(self.inputs)))
+        passes = [
+            self.adapter.run(each, layers, readout, gradients, capacity)
+            for each, readout in continuations(batch, self.readout)
+        ]
+        window = functools.cache(lambda at: self._window(at, index, source))
+        return Run(self, index, names, summed(passes), window)
+
+    def batch(self, index: np.ndarray, inputs: Inputs | Between | None = None) -> Batch:
+        """Cut out some sequences of the inputs or of others, with where their Y is read."""
+        source = inputs if isinstance(inputs, Inputs) else self.inputs
         length = int(source.extents[index].max()) if self.trims else None
         window, of_rows = self._window(self.y_read, index, source), self.readout.of_rows
         if self.readout.function is not None:
@@ -113,27 +127,11 @@ class Model:
         grid = self.y_read.grid
         computed = grid.size if length is None or grid.is_decoder or grid.size == 1 else length
         is_whole = window.is_leading and window.real.shape[1] == computed
-        batch = (
-            (inputs or self.inputs)
-            .batch(index, length)
-            ._replace(
-                rows=index if rows is None else rows,
-                columns=None if self.inputs.columns is None else self.inputs.columns[index],
-                y_columns=None if is_whole else window.columns,
-                y_real=window.real,
-            )
-        )
-        names = list(self.sites if read is None else read)
-        layers = list(dict.fromkeys(self.sites[name].layer for name in names))
-        capacity = int(np.clip(self.batch_positions // self.lengths.max(), 2, len(self.inputs)))
-
-        def run(batch: Batch, readout: Readout) -> Pass:
-            return self.adapter.run(batch, layers, readout, gradients, capacity)
-
-        has_answers = of_rows is not None and of_rows.answers
-        passed = answered(batch, self.readout, run) if has_answers else run(batch, self.readout)
-        return Run(
-            self, index, names, passed, functools.cache(lambda at: self._window(at, index, source))
+        batch = (inputs or self.inputs).batch(index, length)
+        return batch._replace(
+            columns=None if self.inputs.columns is None else self.inputs.columns[index],
+            y_columns=None if is_whole else window.columns,
+            y_real=window.real,
         )
 
     def in_batches(
@@ -173,6 +171,16 @@ class Model:
         is_whole = self.inputs.any_length and site.positions.real.sum() == self.inputs.extents.sum()
         is_output = self.readout.source == OUTPUT
         return bool(is_whole) and is_output and self.adapter.carries_all(site.layer)
+
+    def finite(self, y: Tensor, real: np.ndarray, when: str = "") -> Tensor:
+        """Return Y, having checked its `real` rows. Masked logits may be −∞."""
+        xp = library_of(y)
+        ends = (xp.max if self.logits else xp.sum)(y, axis=-1)
+        if not to_host(xp.all(xp.isfinite(kept_where(real, ends)))):
+            raise ValueError(
+                f"the output has NaN or infinity{when}; check downstream, or the model"
+            )
+        return y
 
     def only(self, names: Iterable[str]) -> "Model":
         return dataclasses.replace(self, sites={name: self.sites[name] for name in names})
@@ -256,8 +264,13 @@ class Run:
             for name in self.names
         }
 
-    def edited(self, edits: Mapping[str, Edit], *, gradients: Sequence[str] = ()) -> "Run":
-        """Run again with edits to sites that were read. `vjp` then gives the `gradients`."""
+    def edited(
+        self, edits: Mapping[str, Edit], *, gradients: Sequence[str] = (), start: int = 0
+    ) -> "Run":
+        """Run again with edits to sites that were read. `vjp` then gives the `gradients`.
+
+        The edits leave any columns before `start` as they are.
+        """
         by_layer: dict[str, list[str]] = {}
         for name in edits:
             by_layer.setdefault(self.model.sites[name].layer, []).append(name)
@@ -270,21 +283,14 @@ class Run:
                 rows = self.window_of(name).put(new, rows)
             return axes.restored(rows, value)
 
-        start = min(int((w := self.window_of(name)).columns[w.real].min()) for name in edits)
+        start = max(start, min(int(w.columns[w.real].min()) for w in map(self.window_of, edits)))
         whole = {layer: functools.partial(edit, names) for layer, names in by_layer.items()}
         layers = list(dict.fromkeys(self.model.sites[name].layer for name in gradients))
         passed = self._passed.edited(whole, layers, start)
         return Run(self.model, self.index, gradients, passed, self.window)
 
     def finite_y(self, when: str = "") -> Tensor:
-        """Return Y, having checked it. Masked logits may be −∞."""
-        xp = library_of(self.y)
-        ends = (xp.max if self.model.logits else xp.sum)(self.y, axis=-1)
-        if not to_host(xp.all(xp.isfinite(kept_where(self.y_window.real, ends)))):
-            raise ValueError(
-                f"the output has NaN or infinity{when}; check downstream, or the model"
-            )
-        return self.y
+        return self.model.finite(self.y, self.y_window.real, when)
 
     def _as_rows(self, name: str, value: Tensor) -> Tensor:
         window = self.window_of(name)

@@ -29,6 +29,7 @@ class Choice(NamedTuple):
     Attributes:
         logits: Whether Y is logits. None leaves that to the model.
         heads: Whether every attention head is a site too.
+        entries: Whether to find the layers that embed the tokens.
     """
 
     layers: str | Sequence[str] | None = None
@@ -38,6 +39,7 @@ class Choice(NamedTuple):
     logits: bool | None = None
     batch_size: int | None = None
     heads: bool = False
+    entries: bool = False
 
 
 def opened(adapter: ModuleAdapter, given: Inputs, choice: Choice) -> Model:
@@ -48,7 +50,7 @@ def opened(adapter: ModuleAdapter, given: Inputs, choice: Choice) -> Model:
     heads = [head for head in _calls(survey, survey.heads) if choice.heads and head not in asked]
     # A user's y may need whole sequences, so on the short example a layer stands in for it.
     layers, probed = [*asked, *heads], readout if readout.function is None else Readout(asked[0])
-    entries = _calls(survey, survey.entries) if choice.heads and inputs.tokens is not None else []
+    entries = _calls(survey, survey.entries) if choice.entries and inputs.tokens is not None else []
     layout = adapter.layout(inputs.example(), [*dict.fromkeys(layers + entries)], probed)
     if inputs.any_length and not _scales(layout, layers, inputs.example()):
         inputs = inputs.but(any_length=False)

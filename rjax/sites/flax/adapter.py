@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -17,10 +18,13 @@ from rjax.numerics.devices import Tensor, as_floats, library_of
 from rjax.sites.adapter import Edit, Layout, Module, ModuleAdapter, Survey
 from rjax.sites.axes import EXAMPLES, Axes, axes_between, shape_of
 from rjax.sites.flax.activations import captured, runner_of
+from rjax.sites.flax.editing import with_edits
 from rjax.sites.flax.recording import list_names
+from rjax.sites.flax.wiring import is_wired, wiring_of
 from rjax.sites.inputs import Arguments, Batch, first_of
-from rjax.sites.names import OUTPUT, blocks_among, shown
+from rjax.sites.names import HEADS, OUTPUT, blocks_among, shown
 from rjax.sites.outputs import Output, Readout
+from rjax.sites.wiring import Wiring
 
 _SAVED_COPIES = 16  # of a layer's values, for a backward pass; XLA does not say before it compiles
 _ENTRIES = 3
@@ -53,7 +57,8 @@ class FlaxAdapter(ModuleAdapter):
         blocks = blocks_among(list(calls))
         shapes = jax.eval_shape(lambda: self.capture(example, blocks, {}))
         saved = _SAVED_COPIES * sum(4 * leaf.size for leaf in jax.tree.leaves(shapes))
-        return Survey(calls, blocks, [], list(calls)[:_ENTRIES], {}, saved)
+        heads = [name for name in calls if HEADS in name and is_wired(self._model)]
+        return Survey(calls, blocks, heads, list(calls)[:_ENTRIES], {}, saved)
 
     def layout(self, example: Batch, layers: Sequence[str], readout: Readout) -> Layout:
         def shapes(batch: Batch) -> None:
@@ -76,6 +81,20 @@ class FlaxAdapter(ModuleAdapter):
                 axes[name] = error
         y_axes = None if readout.source == OUTPUT else axes_between(readout.source, seen[1][1], y)
         return Layout(axes, Output(y, y_axes, is_named and y[-1] > 1))
+
+    def wiring(self, example: Batch) -> Wiring:
+        def embedded(held: tuple, batch: Batch, first: str) -> Array:
+            return captured(self._runner(batch.arguments, held), [first], {})[first]
+
+        def y(held: tuple, batch: Batch, readout: Readout, streams: dict[str, Array]) -> Array:
+            found = captured(self._runner(batch.arguments, held), [OUTPUT], streams)[OUTPUT]
+            return readout.rows(readout.array(found, batch, _logits_of), batch)
+
+        ends = (functools.partial(jax.jit(f, static_argnums=2), self._held) for f in (embedded, y))
+        return wiring_of(self._model, *ends)
+
+    def edited(self, edits: Mapping[str, Edit], example: Any) -> AbstractContextManager:
+        return nullcontext(with_edits(self._model, self._variables, edits))
 
     def weights(self) -> list[Any]:
         return jax.tree.leaves(self._held)

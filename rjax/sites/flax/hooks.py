@@ -57,6 +57,15 @@ def run_linen(
     return output
 
 
+def apply_linen(
+    model: Any, variables: Mapping, inputs: tuple, options: dict, recorder: Recorder
+) -> Any:
+    """Return what a Linen model's `apply` does for these very options, with hooks."""
+    method = functools.partial(model.apply, variables)
+    found = _call_intercepted(method, _Hook(False, recorder), inputs, options)
+    return found[0] if options.get("mutable", False) is False else found
+
+
 def _hooked_copy(model: Any, root: _Hook) -> Any:
     copy, recorder = nnx.clone(model), root.recorder
     assert recorder is not None
@@ -115,7 +124,7 @@ def _hooked(original: Any) -> type:
         def __call__(self, *inputs: Any, **options: Any) -> Any:
             hook, method = getattr(self, _HOOK), super().__call__
             if isinstance(self, nnx.bridge.ToNNX):
-                value = _call_bridged(method, hook, inputs, options)
+                value = _call_intercepted(method, hook, inputs, options)
             else:
                 if hook.eval_mode:
                     inputs, options = evaluation_arguments(self, method, inputs, options)
@@ -127,7 +136,7 @@ def _hooked(original: Any) -> type:
     return Hooked
 
 
-def _call_bridged(method: Callable[..., Any], hook: _Hook, inputs: tuple, options: dict) -> Any:
+def _call_intercepted(method: Callable[..., Any], hook: _Hook, inputs: tuple, options: dict) -> Any:
     mutable = options.get("mutable") or []
     if isinstance(mutable, str | list | tuple):
         mutable = [*([mutable] if isinstance(mutable, str) else mutable), _new_collection()]

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,22 @@ from rjax.numerics.devices import beside, share_gpu, to_host
 from rjax.sites.adapter import Edit, Layout, ModuleAdapter, Survey
 from rjax.sites.axes import EXAMPLES, Axes, axes_between, shape_of
 from rjax.sites.inputs import MASK, Arguments, Batch, Inputs, first_of
-from rjax.sites.names import OUTPUT, address_of, blocks_among, require_offered, shown, spelled_out
+from rjax.sites.names import (
+    HEADS,
+    OUTPUT,
+    address_of,
+    blocks_among,
+    require_offered,
+    shown,
+    spelled_out,
+)
 from rjax.sites.outputs import Output, Readout
 from rjax.sites.pytorch import hooks, outputs
 from rjax.sites.pytorch.hooks import Target, first_tensor, map_tensors
 from rjax.sites.pytorch.shortcuts import Past, Shortcuts
 from rjax.sites.pytorch.survey import Parts, are_close, may_hold_the_stream, surveyed
+from rjax.sites.pytorch.wiring import wiring_of
+from rjax.sites.wiring import Wiring
 
 _TEXT = {"input_ids", MASK, "token_type_ids", "position_ids", "labels"}
 _TEXT |= {"decoder_input_ids", "decoder_attention_mask"}
@@ -67,35 +77,27 @@ class TorchAdapter(ModuleAdapter):
         self, arguments: Arguments, layers: Sequence[str] | None, replace: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Run once if every name is a module's own, and survey the model first if not."""
-        modules = dict(self.model.named_modules(remove_duplicate=False))
-        targets = {name: Target(module) for name, module in modules.items() if name}
-        addresses = [address_of(key) for key in (*(layers or ()), *replace)]
-        are_plain = (a.name is None or (a.name in targets and not a.path) for a in addresses)
-        if (
-            layers is None
-            or not all(are_plain)
-            or any(may_hold_the_stream(address.name or "") for address in addresses)
-            or any(isinstance(new, tuple) for new in replace.values())
-        ) and not self.parts.targets:
-            self.parts = surveyed(
-                self.model, functools.partial(self.call, arguments, eval_mode=True)
-            )
-        called = list(map(shown, self.parts.targets))
+        found = self._resolved(arguments, layers, replace)
+        return hooks.hooked_call(lambda: self.call(arguments), *found)
 
-        def resolved(given: Mapping[str, Any]) -> dict[str, Any]:
-            whole = [key.partition("[")[0] for key in given if address_of(key).name in targets]
-            return spelled_out(given, list(dict.fromkeys([*called, *whole])))
+    @contextlib.contextmanager
+    def edited(self, edits: Mapping[str, Edit], example: Any) -> Iterator[nn.Module]:
+        example = getattr(self.model, "dummy_inputs", None) if example is None else example
+        arguments = None if example is None else self.completed(Inputs.of(example, None)).arguments
+        replace = {name: lambda v, f=edit: f(first_tensor(v)) for name, edit in edits.items()}
 
-        layers = [OUTPUT, *called] if layers is None else list(resolved(dict.fromkeys(layers)))
-        replace, targets = resolved(replace), targets | self.parts.targets
-        require_offered([*layers, *replace], list(targets), self.parts.refused)
-        for name in (address_of(key).name for key in (*layers, *replace)):
-            if name is not None and name not in targets:
-                known = ", ".join([*called, OUTPUT])
-                raise ValueError(f"the model has no activation {name!r}; it has {known}")
-        counts = {self.parts.targets[n].module: count for n, count in self.parts.calls.items()}
-        calls = {name: counts.get(target.module, 1) for name, target in targets.items()}
-        return hooks.hooked_call(lambda: self.call(arguments), targets, calls, layers, replace)
+        def count_calls_anew(*_: Any) -> None:
+            for calls in seen.values():
+                calls.clear()
+
+        with (
+            hooks.installed(*self._resolved(arguments, [], replace)) as seen,
+            self.model.register_forward_pre_hook(count_calls_anew),
+        ):
+            yield self.model
+
+    def wiring(self, example: Batch) -> Wiring:
+        return wiring_of(self, example)
 
     def reader(
         self, layers: Sequence[str], views: Callable[..., dict[str, Any]]
@@ -230,6 +232,41 @@ class TorchAdapter(ModuleAdapter):
 
     def carries_all(self, layer: str) -> bool:
         return self.shortcuts.carries_all(layer)
+
+    def _resolved(
+        self, example: Arguments | None, layers: Sequence[str] | None, replace: Mapping[str, Any]
+    ) -> tuple[dict[str, Target], dict[str, int], list[str], dict[str, Any]]:
+        """Return the targets and their counts of calls, and both sets of names in full."""
+        modules = dict(self.model.named_modules(remove_duplicate=False))
+        targets = {name: Target(module) for name, module in modules.items() if name}
+        addresses = [address_of(key) for key in (*(layers or ()), *replace)]
+        are_plain = (a.name is None or (a.name in targets and not a.path) for a in addresses)
+        needs_survey = (
+            layers is None
+            or not all(are_plain)
+            or any(may_hold_the_stream(address.name or "") for address in addresses)
+            or any(isinstance(new, tuple) for new in replace.values())
+        )
+        if needs_survey and example is not None and not self.parts.targets:
+            self.parts = surveyed(self.model, lambda: self.call(example, eval_mode=True))
+        if example is None and any(a.path or HEADS in (a.name or "") for a in addresses):
+            raise ValueError("heads and single calls are found on an input; give example=")
+        called = list(map(shown, self.parts.targets or targets))
+
+        def in_full(given: Mapping[str, Any]) -> dict[str, Any]:
+            whole = [key.partition("[")[0] for key in given if address_of(key).name in targets]
+            return spelled_out(given, list(dict.fromkeys([*called, *whole])))
+
+        layers = [OUTPUT, *called] if layers is None else list(in_full(dict.fromkeys(layers)))
+        replace, targets = in_full(replace), targets | self.parts.targets
+        require_offered([*layers, *replace], list(targets), self.parts.refused)
+        for name in (address_of(key).name for key in (*layers, *replace)):
+            if name is not None and name not in targets:
+                known = ", ".join([*called, OUTPUT])
+                raise ValueError(f"the model has no activation {name!r}; it has {known}")
+        counts = {self.parts.targets[n].module: count for n, count in self.parts.calls.items()}
+        calls = {name: counts.get(target.module, 1) for name, target in targets.items()}
+        return targets, calls, layers, replace
 
     @torch.no_grad()
     def _needs_start(self, inputs: Inputs) -> bool:

@@ -52,6 +52,22 @@ def hooked_call(
     replace: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Return what `capture` gives. `calls` says how often a target runs, if that is not once."""
+    with installed(targets, calls, layers, replace) as seen:
+        output = run()
+    for key in (*layers, *replace):
+        if (name := address_of(key).name) is not None and not seen[name]:
+            raise ValueError(f"{key!r} was not reached: the model did not call it")
+    return {key: _pick(key, address_of(key), output, seen) for key in layers}
+
+
+@contextlib.contextmanager
+def installed(
+    targets: Mapping[str, Target],
+    calls: Mapping[str, int],
+    layers: Sequence[str],
+    replace: Mapping[str, Any],
+) -> Iterator[dict[str, list[Any]]]:
+    """Hook some layers, and yield for each a list that gets an entry at every call."""
     addresses = {key: address_of(key) for key in (*layers, *replace)}
     for key in (key for key in replace if addresses[key].name is None):
         raise ValueError(f"{key!r} is what the model returns, which cannot be replaced")
@@ -70,24 +86,27 @@ def hooked_call(
                 heads[target._replace(head=None)].append((target.head, visit))
         for target, visits in heads.items():
             stack.enter_context(_on_heads(target, visits))
-        output = run()
-    for key, address in addresses.items():
-        if address.name is not None and not seen[address.name]:
-            raise ValueError(f"{key!r} was not reached: the model did not call it")
-    return {key: _pick(key, addresses[key], output, seen) for key in layers}
+        yield seen
+
+
+def replaying(outputs: Mapping[nn.Module, Any]) -> contextlib.AbstractContextManager:
+    """Let these modules give a copy of an earlier output, and compute nothing."""
+    return standing_in(
+        {module: lambda *_, kept=output, **__: copied(kept) for module, output in outputs.items()}
+    )
 
 
 @contextlib.contextmanager
-def replaying(outputs: Mapping[nn.Module, Any]) -> Iterator[None]:
-    """Let these modules give a copy of an earlier output, and compute nothing."""
+def standing_in(functions: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Call a function in the place of each of these modules."""
     with contextlib.ExitStack() as stack:
-        for module, output in outputs.items():
+        for module, function in functions.items():
             attributes = vars(module)
             if "forward" in attributes:
                 stack.callback(attributes.update, forward=attributes["forward"])
             else:
                 stack.callback(attributes.pop, "forward")
-            attributes["forward"] = lambda *_, kept=output, **__: copied(kept)
+            attributes["forward"] = function
         yield
 
 

@@ -31,12 +31,13 @@ _AROUND = 1e-3  # the most of a change in the output that may go round a layer t
 
 
 class Host(Protocol):
-    """What the shortcuts need of the adapter."""
+    """What the shortcuts and the wiring need of the adapter."""
 
     model: nn.Module
     parts: Parts
     blocks: list[str]
     is_causal: bool
+    shortcuts: "Shortcuts"
 
     def hooked(
         self, arguments: Arguments, layers: Sequence[str], replace: Mapping[str, Any], **more: Any
@@ -70,7 +71,8 @@ class Shortcuts:
         """Give the last layer only the positions where Y is read; yield whether that was done."""
         is_plain = readout.source == OUTPUT and readout.function is None
         if not is_plain or batch.y_columns is None or not self._holds(self._picks_logits):
-            yield False
+            with self._contiguous():
+                yield False
             return
         with self._at(batch.y_columns):
             yield True
@@ -173,6 +175,13 @@ class Shortcuts:
         return head.register_forward_pre_hook(
             lambda _, args: (at_columns(args[0], columns), *args[1:])
         )
+
+    def _contiguous(self) -> contextlib.AbstractContextManager:
+        """On the slice of `logits_to_keep`, PyTorch would read all weights for each sequence."""
+        head = self._host.is_causal and self._host.model.get_output_embeddings()  # pyright: ignore[reportCallIssue]
+        if not isinstance(head, nn.Linear):
+            return contextlib.nullcontext()
+        return head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:]))
 
     def _from(
         self, past: Past, skipped: Mapping[nn.Module, Any], layer: str, state: Tensor, start: int

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from rjax.causal.changes import STEPS, Changes
+from rjax.causal.dictionaries import dictionaries_for
 from rjax.causal.estimates import checked_level
-from rjax.causal.rankings import STEPS, Checks, Ranking, ranked
+from rjax.causal.rankings import Checks, Ranking, ranked
 from rjax.inputs.arguments import require_count
 from rjax.routing.metric import checked_request
 from rjax.sites.adapter import Module, adapter_for
@@ -27,6 +29,7 @@ def contrast(
     y: str | Callable[..., Any] | None = None,
     at: SeveralAt = "all",
     y_at: At | None = None,
+    dictionary: Any = None,
     steps: int = STEPS,
     checked: int = CHECKED,
     metric: Any = None,
@@ -44,8 +47,11 @@ def contrast(
     Args:
         model, inputs, against, layers, y, at, y_at, metric, mask, level, batch_size, options: As
             for `trace`.
+        dictionary: Features of the `layers` to rank too. A pair of functions, (encode, decode),
+            on rows with their features last, gives "h.6.features.17", and "h.6.error" for what they
+            do not rebuild. "neurons" gives "h.6.neurons.17". A dict has one for each layer.
         steps: The points on that line. 0 takes the gradient at the inputs.
-        checked: How many layers, and how many heads, to swap at a time. 0 swaps none.
+        checked: How many layers, heads and features to swap at a time. 0 swaps none.
 
     Returns:
         A `Ranking`: by name, the largest first, the `estimate` as a share of the whole change in Y;
@@ -61,11 +67,13 @@ def contrast(
     """
     request, level = checked_request(metric, None), checked_level(level)
     logits = None if metric is None else request.metric == "logits"
-    choice = Choice(layers, y, at, y_at, logits, batch_size, heads=True)
+    choice = Choice(layers, y, at, y_at, logits, batch_size, heads=True, entries=True)
     subject = opened(adapter_for(model, options or {}), Inputs.of(inputs, mask), choice)
     others, units = counterfactuals(subject, against, mask), np.arange(len(subject.inputs))
     checks = Checks(require_count("steps", steps, 0), require_count("checked", checked, 0), level)
-    return ranked(subject, others, units, request, checks)
+    return ranked(
+        Changes(subject, others, units, request), checks, dictionaries_for(dictionary, subject)
+    )
 
 
 def counterfactuals(model: Model, against: Any, mask: Any) -> Inputs:

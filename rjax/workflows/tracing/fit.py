@@ -62,7 +62,7 @@ class Views:
         if positions not in self._shared:
             view = self._x[site]
             self._shared[positions] = (
-                view(self._run, site) if view else 0 * rows[..., :1],
+                view(self._run.window_of(site), rows) if view else 0 * rows[..., :1],
                 self._y_at(site),
             )
         x, y = (beside(each, rows) for each in self._shared[positions])

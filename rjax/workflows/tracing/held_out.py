@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from rjax.calculus.cka import cka_map
-from rjax.causal.estimates import BLOCKS, Estimate, Sums, jackknife
+from rjax.causal.estimates import BLOCKS, Estimate, Extreme, Sums, jackknife
 from rjax.causal.experiment import Experiment
 from rjax.causal.pairs import Pairing
 from rjax.causal.swaps import EffectSwaps
-from rjax.causal.traces import Extreme, LayerTrace
+from rjax.causal.traces import LayerTrace
 from rjax.causal.trials import TrialSwaps
 from rjax.numerics import backend
 from rjax.numerics.devices import Tensor, beside, kept_where, library_of, take_rows, to_host

@@ -9,12 +9,12 @@ import numpy as np
 from rjax.causal.probes import leading_components
 from rjax.inputs.tables import is_text, plain
 from rjax.numerics.devices import Tensor, as_floats, beside, kept_where, library_of, product
-from rjax.sites.model import Model, Run
-from rjax.sites.positions import Positions, at_columns
+from rjax.sites.model import Model
+from rjax.sites.positions import Grid, Positions, Window, at_columns
 from rjax.sites.totals import Totals
 
-# From a run and one of its sites, to the X of that site's rows, on their device.
-View = Callable[[Run, str], Tensor]
+# From some rows of a site and an array on their device, to their X there.
+View = Callable[[Window, Tensor], Tensor]
 
 _CODE_WIDTH, _TABLE_ROWS, _WIDEST = 96, 8192, 2048
 
@@ -38,6 +38,7 @@ def input_views(model: Model, x: Any) -> dict[str, View | None]:
             return functools.partial(
                 _token_rows,
                 codes,
+                positions.grid,
                 inputs.arguments.kwargs["decoder_input_ids"],
                 inputs.decoder_mask,
             )
@@ -46,7 +47,7 @@ def input_views(model: Model, x: Any) -> dict[str, View | None]:
         )
         if shape[1:] not in ((), tokens.shape[1:], (tokens.shape[1] + 1,)):
             return None
-        return functools.partial(_token_rows, codes, tokens, real)
+        return functools.partial(_token_rows, codes, positions.grid, tokens, real)
 
     views = {name: view_for(site.positions) for name, site in model.sites.items()}
     if given is not None and not any(views.values()):
@@ -72,34 +73,37 @@ class _Rows(NamedTuple):
     table: np.ndarray
     by_position: bool
 
-    def __call__(self, run: Run, site: str) -> Tensor:
-        rows = as_floats(self.table[run.index])
-        rows = at_columns(rows, run.window_of(site).places) if self.by_position else rows
-        return beside(rows, run.rows(site))
+    def __call__(self, window: Window, like: Tensor) -> Tensor:
+        rows = as_floats(self.table[window.index])
+        return beside(at_columns(rows, window.places) if self.by_position else rows, like)
 
 
 def _token_rows(
-    codes: "_Codes", tokens: np.ndarray, mask: np.ndarray | None, run: Run, site: str
+    codes: "_Codes",
+    grid: Grid,
+    tokens: np.ndarray,
+    mask: np.ndarray | None,
+    window: Window,
+    like: Tensor,
 ) -> Tensor:
     """Four codes: the token's, the one before, their mean up to here, and the sequence's mean."""
-    ids, like = tokens[run.index], run.rows(site)
-    real = np.ones(ids.shape, bool) if mask is None else mask[run.index]
+    ids = tokens[window.index]
+    real = np.ones(ids.shape, bool) if mask is None else mask[window.index]
     # With the real tokens first, and no columns but theirs where the model takes any length.
-    order = np.argsort(~real, 1, stable=True)[:, : real.sum(1).max() if run.model.trims else None]
+    order = np.argsort(~real, 1, stable=True)[:, : real.sum(1).max() if codes.trims else None]
     ranks, real = real.cumsum(1) - 1, np.take_along_axis(real, order, 1)
     ids, xp = np.where(real, np.take_along_axis(ids, order, 1), 0), library_of(like)
     current = kept_where(real, beside(codes.of(ids), like))
     running = xp.cumulative_sum(current, axis=1) / beside(
         real.cumsum(1).clip(1)[..., None] * 1.0, like
     )
-    grid = run.model.sites[site].positions.grid
     if grid.mask.ndim == 1:
-        is_short = not run.model.trims and ids.shape[1] * current.shape[2] <= _WIDEST
+        is_short = not codes.trims and ids.shape[1] * current.shape[2] <= _WIDEST
         return current.reshape(len(ids), 1, -1) if is_short else running[:, -1:]
     before = xp.concat([0 * current[:, :1], current[:, :-1]], axis=1)
     whole = xp.broadcast_to(running[:, -1:], current.shape)
     rows = xp.concat([current, before, running, whole], axis=2)
-    places = run.window_of(site).places - (grid.size - tokens.shape[1])  # −1 is a model's own start
+    places = window.places - (grid.size - tokens.shape[1])  # −1 is a model's own start
     columns = np.take_along_axis(ranks, places.clip(0), 1).clip(0, ids.shape[1] - 1)
     return kept_where(places >= 0, at_columns(rows, columns))
 
@@ -108,7 +112,7 @@ class _Codes:
     """For each token: its embedding's top components; else one-hot, or for many a random code."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._model, self.trims = model, model.trims
 
     def of(self, ids: np.ndarray) -> Tensor:
         table, components = self._table

@@ -39,6 +39,8 @@ class Request(NamedTuple):
     y_at: str | None
     variables: Sequence[str]
     against: Sequence[str]
+    circuit: bool
+    maps: bool | None
     control: bool
     tokens: int | None
     length: int | None
@@ -103,6 +105,9 @@ def _traced(
         for n in request.variables
     }
 
+    in_against = _in_against(table, request, columns, texts, prompter, width)
+    variables |= {name: (old, variables[name][1]) for name, (old, _) in in_against.items()}
+
     positions = TextPositions(table, texts.rows, texts.prompts, loaded, width)
     at, y_at = positions.several(request.at), _y_at(request, loaded, positions, sides)
     read = None if y_at is None else positions.one(y_at, "--y-at")
@@ -127,6 +132,9 @@ def _traced(
         y_at=read,
         variables={name: values for name, (values, _) in variables.items()},
         against={n: as_inputs(each, loaded, width) for n, each in texts.changed.items()} or None,
+        in_against={name: new for name, (_, new) in in_against.items()} or None,
+        circuit=request.circuit,
+        maps=request.maps,
         untrained=loaded.untrained(request.seed) if request.control else None,
         groups=[first.setdefault(tuple(prompt.ids), len(first)) for prompt in texts.prompts],
         cotangents=request.cotangents,
@@ -149,8 +157,8 @@ def _traced(
         "tokens": sum(len(prompt.ids) for prompt in texts.prompts),
         "texts": texts.counts,
     }
-    notes = [*_notes(texts.counts, prompter), *dict.fromkeys(positions.notes)]
-    notes += text_answers.sentences(answers) if answers else []
+    notes = text_answers.sentences(answers) if answers else []
+    notes += [*_notes(texts.counts, prompter), *dict.fromkeys(positions.notes)]
     return TraceReport(
         dataclasses.replace(found, settings=found.settings | described), pieces, notes
     )
@@ -171,12 +179,49 @@ def _read(path: Path, request: Request) -> tuple[Table, Request, dict[str | None
         columns[name] = [names] if len(texts) == 1 else [part.strip() for part in names.split(",")]
         if len(columns[name]) != len(texts):
             raise ValueError(f"for pairs, --against takes two columns, as {names},{texts[1]}")
+    if request.circuit and None not in columns:
+        raise ValueError("--circuit needs --against COLUMN, the counterfactual texts")
     variables = list(dict.fromkeys([*request.variables, *filter(None, columns)]))
     needed = [*texts, *variables, *filter(None, [request.answer]), *sum(columns.values(), [])]  # noqa: RUF017
     optional = [side for pair in splits_of(request.y) for side in pair]
     optional += filter(may_name_a_column, (*request.at, request.y_at or "all"))
+    optional += [column for name in variables for column in _columns_for(name, columns)]
     wanted = Wanted(needed, optional, request.length or LENGTH, request.tokens, request.seed)
-    return read_texts(path, wanted), request._replace(texts=texts, variables=variables), columns
+    table = read_texts(path, wanted)
+    for name in variables if request.circuit else ():
+        if not any(map(table.has, expected := _columns_for(name, columns))):
+            raise ValueError(
+                f"--circuit needs the values of {name} in the counterfactuals, but {path} has no "
+                f"column {expected[0]!r}; it has {', '.join(table.names)}"
+            )
+    return table, request._replace(texts=texts, variables=variables), columns
+
+
+def _columns_for(variable: str, columns: dict[str | None, list[str]]) -> list[str]:
+    """Return the names that a variable's column of values in the counterfactuals may have."""
+    return [f"{name}_{variable}" for name in (*columns[None], "against")] if None in columns else []
+
+
+def _in_against(
+    table: Table,
+    request: Request,
+    columns: dict[str | None, list[str]],
+    texts: Texts,
+    prompter: Prompter,
+    width: int,
+) -> dict[str, list[np.ndarray]]:
+    """Read each variable's two columns as one, so that both are categories or both a quantity."""
+    found = {}
+    for name in request.variables:
+        if (other := next(filter(table.has, _columns_for(name, columns)), None)) is not None:
+            cells = [cell for each in (name, other) for cell in table.cells(each, filled=False)]
+            both = table._replace(columns={folded(name): cells}, lines=table.lines * 2)
+            rows = [*texts.rows, *(row + len(table.lines) for row in texts.rows)]
+            values = variable_in(
+                both, name, rows, prompter, texts.prompts + texts.changed[None], width
+            )[0]
+            found[name] = [values[: len(texts.rows)], values[len(texts.rows) :]]
+    return found
 
 
 def _chosen(

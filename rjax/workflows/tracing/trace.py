@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from rjax.causal.algorithms import Algorithm, checked_algorithms
+from rjax.causal.changes import STEPS, Changes
 from rjax.causal.counterfactuals import Counterfactual
 from rjax.causal.estimates import checked_level
 from rjax.causal.experiment import Experiment, fitted_metric
-from rjax.causal.rankings import STEPS, Checks, Ranking, ranked
+from rjax.causal.rankings import Checks, Ranking, ranked
 from rjax.causal.swaps import EffectSwaps
 from rjax.causal.traces import Findings
 from rjax.causal.trials import TrialSwaps
@@ -33,12 +34,15 @@ from rjax.sites.names import HEADS
 from rjax.sites.opening import Choice, default_y_at, opened
 from rjax.sites.positions import At, SeveralAt
 from rjax.workflows.files.output import reserved, write_report
+from rjax.workflows.tracing import trace_maps
+from rjax.workflows.tracing.circuit import ROUTED, TOLERANCE, Plan, Settings
 from rjax.workflows.tracing.contrast import CHECKED, counterfactuals
 from rjax.workflows.tracing.fit import SOLVER_SQUARES, Fit, FitOptions
 from rjax.workflows.tracing.held_out import HeldOut
 from rjax.workflows.tracing.input_view import input_views
 from rjax.workflows.tracing.loud_start import loud_sites
 from rjax.workflows.tracing.resuming import Notes, digest, job_identity
+from rjax.workflows.tracing.trace_maps import Counterfactuals
 
 Progress = Callable[[str], None]
 
@@ -48,7 +52,7 @@ _FEWEST_PAIRS = 128
 _WIDEST_EXACT = 4  # a Y that gets a backward pass for each column
 
 
-@stored_as("trace", "layers interchange contrasts similarity control settings")
+@stored_as("trace", "layers interchange contrasts similarity control settings maps circuit")
 class Trace(Findings):
     """What `trace` finds.
 
@@ -61,6 +65,8 @@ class Trace(Findings):
         similarity: The linear CKA of each two layers.
         control: The same findings for the `untrained` model.
         settings: What was traced, and on how many rows.
+        maps: Layers by positions, for each variable, and under None for whole states.
+        circuit: If it was asked for, what `rjax.circuit` finds.
     """
 
     def write(self, folder: str | os.PathLike[str], *, tokens: Any = None) -> None:
@@ -89,6 +95,9 @@ def trace(
     variables: Mapping[str, Any] | None = None,
     algorithms: Any = None,
     against: Any = None,
+    in_against: Mapping[str, Any] | None = None,
+    circuit: bool = False,
+    maps: bool | None = None,
     untrained: Module | None = None,
     refine: int = 0,
     metric: Any = None,
@@ -135,6 +144,11 @@ def trace(
             ranked by how much of the change in Y they carry, as by `contrast`. Or a dict from the
             names of variables to inputs in which only that one differs: their `used` is then
             measured, and not estimated. Its key None holds any inputs to rank by.
+        in_against: For some variables, their values in those inputs to rank by.
+        circuit: Whether to find the `rjax.circuit` for them, which says what each edge carries of
+            the variables `in_against`.
+        maps: Whether to map layers by positions, for a model of tokens. None does so if there are
+            variables or counterfactuals, or each sequence has one Y.
         untrained: The same architecture with random weights, which is traced as a control.
         metric: As for `causal.route`. None is "logits" if the output has those of one softmax.
         cotangents: The backward passes for each batch. None is one; or, if each sequence has one
@@ -175,7 +189,16 @@ def trace(
     variables = {} if variables is None else variables
     changed = _by_variable(against, given, variables)
     against = changed.pop(None, None)
-    choice = Choice(layers, y, at, y_at, logits, batch_size, heads=against is not None)
+    choice = Choice(
+        layers,
+        y,
+        at,
+        y_at,
+        logits,
+        batch_size,
+        against is not None,
+        maps is not False or against is not None,
+    )
     with_heads = opened(adapter, given, choice)
     others = None if against is None else counterfactuals(with_heads, against, mask)
     subject = with_heads.only(name for name in with_heads.sites if name not in with_heads.heads)
@@ -196,6 +219,15 @@ def trace(
     )
     settings = _settings(type(model).__name__, choice, with_heads, experiment, job)
 
+    pairs = Counterfactuals(others, _with_both(variables, in_against, others), job.changed)
+    if circuit and others is None:
+        raise ValueError("a circuit needs against=, the counterfactual inputs")
+    named = at if isinstance(at, Mapping) else None
+    asked = Settings(named, ROUTED, STEPS, TOLERANCE, held_out, level, key)
+    plan = Plan.of(model, subject, others, pairs.values, asked) if circuit and others else None
+    if maps is None:
+        maps = bool(variables) or others is not None or subject.y_rows.is_single
+
     @functools.cache
     def identity(traced: Experiment) -> str:
         but_functions = job._replace(fit=job.fit._replace(x={}), algorithms=[])
@@ -204,23 +236,51 @@ def trace(
     with checkpoint if isinstance(checkpoint, Kept) else Kept(checkpoint) as kept:
         notes = Notes(kept, "trace", lambda: identity(experiment), progress)
         found, trials = _traced(experiment, job, settings, notes)
-        ranking, control, control_trials = Ranking(), None, None
-        if others is not None:
-            notes = Notes(kept, "ranking", lambda: digest([identity(experiment), others]), progress)
-            checks = Checks(STEPS, CHECKED, job.level)
-            ranking = ranked(
-                with_heads, others, experiment.units, request, checks, notes, notes.state
+        ranking, control, control_trials, stages = Ranking(), None, None, [notes]
+
+        def changes(stage: str, model: Model, against: Inputs, groups: np.ndarray) -> Changes:
+            stages[-1].finish()
+            given = stage, against, in_against
+            notes = Notes(
+                kept,
+                f"pairs-{len(stages)}",
+                lambda: digest([identity(experiment), given]),
+                progress,
             )
-            notes.finish()
+            stages.append(notes)
+            return Changes(model, against, groups, request, notes, notes.state)
+
+        if others is not None:
+            checks = Checks(STEPS, CHECKED, job.level)
+            ranking = ranked(changes("ranking", with_heads, others, experiment.units), checks, {})
+        mapped = trace_maps.of_swaps(found.layers)
+        if maps and not mapped:
+            mapped = trace_maps.of_gradients(
+                experiment, variables, pairs, job.swapped, changes, level
+            )
+        edges = None
+        if plan is not None and others is not None:
+            edges = plan.found(changes("circuit", plan.model, others, experiment.units))
+        stages[-1].finish()
         if untrained is not None:
-            choice = choice._replace(logits=subject.logits, heads=False)
+            choice = choice._replace(logits=subject.logits, heads=False, entries=False)
             other = experiment.on(opened(adapter_for(untrained, options or {}), given, choice))
             notes = Notes(
                 kept, "control", lambda: identity(other), lambda line: progress(f"Control. {line}")
             )
             control, control_trials = _traced(other, job, settings, notes)
+            notes.finish()
     interchange = judged(trials, control_trials, job.level) if job.algorithms else None
-    return Trace(found.layers, interchange, ranking, found.similarity, control, settings)
+    return Trace(
+        found.layers,
+        interchange,
+        ranking,
+        found.similarity,
+        control,
+        settings,
+        mapped,
+        edges,
+    )
 
 
 class _Job(NamedTuple):
@@ -258,7 +318,6 @@ def _traced(
     effects = EffectSwaps(experiment, probes, pairing, changed)
     trials = TrialSwaps(experiment, probes, metric, job.algorithms, job.refine, tested.sums)
     tested.run(pairing, metric, effects, trials, note)
-    note.finish()
     layers = {site: tested.layer(site, effects, job.level) for site in fits}
     return Trace(layers, None, Ranking(), tested.similarity(), None, settings), trials
 
@@ -273,6 +332,17 @@ def _by_variable(against: Any, inputs: Inputs, variables: Any) -> dict[Any, Any]
     arguments = {"input_ids", *inputs.arguments.kwargs}
     is_named = isinstance(against, Mapping) and not against.keys() & arguments
     return dict(against) if is_named and (None in against or len(variables)) else {None: against}
+
+
+def _with_both(
+    variables: Mapping[str, Any], given: Any, against: Inputs | None
+) -> dict[str, tuple]:
+    """Return the values in the inputs and in the counterfactuals, of variables that have both."""
+    if given is None:
+        return {}
+    if against is None or not isinstance(given, Mapping) or given.keys() - variables.keys():
+        raise ValueError("in_against must be a dict for some of the variables, and needs against=")
+    return {name: (variables[name], values) for name, values in given.items()}
 
 
 def _swapped(experiment: Experiment, given: int | None) -> np.ndarray:
