@@ -29,6 +29,9 @@ MODULES = [
 # Members that only rjax uses, by the class that has them or passes them on.
 _INTERNAL = {
     "CCA": {"provenance", "readouts", "sentences"},
+    "Circuit": {"sentences"},
+    "Edges": {"by_position", "chosen", "ends", "examples", "routings", "shares"},
+    "Map": {"examples", "largest", "share"},
     "EHMM": {"operators"},
     "Effects": {"sentences"},
     "Estimate": {"columns", "from_one", "within"},

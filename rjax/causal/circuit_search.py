@@ -33,7 +33,7 @@ _FIRST_RUNGS, _RESOLUTION = 7, 0.02
 # In choosing edges, the weight of one that works against the change. At 1, GPT-2 needs over twice
 # as many edges to come as close to the model; at 0, the largest such edges would be missed.
 _OPPOSING = 0.5
-_ROUTED_ROWS, _ROUTED_MODES = 2048, 4
+_ROUTED_ROWS, _ROUTED_MODES = 4096, 4
 _CPU_BYTES, _STREAMS_KEPT = 2**31, 16  # for a batch; and for each stage, in all runs
 
 
@@ -96,7 +96,6 @@ class Search:
         order = np.argsort(-np.abs(scores), stable=True)
         kept = order[np.isin(order, kept)]
         random = self._at_random(list(faithfulness))
-        self._keeps_runs, self._kept_runs = False, {}
         routings = self._routings(
             asked.routed if isinstance(asked.routed, list) else kept[: asked.routed].tolist()
         )
@@ -254,12 +253,13 @@ class Search:
         }
 
     def _routings(self, edges: Sequence[int]) -> dict[tuple[str, str], Routing]:
-        """Route each edge at the inputs, on a sample of their rows."""
+        """Route each edge at the inputs, on some of the held-out rows."""
         if not edges:
             return {}
         model, wiring, positions = self._changes.model, self._wiring, self._asked.positions
-        live = np.concatenate([self._ranked, self._tested])
-        live = live[: np.searchsorted(np.cumsum(positions.counts[live]), _ROUTED_ROWS) + 1]
+        live = self._tested[
+            : np.searchsorted(np.cumsum(positions.counts[self._tested]), _ROUTED_ROWS) + 1
+        ]
 
         def of_batch(index: np.ndarray) -> list[list[np.ndarray]]:
             run, real = self._run(index), model.y_rows.window(index, trimmed=model.trims).real

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from rjax.routing import advice
 from rjax.routing.results import Routing
 from rjax.sites.names import HEADS
 
-_SHOWN, _INCOMPLETE, _LARGE_MISFIT = 8, 0.25, 0.5
+_SHOWN, _INCOMPLETE, _LARGE_MISFIT, _LARGE_EDGE = 8, 0.25, 0.5, 0.15
 
 
 def brief(name: str) -> str:
@@ -187,6 +188,13 @@ class Circuit:
                 f"The scores of the input's edges add up to {self.input_share:.2f}, and not 1, so "
                 "the gradients miss a sharp turn in Y. The faithfulness is measured all the same. "
                 "{Bring more pairs.|Raise steps=, or bring more pairs.}"
+            )
+        kept = {(edge.source, edge.target) for edge in self.kept}
+        large = itertools.takewhile(lambda edge: abs(edge.score) > _LARGE_EDGE, self.edges)
+        for edge in itertools.islice((e for e in large if (e.source, e.target) not in kept), 1):
+            yield (
+                f"The edge {brief(edge.source)} → {brief(edge.target)} scores {edge.score:.2f}, "
+                "but the kept ones are faithful without it. The model uses more than those."
             )
         if self.misfit > _LARGE_MISFIT:
             yield (

@@ -19,7 +19,7 @@ from rjax.sites.model import Model, Run
 from rjax.sites.positions import Window
 
 BY_SWAPS = "swaps"
-_CHECKED = 6  # of a map's cells
+_CHECKED = 3  # layers of a map, spread evenly
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -30,7 +30,7 @@ class Map:
         basis: "swaps", if each cell is a `used` of the trace. Otherwise it is g·Δ as a share of the
             change, and this says from the inputs to what.
         shares, low, high: (layers, positions), with the ends of the intervals.
-        swapped: For the largest cells of g·Δ, the same share by a real swap; NaN for the others.
+        swapped: For the largest g·Δ of a few layers, the same share by a real swap; else NaN.
     """
 
     layers: list[str]
@@ -161,7 +161,7 @@ def by_gradients(
         )
         for panel in panels
     }
-    rows = np.unique(np.linspace(0, len(layers) - 1, _CHECKED).round().astype(int))
+    rows = np.unique(np.arange(1, _CHECKED + 1) * len(layers) // (_CHECKED + 1))
     checked = [(p, layers[r], int(np.abs(cells[p][0][r]).argmax())) for p in panels for r in rows]
     changes.add("Checking the map by swaps", scored, swaps)
 

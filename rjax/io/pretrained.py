@@ -174,6 +174,9 @@ def _loaded(source: str, loading: Loading, kind: str | None = None) -> Pretraine
     ) * has_new_head
     if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith(unused)):
         raise _RefusedError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
+    # GPT-2 spells its GELU out in eight steps, each of which is a pass over its widest array.
+    for name in [n for n, m in model.named_modules() if type(m).__name__ == "NewGELUActivation"]:
+        model.set_submodule(name, torch.nn.GELU("tanh"))
     return Pretrained(model.requires_grad_(False), tokenizer, pooling)
 
 

@@ -13,7 +13,7 @@ from rjax.causal.variable_effects import NOT_USED, USED
 from rjax.numerics.words import shortened
 from rjax.report.shown import number, with_interval
 
-_VARIES, _MATTERS = 0.1, 0.25
+_VARIES, _MATTERS, _LEAST = 0.1, 0.25, 0.01
 _ALONG_LAYERS = {
     "used": "The effect on Y of swapping a layer",
     "present": "The correlation with which Y can be read from a layer",
@@ -35,10 +35,9 @@ def headlines(found: Findings, positions: dict[str | None, Sequence[str]]) -> It
     variables = next(iter(found.layers.values())).effects.used
     for variable in variables:
         line = _of_variable(found, variable, names)
-        if line.word == USED and variable in found.maps:
-            line = line._replace(
-                rest=f"{line.rest} {_way('It', found.maps[variable], positions[variable])}"
-            )
+        if line.word != NOT_USED and variable in found.maps:
+            way = _way("On the map it", found.maps[variable], positions[variable])
+            line = line._replace(rest=f"{line.rest} {way}")
         yield line
     if not variables:
         way = (
@@ -78,7 +77,7 @@ def _of_variable(found: Findings, variable: str, names: dict[str, str]) -> Headl
 
 def _way(subject: str, found: Map, positions: Sequence[str]) -> str:
     """Say where most of a map's share is, in the first and the last layers that surely have any."""
-    sure = np.where(found.low > 0, found.shares, 0)
+    sure = np.where(found.low > _LEAST, found.shares, 0)
     rows = np.flatnonzero(sure.max(1) > _MATTERS * sure.max())
     if not len(rows):
         return ""

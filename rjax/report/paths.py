@@ -9,6 +9,7 @@ from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
+from matplotlib.ticker import LogFormatter
 
 from rjax.causal.circuits import Circuit, Edge, brief
 from rjax.causal.maps import BY_SWAPS, Map
@@ -18,7 +19,7 @@ from rjax.report.usage import plain
 from rjax.sites.names import HEADS, OUTPUT
 from rjax.sites.wiring import INPUT
 
-MOST_EDGES = 64
+MOST_EDGES = 96
 # Okabe and Ito's colours, which the colour-blind can tell apart too.
 _COLORS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f3c8d", "#8c6d31"
 _NEITHER, _MOSTLY = "#8c929b", 0.5
@@ -63,12 +64,14 @@ def draw_faithfulness(axes: Axes, found: Circuit) -> None:
     axes.plot(len(found.kept), found.faithfulness[len(found.kept)], "D", c=INK, ms=5, label="kept")
     axes.axhline(1, color=INK, lw=0.8, ls=":")
     finish(axes, legend=True, xscale="log", xlabel="edges", ylabel="faithfulness, held out")
+    axes.xaxis.set_major_formatter(LogFormatter())
+    axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.4)))
 
 
 def size_of(edges: Sequence[Edge]) -> tuple[float, float]:
     """Return the width and the height that a circuit's picture needs, in inches."""
     rows = _rows(edges)
-    return max(4.8, 0.85 * max(map(len, rows))), max(3.2, 1.2 + 0.42 * len(rows))
+    return max(4.8, 0.85 * max(map(len, rows))), max(3.2, 1.2 + 0.36 * len(rows))
 
 
 def draw_circuit(figure: FigureBase, edges: Sequence[Edge]) -> None:

@@ -68,6 +68,7 @@ class Texts:
         is_shown = (abs(places - position) <= _CONTEXT) | (
             (places >= self._start) & (places < self._start + _OPENING)
         )
+        is_shown |= np.sum(~is_shown) < _CONTEXT
         short = [
             p if is_shown[n] else " … " * bool(n == 0 or is_shown[n - 1])
             for n, p in enumerate(pieces)

@@ -106,6 +106,7 @@ def mess3(seed: int, progress: Progress) -> Report:
 
     progress("Swapping the belief in every layer")
     given = {"variables": {"belief": beliefs}, "untrained": run.at(0), "metric": "logits"}
+    given["maps"] = False
     traced = trace(run.model, tokens, layers=probes.layers, swapped=4096, key=probe_key, **given)
 
     progress(f"Routing past -> {layer} -> future")

@@ -161,6 +161,23 @@ def test_gpt2(quick):
     assert found["swaps"]["repeated"]["scores"][0, 1] < 0.2
 
 
+def test_gpt2_circuits(quick):
+    pytest.importorskip("torch")
+    indirect, greater = quick("gpt2_circuits").values()
+    assert indirect["edges"] < 324
+    assert indirect["found"]["S-inhibition"] >= 3
+    assert_allclose(indirect["carried"]["S-inhibition"]["position"], indirect["patched"], atol=0.2)
+    assert greater["found"]["MLPs"] >= 3
+
+
+def test_small_circuits(quick):
+    found = quick("small_circuits")
+    for name in ("mess3", "sums"):
+        routes = found[name]["routes"]
+        assert_allclose(sum(routes[n]["score"] for n in routes if "input" in n), 1, atol=0.15)
+    assert abs(found["sums"]["routes"]["input → values"]["a + b"]) < 0.1
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [

@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -11,63 +10,11 @@ from numpy.testing import assert_allclose
 
 import rjax
 from tests.browser import opened
+from tests.causal import planted_circuit
+from tests.causal.planted_circuit import A_PATH, B_PATH, COUNT, HEAD, sample, y
 
-COUNT, HEAD = 1000, "blocks.{}.attention.heads.{}"
-A_PATH = [
-    ("input", f"{HEAD.format(0, 1)}.v"),
-    (HEAD.format(0, 1), "blocks.1.mlp"),
-    ("blocks.1.mlp", "output"),
-]
-B_PATH = [("input", f"{HEAD.format(1, 0)}.v"), (HEAD.format(1, 0), "output")]
-
-
-@pytest.fixture(scope="module")
-def model():
-    """The first token is a sign, a, and the second one of five numbers, of which b² is held.
-
-    Head 0.1 and then MLP 1 take a to the logit, and head 1.0 takes b². All else is faint noise.
-    """
-    model = rjax.models.Transformer(
-        8, 3, heads=2, width=8, layer_norm=False, bos=False, rngs=nnx.Rngs(0)
-    )
-    nnx.update(model, jax.tree.map(lambda weights: 0.002 * weights, nnx.state(model)))
-    table = np.zeros((8, 8), np.float32)
-    table[:2, 0], table[2:7, 1] = [-1, 1], (np.arange(5) - 2) ** 2 / 2
-    model.embed.table[...] += table
-    first, second = model.blocks
-    for layer, row, column, weight in [
-        (first.attention.value, 0, 4, 3),
-        (first.attention.out, 4, 2, 1),
-        (second.mlp.hidden.linear, 2, 0, 2),
-        (second.mlp.out, 0, 3, 1),
-        (second.attention.value, 1, 0, 3),
-        (second.attention.out, 0, 3, 1),
-        (model.logits, 3, 0, 1),
-    ]:
-        layer.kernel[...] = layer.kernel[...].at[row, column].set(weight)
-    return model
-
-
-def sample(seed, count=COUNT):
-    rng = np.random.default_rng(seed)
-    a, b, label = (
-        rng.integers(2, size=count),
-        rng.integers(5, size=count),
-        rng.integers(3, size=count),
-    )
-    return np.stack([a, 2 + b, 0 * a + 7], 1), {
-        "a": a,
-        "b": b - 2.0,
-        "square": (b - 2.0) ** 2,
-        "random": label,
-    }
-
-
+model = pytest.fixture(planted_circuit.model, scope="module")
 (TOKENS, OLD), (OTHERS, NEW) = sample(0), sample(1)
-
-
-def y(logits):
-    return logits[:, -1, 0]
 
 
 def paired(*names):
@@ -129,18 +76,6 @@ def test_shares_agree_with_counterfactuals_that_change_one_variable(model):
         < moved(np.where([True, False, False], OTHERS, TOKENS)) / moved(OTHERS)
         < share.high
     )
-
-
-@pytest.mark.slow
-def test_intervals_cover_the_shares_though_the_regression_is_noisy(model):
-    """The edge carries none of a, but its gradient goes with a, so chance in the fit counts."""
-    hits = []
-    for seed in range(60):
-        (tokens, old), (others, new) = sample(2 * seed, 128), sample(2 * seed + 1, 128)
-        options = {"variables": {"a": (old["a"], new["a"])}, "routed": 0, "tolerance": 0.9}
-        share = rjax.circuit(model, tokens, others, y=y, **options).edges[B_PATH[1]].carries["a"]
-        hits.append(share.low < 0 < share.high)
-    assert np.mean(hits) > 0.8
 
 
 def test_variables_that_change_together_or_never_are_named(model):

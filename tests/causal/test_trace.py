@@ -88,8 +88,8 @@ def test_the_page_says_its_kind_and_keeps_text_as_text(traced, tmp_path):
         assert "multiply first" in page.inner_text(".headline")
         assert page.locator("img.variable").count() == 4
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert "<script>alert(1)</script>" in page.inner_text("details[open] .example")
-        assert all(event.startswith(("file:", "data:")) for event in page.events)
+        assert "<script>alert(1)</script>" in page.inner_text(".layer[open] .example")
+        assert all(event.startswith(("file:", "data:", "blob:")) for event in page.events)
 
 
 class Carrier(nnx.Module):

@@ -20,11 +20,12 @@ ROWS = list(tiny_models.texts(60))
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("rjax.report.trace_page.image", lambda *_, **__: "")
+    for drawing in ("image", "inline"):
+        monkeypatch.setattr(f"rjax.report.trace_page.{drawing}", lambda *_, **__: "")
 
-    def run(kind, *arguments, rows=ROWS, fails=False):
+    def run(kind, *arguments, rows=ROWS, header=(), fails=False):
         with (file := tmp_path / "texts.csv").open("w", newline="") as table:
-            csv.writer(table).writerows([("text", "mood", "other"), *rows])
+            csv.writer(table).writerows([("text", "mood", "other", *header), *rows])
         is_tiny = kind in tiny_models.KINDS | tiny_models.OTHERS
         model = tiny_models.saved(kind, tmp_path / kind) if is_tiny else kind
         out = tmp_path / "out"
@@ -272,3 +273,21 @@ def test_a_variable_with_a_column_of_counterfactuals_is_measured(run, tmp_path):
     assert "measured, with counterfactuals" in (tmp_path / "out/report.html").read_text("utf-8")
     twice = "--against", "mood=other", "--against", "mood=text"
     assert "given twice for mood" in run("GPT2LMHeadModel", *twice, fails=True)
+
+
+def test_a_circuit_reads_each_variables_values_in_the_counterfactuals(run, tmp_path):
+    rows = [(*row, "BAD" if row[1] == "good" else "GOOD") for row in ROWS]
+    rows[0] = (*rows[0][:2], f"{rows[0][2]} w1 {rows[0][2]}", rows[0][3])
+    options = "--against", "other", "--variable", "mood", "--circuit", "--y", "good w3,bad"
+    message = run("LlamaForCausalLM", *options, fails=True)
+    assert "has no column 'other_mood'" in message
+    assert "--circuit needs --against" in run("LlamaForCausalLM", "--circuit", fails=True)
+    found = run("LlamaForCausalLM", *options, rows=rows, header=["Other_Mood"])
+    circuit, (whole, mood) = found["circuit"], found["maps"]
+    assert (circuit["all_edges"], sum(circuit["pairs"])) == (46, len(ROWS) - 1)
+    assert "1 pairs differ in length" in " ".join(found["warnings"])
+    assert_allclose(circuit["input_share"], 1, atol=0.15)
+    from_input = [edge for edge in circuit["edges"] if edge["source"] == "input"]
+    assert_allclose([edge["carries"]["mood"] for edge in from_input[:3]], 1, atol=1e-3)
+    assert (mood["variable"], mood["basis"]) == ("mood", "the counterfactuals")
+    assert_allclose(np.sum(whole["shares"], 1), 1, atol=0.2)

@@ -85,7 +85,11 @@ def findings():
     model, fresh = (rjax.models.MLP(2, 1, widths=[3], rngs=nnx.Rngs(seed)) for seed in (0, 1))
     variables, algorithm = {"a": x[:, 0], "b": x[:, 1] > 0}, lambda a: a
     options = {"variables": variables, "algorithms": algorithm, "untrained": fresh, "k": 1}
+    transformer = rjax.models.Transformer(2, 2, depth=1, width=4, rngs=nnx.Rngs(0))
+    tokens, first = (x > 0) * 1, {"first": x[:, 0] > 0}
+    pairs = {"variables": first, "against": 1 - tokens, "in_against": {"first": x[:, 0] <= 0}}
     return {
+        "trace_with_circuit": rjax.trace(transformer, tokens, circuit=True, k=1, **pairs),
         "trace": rjax.trace(model, x, layers="hidden.0", against=-x, **options),
         "effects": rjax.causal.effects(variables, x, lambda h: h.sum(1)),
         "verdict": rjax.causal.interchange(variables, algorithm, x, lambda h: h.sum(1)),
@@ -97,7 +101,9 @@ def readings(result):
     """Every documented field, and what the result goes on to compute, as nested lists."""
     x, h, y = rows()
     if type(result).__name__ in ("Trace", "Effects", "Interchange", "Ranking"):
-        return {str(number): row for number, row in enumerate(result.table())}
+        parts = [getattr(result, "circuit", None), *getattr(result, "maps", {}).values()]
+        tables = [row for part in (result, *filter(None, parts)) for row in part.table()]
+        return {str(number): row for number, row in enumerate(tables)}
     if hasattr(result, "state"):
         result = result.state
     if isinstance(result, rjax.stream.State):

@@ -169,3 +169,16 @@ def test_belief_geometry(run):
         assert np.array_equal(result.significant()[1], [True, True, False, False])
     block = np.asarray(n["found"].routing.R)[:2, :2]
     np.testing.assert_allclose(block.T @ block, np.eye(2), atol=0.05)
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.slow
+def test_from_a_circuit_to_a_steered_generation(run):
+    n = run("circuit_to_steering")
+    found, shares = n["found"], n["traced"].maps["gender"].shares
+    assert len(found.kept) < 100 < 8000 < len(found.edges) < 8500
+    assert abs(found.random[len(found.kept)]) < 0.01
+    assert all(e.carries["gender"] > 0.9 > 0.1 > abs(e.carries["early"]) for e in found.kept[:5])
+    assert shares.argmax(1)[[0, 1, -1]].tolist() == [1, 1, 6]
+    pronouns = {label: text.split()[7] for label, text in n["written"].items()}
+    assert pronouns == {"intact": "she", "male": "he", "control": "she"}
