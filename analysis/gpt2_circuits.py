@@ -29,7 +29,7 @@ INDIRECT = {
 }
 GREATER = {"heads": "5.1 5.5 6.1 6.9 7.10 8.8 8.11 9.1", "MLPs": "8.mlp 9.mlp 10.mlp 11.mlp"}
 NOUNS = "war", "reign", "dynasty", "voyage", "siege", "plague", "journey", "alliance"
-LAST_LOGITS = {"logits_to_keep": 1}
+LAST_LOGITS: dict[str, Any] = {"logits_to_keep": 1}
 
 
 @dataclasses.dataclass(frozen=True)

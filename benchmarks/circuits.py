@@ -5,6 +5,7 @@ so that row runs its rule (Hanna et al., 2024) over TransformerLens's hooks.
 """
 
 import csv
+import functools
 import importlib
 import subprocess
 import sys
@@ -51,23 +52,30 @@ def eap_ig(lens: Any, given: ioi.Prompts, rows: np.ndarray) -> np.ndarray:
         differences = torch.zeros(*tokens.shape, scores.shape[1], width)
         for sign, each in ((1, torch.tensor(given.flipped[index])), (-1, tokens)):
 
-            def note(value: Any, hook: Any, sign: int = sign) -> None:
-                start, value = writers[hook.name], value.reshape(*tokens.shape, -1, width)
+            def note(start: int, value: Any, hook: Any, sign: int = sign) -> None:
+                value = value.reshape(*tokens.shape, -1, width)
                 differences[:, :, start : start + value.shape[2]] += sign * value
                 embedded.setdefault(sign, value[:, :, 0])
 
             with torch.no_grad():
-                lens.run_with_hooks(each, fwd_hooks=[(n, note) for n in writers], logits_to_keep=1)
+                lens.run_with_hooks(
+                    each,
+                    fwd_hooks=[(n, functools.partial(note, at)) for n, at in writers.items()],
+                    logits_to_keep=1,
+                )
 
-        def score(gradient: Any, hook: Any) -> None:
-            (start, seen), gradient = readers[hook.name], gradient.reshape(*tokens.shape, -1, width)
+        def score(start: int, seen: int, gradient: Any, hook: Any) -> None:
+            gradient = gradient.reshape(*tokens.shape, -1, width)
             found = torch.einsum("bptd,bpsd->ts", gradient, differences[:, :, :seen])
             scores[start : start + len(found), :seen] += found
 
         for step in range(STEPS):
             point = torch.lerp(embedded[1], embedded[-1], step / STEPS).requires_grad_()
             moved = [("hook_embed", lambda _, hook, point=point: point)]
-            with lens.hooks(fwd_hooks=moved, bwd_hooks=[(name, score) for name in readers]):
+            with lens.hooks(
+                fwd_hooks=moved,
+                bwd_hooks=[(n, functools.partial(score, *at)) for n, at in readers.items()],
+            ):
                 logits = lens(tokens, logits_to_keep=1)
                 given.difference(type("Output", (), {"logits": logits}), index).sum().backward()
 
@@ -117,10 +125,9 @@ def ranking(_: Path) -> None:
         run = PairedRun(subject, wiring, np.setdiff1d(np.arange(PAIRS), rows), others)
         theirs, sign = -table[wiring.edges[1], wiring.edges[0]], (run.other_y - run.y).sign()
         order = np.argsort(-np.abs(theirs))
-        for top in np.geomspace(64, 4096, 61).astype(int):
-            lost = (sign * (run.y_with(order[:top]) - run.y)) / (run.other_y - run.y).abs().sum()
-            if abs(lost.sum()) <= 0.2:
-                break
+        whole, tops = (run.other_y - run.y).abs().sum(), np.geomspace(64, 4096, 121).astype(int)
+        losses = ((n, sign * (run.y_with(order[:n]) - run.y) / whole) for n in tops)
+        top, lost = next(pair for pair in losses if abs(pair[1].sum()) <= 0.2)
         agreement = np.corrcoef(ours.edges.shares[:, 0, 0], -table[tuple(ours.edges.ends.T[::-1])])[
             0, 1
         ]

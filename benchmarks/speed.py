@@ -1,6 +1,8 @@
 """rjax beside its peers, in one run: python -m benchmarks.speed [ROW ...]"""
 
 import functools
+import itertools
+import resource
 import subprocess
 import sys
 
@@ -20,7 +22,7 @@ from benchmarks.job import (
     require_agreement,
     spectra,
 )
-from benchmarks.timing import describe_machine, race
+from benchmarks.timing import describe_machine, race, seconds
 from tests import systems
 
 SUBSAMPLE, SEEDS = 4000, range(4)
@@ -42,10 +44,27 @@ def exact() -> None:
 
     jobs = {"rjax": job.route, "rjax, own bandwidths": lambda: job.route(kernel=rjax.RBF())}
     jobs["rjax, jit, no diagnostics"] = lambda: lean(job.views)
+    whole = jax.jit(lambda views: job._replace(views=views).route())
+    jobs["rjax, jit"] = lambda: whole(job.views)
     times = race("Exact, N=2,000, against deeptime", jobs | {"peer": peer}, rounds=3)
     for name in jobs:
         print(f"  {name}: {times['peer'].median / times[name].median:.1f}x the peer's speed")
     require_agreement(spectra(job.route()), peer()(), 1e-4)
+
+
+def more_rows() -> None:
+    sizes = {f"N={rows:,}": network(rows) for rows in (2000, 6000)}
+    jobs = {name: functools.partial(job.route, method=rjax.Exact()) for name, job in sizes.items()}
+    few, many = race("Exact, on three times the rows", jobs, rounds=3).values()
+    print(f"  {many.median / few.median:.1f}x the time")
+
+
+def large() -> None:
+    """The peak is the process's, so this row runs first."""
+    job = network(30_000)
+    took = seconds(lambda: spectra(job.route(method=rjax.Exact())))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"\nExact, N=30,000: {took:.0f} s, and {peak / 1e9:.2f} GB for the whole process")
 
 
 def nystrom() -> None:
@@ -93,6 +112,7 @@ def ridges() -> None:
 def layers() -> None:
     x, _, y = network(1000).views
     rng, scales = np.random.default_rng(1), [0.5, 1.0, 2.0, 4.0]
+    ridges = [RIDGE * factor for factor in (1, 3, 10, 30)]
     hs = [systems.network(1000, (8, 256, 8))[1]]
     while len(hs) < 12:
         hs.append(
@@ -100,17 +120,19 @@ def layers() -> None:
         )
 
     def sweep() -> rjax.Sweep:
-        return rjax.sweep(x, hs, y, scales=scales, ridges=[RIDGE], k=K)
+        return rjax.sweep(x, hs, y, scales=scales, ridges=ridges, k=K)
 
-    def calls() -> list[rjax.Routing]:
+    def calls() -> list[rjax.Summary]:
         kernels = [(rjax.RBF(), rjax.RBF(scale=scale), rjax.RBF()) for scale in scales]
-        return [rjax.route(x, h, y, k=K, ridge=RIDGE, kernel=each) for h in hs for each in kernels]
+        cells = itertools.product(hs, kernels, ridges)
+        return [rjax.route(x, h, y, k=K, ridge=r, kernel=each).summary for h, each, r in cells]
 
-    jobs = {"sweep": sweep, "48 calls": calls}
-    times = race("12 layers × 4 bandwidths, exact, N=1,000", jobs, rounds=3)
-    print(f"  {times['48 calls'].median / times['sweep'].median:.2f}x the speed of 48 calls")
-    singles = np.stack([spectra(result) for result in calls()], 1)
-    require_agreement(spectra(sweep()).reshape(singles.shape), singles, 1e-4)
+    found = {}
+    jobs = {job.__name__: lambda job=job: found.update({job: job()}) for job in (sweep, calls)}
+    times = race("12 layers × 4 bandwidths × 4 ridges, exact, N=1,000", jobs, rounds=1)
+    print(f"  {times['calls'].median / times['sweep'].median:.2f}x the speed of 192 calls")
+    singles = np.stack([spectra(result) for result in found[calls]], 1)
+    require_agreement(spectra(found[sweep]).reshape(singles.shape), singles, 1e-4)
 
 
 def gradients() -> None:
@@ -152,8 +174,10 @@ def busy() -> None:
     print(f"  {times['as it comes'].median / times['one BLAS thread'].median:.2f}x the time")
 
 
-ROWS = {row.__name__: row for row in (exact, nystrom, linear, ridges, layers, gradients, busy)}
-ROWS["stream"] = stream.report
+ROWS = {
+    row.__name__: row
+    for row in (large, exact, more_rows, nystrom, linear, ridges, layers, gradients, busy)
+} | {"stream": stream.report}
 
 
 def main() -> None:

@@ -121,4 +121,4 @@ for name, result in {"trained": found, "untrained": control}.items():
 # not about training.
 #
 # Next: [sweeps and streams](sweeps_and_streams.py). For look-up, see
-# [processes](../docs/processes.md) and [probes](../docs/probes.md).
+# [processes](../docs/processes.md) and [probes](../docs/models.md#probes).

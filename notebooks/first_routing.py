@@ -101,4 +101,5 @@ print(f"coverage {curved.routing.coverage[0]:.2f}")
 # `k` on the encoder's side left it out.
 #
 # Next: [your own Flax model](flax_model.py). For look-up, see
-# [what σ, τ and R mean](../docs/routing.md) and [how to choose a kernel](../docs/kernels.md).
+# [what σ, τ and R mean](../docs/routing.md) and
+# [how to choose a kernel](../docs/routing.md#kernels-ridges-and-methods).

@@ -157,6 +157,6 @@ plt.show()
 # so the two are uncorrelated, and that is all that a linear kernel asks. **A penalty removes the
 # paths that its kernels can see, and no others.**
 #
-# With more modes, choose a loss that is [safe at a tie](../docs/transforms.md#gradients). Linen
-# models, patching and a ready training loop are in [networks and training](../docs/models.md).
+# With more modes, choose a loss that is [safe at a tie](../docs/routing.md#jit-vmap-and-grad).
+# Linen models, patching and a ready training loop are in [networks](../docs/models.md).
 # Next: [a PyTorch model](pytorch_activations.py).

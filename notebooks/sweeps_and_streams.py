@@ -124,5 +124,6 @@ for name, r in {"first rows": drifted, "all rows": mended}.items():
 # %% [markdown]
 # A sample drawn from the whole stream mends it, at the cost of one more pass.
 #
-# For look-up, see [sweeps](../docs/sweeps.md), and [streams](../docs/streams.md) for checkpoints
+# For look-up, see [sweeps](../docs/routing.md#sweeps), and
+# [streams](../docs/scale.md#streams) for checkpoints
 # and for files larger than memory.

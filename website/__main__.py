@@ -14,6 +14,7 @@ ROOT = HERE.parent
 SITE = ROOT / "build" / "site"
 TUTORIALS = [
     "what_is_used",
+    "circuit_to_steering",
     "first_routing",
     "flax_model",
     "pytorch_activations",
@@ -21,8 +22,8 @@ TUTORIALS = [
     "sweeps_and_streams",
 ]
 # A page of docs/ that is not named here goes under "Guides", in the order of the README's links.
-RESEARCH = ["docs/findings", "docs/papers"]
-REFERENCE = ["docs/api", *(f"reference/{module}" for module in api.MODULES)]
+RESEARCH = ["docs/findings", "docs/papers", "docs/speed", "docs/numerics"]
+REFERENCE = ["docs/formats", *(f"reference/{module}" for module in api.MODULES)]
 
 
 def gather(source: Path) -> None:
@@ -46,9 +47,9 @@ def gather(source: Path) -> None:
 def navigation(readme: str) -> str:
     listed = re.findall(r"^\| \[.*?\]\((docs/\w+)\.md\)", readme, re.MULTILINE)
     present = sorted(f"docs/{path.stem}" for path in (ROOT / "docs").glob("*.md"))
-    placed = ["docs/tutorials", *RESEARCH, *REFERENCE]
+    placed = [*RESEARCH, *REFERENCE]
     parts = {
-        "Tutorials": ["docs/tutorials", *(f"notebooks/{name}" for name in TUTORIALS)],
+        "Tutorials": [f"notebooks/{name}" for name in TUTORIALS],
         "Guides": [page for page in dict.fromkeys(listed + present) if page not in placed],
         "Research": RESEARCH,
         "Reference": REFERENCE,

@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float
 from rjax.calculus.composition import composition_residual
 from rjax.inputs.arguments import require
 from rjax.inputs.rows import Rows
-from rjax.inputs.sequences import take
 from rjax.kernels.dot import Linear
 from rjax.kernels.joint import Joint
 from rjax.kernels.wrappers import Affine, FittedKernel, Standardized
@@ -22,6 +21,7 @@ from rjax.numerics.backend import (
     is_traced,
     nan_unless,
     scatter,
+    take,
     xp,
 )
 from rjax.numerics.linalg import matmul

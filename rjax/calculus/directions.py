@@ -163,7 +163,7 @@ def pca_baseline(
         A `PCABaseline`: each mode's correlation with each component, and the share explained.
 
     Example:
-        The top component is the louder column of H, and misses the one that Y shares.
+        The top component is the widest column of H, and misses the one that Y shares.
 
         >>> import numpy as np, rjax
         >>> x = np.random.default_rng(0).normal(size=(200, 2))

@@ -320,9 +320,8 @@ class Search:
     def _direction(self, run: PairedRun, index: np.ndarray) -> tuple[Tensor, np.ndarray]:
         model = self._changes.model
         real = model.y_rows.window(index, trimmed=model.trims).real
-        return self._changes.direction(
-            *(model.finite(y, real) for y in (run.y, run.other_y)), real
-        ), real
+        y, other_y = model.finite(run.y, real), model.finite(run.other_y, real)
+        return self._changes.direction(y, other_y, real), real
 
     def _designs(self, run: PairedRun, window: Window) -> list[tuple[Tensor, np.ndarray]]:
         """Return each stage's changes side by side, with Δv for the rows where there are any."""

@@ -62,7 +62,10 @@ def trace(
     model: Annotated[str, Argument(help="A Hugging Face name, or a folder.")],
     file: Annotated[
         str,
-        Argument(help="A text on each line; or a table: CSV, TSV, .xlsx, Parquet or JSON."),
+        Argument(
+            help="A text on each line; a table: CSV, TSV, .xlsx, Parquet or JSON; or "
+            "example:reviews, example:agreement or example:indirect."
+        ),
     ],
     out: Out,
     text: Annotated[
@@ -150,6 +153,7 @@ def trace(
     """
     with terminal.working() as progress, reserved(out) as folder:
         try:
+            from rjax.io.texts import example_at
             from rjax.workflows.tracing.texts import Loading, Request, trace_texts
         except ModuleNotFoundError as error:
             raise ValueError(
@@ -162,7 +166,9 @@ def trace(
         request = Request(
             *asked, circuit, maps, control, *sizes, seed, Loading(device, dtype, revision)
         )
-        report = trace_texts(model, as_path(file), request, folder, progress)
+        name = file.removeprefix("example:")
+        path = as_path(file) if name == file else example_at(name)
+        report = trace_texts(model, path, request, folder, progress)
     terminal.show_trace(report, folder)
 
 

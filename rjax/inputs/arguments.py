@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.tables import is_text, plain
-from rjax.numerics.backend import evaluate_now, is_traced, on_host
+from rjax.numerics.backend import evaluate_now, is_traced, stays_in_jax
 
 Valid = Array | bool
 _FIXED_SEED = np.zeros(2, np.uint32)
@@ -90,7 +90,7 @@ def as_layers(name: str, layers: Any) -> dict[str, Any]:
     is_stack = len(getattr(layers, "shape", ())) >= 3
     if not (is_stack or isinstance(layers, Sequence | Mapping)) or not len(layers):
         raise ValueError(f"{name} must be a list of one or more views, or a (layers, N, d) array")
-    if is_stack and isinstance(layers, Array) and on_host():
+    if is_stack and isinstance(layers, Array) and not stays_in_jax(layers):
         layers = np.asarray(layers)
     items = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
     return {f"{name}[{place!r}]": layer for place, layer in items}

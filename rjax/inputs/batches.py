@@ -165,7 +165,7 @@ def pieces(rows: Arrays, size: int | None = None) -> Iterator[tuple[int, int, Ar
     For XLA, pieces are padded with weightless rows to `size`, or else to a power of two.
     """
     total, rows = length(rows), rows | {"weights": weights_of(rows)}
-    if backend.on_host() or _is_ready(rows):
+    if not backend.compiles_each_shape() or _is_ready(rows):
         yield from [(0, total, rows)] if total else []
         return
     size = size or min(CHUNK_ROWS, max(_FEWEST_ROWS, 1 << (total - 1).bit_length()))

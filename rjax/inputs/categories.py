@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from rjax.inputs.arguments import Valid
-from rjax.inputs.sequences import Layout, flatten, take
+from rjax.inputs.sequences import Layout, flatten
 from rjax.inputs.tables import plain
-from rjax.numerics.backend import evaluate_now, is_traced
+from rjax.numerics.backend import evaluate_now, is_traced, take
 from rjax.numerics.sharding import Axes, RowSplit, find_split, gathered, on_shards
 
 MOST_CATEGORIES = 2048

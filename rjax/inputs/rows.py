@@ -11,19 +11,18 @@ from jax import Array
 
 from rjax.inputs import categories, tables
 from rjax.inputs.arguments import Valid, all_of, as_numbers, compute_dtype, require
-from rjax.inputs.sequences import Layout, flatten, layout_of, take
+from rjax.inputs.sequences import Layout, flatten, layout_of
 from rjax.inputs.tables import Names
 from rjax.inputs.views import (
     SHIFTABLE,
     Expected,
     checked_view,
     in_numbers,
-    placed,
     require_entries,
     require_finite,
 )
 from rjax.numerics import backend
-from rjax.numerics.backend import compiled, evaluate_now, is_traced, xp
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, placed, take, xp
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import (
     Axes,
@@ -44,8 +43,9 @@ class Rows:
 
     `groups` are codes below `group_count`, and `valid` is False if a traced value was bad. `split`
     is how the rows lie on a mesh. Inside `on_devices` the arrays are one device's part, and `axes`
-    is set; `len` and the methods still cover all rows. `layout` leads back to the user's arrays,
-    and `labels` names the views that are compared as labels.
+    is set; `len` and the methods still cover all rows. If each device got all of them,
+    `gathered_from` is how they lay. `layout` leads back to the user's arrays, and `labels` names
+    the views that are compared as labels.
     """
 
     views: dict[str, Array]
@@ -58,6 +58,7 @@ class Rows:
     group_count: int = static(default=0)
     split: RowSplit | None = static(default=None)
     axes: Axes = static(default=())
+    gathered_from: RowSplit | None = static(default=None)
     names: dict[str, Names | None] = dataclasses.field(default_factory=dict)
     layout: Layout | None = None
     labels: tuple[str, ...] = static(default=())
@@ -124,6 +125,7 @@ class Rows:
 
         aligned = {"views": self.views, "weights": self.weights, "covariates": self.covariates}
         rest = self.but(**dict.fromkeys(aligned), groups=None, layout=None)
+        rest = rest.but(gathered_from=self.split if whole and self.split.axes else None)
         split = self.split.whole() if whole else self.split
         return on_shards(on_part, split, aligned, rest, *shared)
 

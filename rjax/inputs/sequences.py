@@ -11,7 +11,15 @@ from jax import Array
 from rjax.inputs.arguments import Valid, as_numbers, require
 from rjax.inputs.tables import plain
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, evaluate_now, is_float, is_traced, on_host, scatter, xp
+from rjax.numerics.backend import (
+    compiled,
+    evaluate_now,
+    is_float,
+    is_traced,
+    scatter,
+    take,
+    xp,
+)
 from rjax.numerics.hashing import first_copies, joint_hashes, row_hashes
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import gathered
@@ -189,14 +197,6 @@ def without_padding(array: Any, mask: Any) -> Any:
     if array.dtype.kind == "U":
         return array
     return zeroed((array, mask)) if is_traced(array) else evaluate_now(zeroed, (array, mask))
-
-
-def take(array: Any, index: Array | np.ndarray) -> Any:
-    if array is None:
-        return None
-    if not on_host() and (isinstance(array, Array) or is_traced(index)):
-        return xp.asarray(array)[index]
-    return np.asarray(array)[np.asarray(index)]
 
 
 def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:

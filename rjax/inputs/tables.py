@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.logits import floor_for
-from rjax.numerics.backend import on_host
+from rjax.numerics.backend import stays_in_jax
 from rjax.numerics.pytree import pytree, static
 
 _CODES = 2**31 - 1
@@ -33,7 +33,7 @@ class Names:
 
 def plain(name: str, data: Any) -> Array | np.ndarray:
     """An array of numbers or of text, in NumPy if it came from the host or is to be used there."""
-    if isinstance(data, Array) and not on_host():
+    if stays_in_jax(data):
         return data
     if np.ma.is_masked(data):
         raise ValueError(f"{name} has masked entries; fill them, and leave their rows out by mask=")

@@ -13,8 +13,8 @@ from rjax.inputs.arguments import Valid, as_numbers, compute_dtype, require
 from rjax.inputs.logits import unmasked
 from rjax.inputs.sequences import flatten
 from rjax.inputs.tables import Names
-from rjax.numerics import backend
-from rjax.numerics.backend import compiled, evaluate_now, is_float, is_traced, on_host, xp
+from rjax.numerics import backend, linalg
+from rjax.numerics.backend import compiled, evaluate_now, is_float, is_traced, placed, xp
 from rjax.numerics.batches import Batch, fold_batches, light_batch_rows
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import Axes, RowSplit, find_split, on_shards, take_rows
@@ -114,16 +114,13 @@ def _at_once(stage: Callable[..., T], data: Any, *options: Any) -> T:
 @compiled(1)
 def _first_and_reach(view: Array, split: RowSplit | None) -> tuple[Array, Array]:
     """The first row, and how far each column strays from it. That is not finite if a value is."""
-    dtype = np.dtype(np.float64) if on_host() else compute_dtype(view)
+    dtype = backend.widest(compute_dtype(view))
 
     def look(axes: Axes, rows: Array) -> tuple[Array, Array]:
         first = take_rows(rows, xp.zeros(1, np.int32), axes)[0].astype(dtype)
 
         def reach(batch: Batch) -> Array:
-            if on_host():
-                return xp.maximum(batch.rows.max(0) - first, first - batch.rows.min(0))
-            distance = jnp.abs(batch.rows.astype(dtype) - first)
-            return jnp.where(jnp.isnan(distance), jnp.inf, distance).max(0)  # XLA may skip NaN
+            return linalg.farthest(batch.rows, first)
 
         size = light_batch_rows(rows)
         return first, fold_batches(reach, xp.maximum, rows, None, dtype, axes, limit=size)
@@ -169,10 +166,6 @@ def _stored(name: str, view: Any, expected: Expected, origin: Array | None) -> A
             return placed(view.astype(_stored_dtype(name, view, expected.labels), "C", copy=False))
         rows = np.empty(view.shape, origin.dtype)
         return placed(np.subtract(view, np.asarray(origin), out=rows, dtype=np.float64))
-
-
-def placed(array: Any) -> Array:
-    return array if on_host() or isinstance(array, Array) else backend.to_device(array)
 
 
 @compiled()

@@ -9,6 +9,7 @@ from pandas.util import hash_pandas_object
 
 from rjax.io.table_formats import LIST, Wanted, blocks_of, folded, has_column, place_of
 
+_EXAMPLES = Path(__file__).parents[1] / "examples"
 _FEW_ROWS = 4096
 _LONGEST_TOKEN = 64  # characters, on average over a text
 
@@ -39,6 +40,14 @@ class Table(NamedTuple):
         if filled and "" in found:
             raise ValueError(f"{self.path} has no {name} in line {self.lines[found.index('')]}")
         return found
+
+
+def example_at(name: str) -> Path:
+    """Return the path of one of the small tables that come with rjax."""
+    files = {path.stem: path for path in sorted(_EXAMPLES.glob("*.csv"))}
+    if name not in files:
+        raise ValueError(f"there is no example {name!r}; {_EXAMPLES} has {', '.join(files)}")
+    return files[name]
 
 
 def read_texts(path: Path, wanted: Wanted = Wanted()) -> Table:  # noqa: B008

@@ -10,11 +10,9 @@ from jax import Array
 
 from rjax.inputs.arguments import Valid, all_of, as_array, namespace, require
 from rjax.kernels.base import BaseKernel
-from rjax.numerics.backend import on_host, xp
-from rjax.numerics.batches import pairwise
+from rjax.numerics.backend import xp
+from rjax.numerics.batches import in_few_lengths, pairwise
 from rjax.numerics.pytree import pytree, static
-
-_FEWEST_ROWS = 128
 
 
 @pytree
@@ -50,10 +48,12 @@ class Kernel(BaseKernel):
         return False
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
-        return xp.asarray(_gram(self, _padded(a, dtype), _padded(b, dtype)))[: len(a), : len(b)]
+        return xp.asarray(_gram(self, in_few_lengths(a, dtype), in_few_lengths(b, dtype)))[
+            : len(a), : len(b)
+        ]
 
     def diagonal(self, rows: Array, dtype: np.dtype) -> Array:
-        return xp.asarray(_diagonal(self, _padded(rows, dtype)))[: len(rows)]
+        return xp.asarray(_diagonal(self, in_few_lengths(rows, dtype)))[: len(rows)]
 
     def _entry(self, row: Array, other: Array) -> Array:
         params = () if self.params is None else (self.params,)
@@ -62,14 +62,6 @@ class Kernel(BaseKernel):
         if jnp.shape(value) != ():
             raise ValueError(f"kernel: fn must return a scalar, not shape {jnp.shape(value)}")
         return jnp.asarray(value, row.dtype)
-
-
-def _padded(rows: Array, dtype: np.dtype) -> Array:
-    """On the host, with rows repeated up to one of a few lengths, so that few shapes compile."""
-    if not on_host() or not len(rows):
-        return rows.astype(dtype)
-    step = max(_FEWEST_ROWS, 2 ** (len(rows).bit_length() - 3))
-    return xp.pad(rows.astype(dtype), ((0, -len(rows) % step), (0, 0)), "edge")
 
 
 # The function is written for JAX, so these two are compiled even when the rest is on the host.

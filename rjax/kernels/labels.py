@@ -9,11 +9,11 @@ from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import require_count
 from rjax.kernels.base import BaseKernel
-from rjax.kernels.median import middle_distance
 from rjax.kernels.radial import Decaying
 from rjax.kernels.sample import Sample
 from rjax.numerics.backend import xp
 from rjax.numerics.batches import pairwise
+from rjax.numerics.median import middle_distance
 from rjax.numerics.pytree import pytree, static
 
 

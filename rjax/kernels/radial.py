@@ -1,33 +1,26 @@
 """Kernels that fall off with Euclidean distance, and their random Fourier features."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid, require_scalar
 from rjax.kernels.base import MOST_LANDMARKS, BaseKernel
-from rjax.kernels.median import MIDDLE, middle_distance
 from rjax.kernels.sample import Sample
 from rjax.kernels.wrappers import Affine
-from rjax.numerics import backend, linalg, random
-from rjax.numerics.backend import CustomJVP, on_host, stop_gradient, xp
-from rjax.numerics.batches import pairwise
-from rjax.numerics.linalg import matmul, squared_norms
+from rjax.numerics import linalg, random
+from rjax.numerics.backend import stop_gradient, xp
+from rjax.numerics.distances import FAR, gaussian_less_one, median_distance, squared_distances
+from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 
-# ‖a‖² + ‖b‖² − 2a·b errs by about ε‖a‖². Past this many squared bandwidths, that shows in R.
-_FAR = 128.0
-_NARROW = 4  # up to this width, differences are as quick as a product, and more exact
 _SERIES_RADIUS, _SERIES_TERMS = 0.5, 16
-_CACHED = 2**16  # numbers at a time, so that several passes stay in the cache
 _MATERN_ORDERS = (0.5, 1.5, 2.5, 3.5, 4.5)
 
 
@@ -82,7 +75,7 @@ class Radial(Decaying):
 
     @property
     def far(self) -> float:
-        return _FAR
+        return FAR
 
     def fit(self, sample: Sample) -> Affine:
         means = stop_gradient(sample.column_means)
@@ -92,7 +85,7 @@ class Radial(Decaying):
         bandwidth = self.bandwidth
         if bandwidth is None:
             centered = sample.then(lambda rows: centering.apply(rows, sample.dtype))
-            bandwidth = _median_distance(*centered.pairs_for_median())
+            bandwidth = median_distance(*centered.pairs_for_median())
         return Affine(self.frozen_at(bandwidth, sample.dtype), centering.centre)
 
     def gram(self, a: Array, b: Array, dtype: np.dtype, *, reduced: bool) -> Array:
@@ -150,7 +143,7 @@ class RBF(Radial):
     scale: ArrayLike = 1.0
 
     def profile(self, squared: Array, *, reduced: bool) -> Array:
-        return _gaussian_less_one(squared) if reduced else xp.exp(-0.5 * squared)
+        return gaussian_less_one(squared) if reduced else xp.exp(-0.5 * squared)
 
     def frequencies(self, seed: Array, shape: tuple[int, int]) -> Array:
         return random.normal(seed, shape)
@@ -190,7 +183,7 @@ class Matern(Radial):
     @property
     def far(self) -> float:
         # The cusp of ν = ½ turns an error of ε in a squared distance into one of √ε.
-        return 0.0 if self.nu == 0.5 else _FAR
+        return 0.0 if self.nu == 0.5 else FAR
 
     def profile(self, squared: Array, *, reduced: bool) -> Array:
         radius = linalg.safe_sqrt(2 * float(self.nu) * squared)
@@ -235,57 +228,6 @@ class Sinusoids(BaseKernel):
         sine, cosine = xp.sin(half), xp.cos(half)
         # sin θ and 1 − cos θ, which keeps its digits at a wide bandwidth.
         return xp.hstack([sine * cosine, sine * sine]) * (2 / math.sqrt(half.shape[1]))
-
-
-@CustomJVP
-def squared_distances(a: Array, b: Array, far: float | Array) -> Array:
-    """Squared distances; by differences if both sides have a row with a squared norm over `far`."""
-    if a.shape[1] <= _NARROW:
-        return _by_products(a, b)
-    by_differences = functools.partial(pairwise, lambda a, b: squared_norms(a - b))
-    is_far = xp.minimum(squared_norms(a).max(initial=0), squared_norms(b).max()) > far
-    return backend.run_if(is_far, by_differences, a, b, otherwise=_by_products(a, b))
-
-
-def _by_products(a: Array, b: Array) -> Array:
-    if a.shape[1] <= _NARROW:
-        return functools.reduce(xp.add, ((a[:, i, None] - b[:, i]) ** 2 for i in range(a.shape[1])))
-    own, others = squared_norms(a), squared_norms(b)
-    if not on_host():
-        return jnp.maximum(own[:, None] + others - 2 * matmul(a, b.T), 0)
-    # The norms ride in the product, which spares NumPy two passes over it.
-    left = xp.column_stack([a, own, xp.ones_like(own)])
-    squared = matmul(left, xp.column_stack([-2 * b, xp.ones_like(others), others]).T)
-    return np.maximum(squared, 0, out=squared)  # pyright: ignore[reportCallIssue, reportArgumentType]
-
-
-@squared_distances.defjvp
-def _squared_distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (a, b, far), (da, db, _) = primals, tangents
-    own = jnp.sum(a * da, 1)[:, None] + jnp.sum(b * db, 1)
-    return squared_distances(a, b, far), 2 * (own - matmul(da, b.T) - matmul(a, db.T))
-
-
-def _gaussian_less_one(squared: Array) -> Array:
-    if not on_host() or squared.dtype != np.float32 or squared.ndim != 2:
-        return xp.expm1(-0.5 * squared)
-    # NumPy vectorises expm1 only with AVX-512. e⁻²ᵗ − 1 = −2 tanh t / (1 + tanh t) is as exact.
-    found, step = np.empty_like(squared), max(1, _CACHED // max(1, squared.shape[1]))
-    for start in range(0, len(squared), step):
-        part = np.multiply(squared[start : start + step], 0.25, out=found[start : start + step])
-        np.tanh(part, out=part)
-        part /= -0.5 * part - 0.5
-    return found  # pyright: ignore[reportReturnType]
-
-
-def _median_distance(rows: Array, weights: Array) -> Array:
-    fixed = stop_gradient(rows)
-    squared, near = _by_products(fixed, fixed), squared_norms(fixed).max() / _FAR
-    # In tight clusters far from the mean, the middle distances have to be taken by differences.
-    blurred = xp.sum(xp.where(squared < near, weights, 0)) > MIDDLE[0] * weights.sum()
-    if not on_host() or blurred:
-        squared = squared_distances(rows, rows, xp.where(blurred, 0, np.inf))
-    return middle_distance(squared, weights)
 
 
 def _matern_coefficients(order: int) -> tuple[list[Fraction], list[Fraction]]:

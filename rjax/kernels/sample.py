@@ -10,7 +10,7 @@ from jax import Array
 
 from rjax.inputs.rows import Rows
 from rjax.numerics import linalg, random
-from rjax.numerics.backend import on_host, scatter, stop_gradient, xp
+from rjax.numerics.backend import scatter, stop_gradient, widest, xp
 from rjax.numerics.batches import Batch, any_batch, fold_batches, light_batch_rows
 from rjax.numerics.linalg import matmul
 from rjax.numerics.sharding import (
@@ -68,10 +68,8 @@ class Sample:
         return dataclasses.replace(moved, ranking=lambda rows, p: ranking(self.ranking(rows, p), p))
 
     def without_gradient(self) -> Self:
-        if on_host():
-            return self
-        data, weights = stop_gradient((self.data, self.weights))
-        return dataclasses.replace(self, data=data, weights=weights)
+        data, weights = frozen = stop_gradient(given := (self.data, self.weights))
+        return self if frozen is given else dataclasses.replace(self, data=data, weights=weights)
 
     def take(self, index: Array) -> Array:
         return self.transform(take_rows(self.data, index, self.axes))
@@ -272,7 +270,7 @@ def _quantiles(weights: Array, levels: Array, axes: Axes = ()) -> Array:
     """The positions at these shares of all the weight. Whole numbers add up alike in any order."""
     count, weights = len(weights) * part_count(axes), stop_gradient(weights)
     ticks = xp.ceil(_below_two(weights, axes) * 2.0 ** min(30, _SUM_BITS - count.bit_length()))
-    rough = xp.cumsum(ticks, dtype=np.float64 if on_host() else None)
+    rough = xp.cumsum(ticks, dtype=widest(ticks.dtype))
     wrapped = xp.cumsum(ticks.astype(np.uint32), dtype=np.uint32)
     rough, wrapped = (part + sum_before(part[-1], axes) for part in (rough, wrapped))
     # The integers have the low bits exactly, and the floats say how often those have wrapped.

@@ -157,6 +157,45 @@ def _put(leaves: list[Any], device: Any) -> list[Array]:
         return jax.device_put(leaves, device)
 
 
+def compiles_each_shape() -> bool:
+    """Whether it pays to pad rows to a few sizes."""
+    return not on_host()
+
+
+def stays_in_jax(data: Any) -> bool:
+    """Whether this is an array of JAX that `xp` works on as it is."""
+    return isinstance(data, Array) and not on_host()
+
+
+def placed(array: Any) -> Array:
+    """An array where `xp` works on it, without a copy if it is there."""
+    return array if on_host() or isinstance(array, Array) else to_device(array)
+
+
+def take(array: Any, index: Array | np.ndarray) -> Any:
+    """Some rows of an array, if there is one. One in NumPy stays there unless `index` is traced."""
+    if array is None:
+        return None
+    if stays_in_jax(array) or (not on_host() and is_traced(index)):
+        return xp.asarray(array)[index]
+    return np.asarray(array)[np.asarray(index)]
+
+
+def widest(dtype: np.dtype) -> np.dtype:
+    """Float64 on the host, which always has it, and else this."""
+    return np.dtype(np.float64) if on_host() else dtype
+
+
+def opaque(constant: Array) -> Array:
+    """Hide a long constant from XLA, which takes seconds to search one."""
+    return constant if on_host() else lax.optimization_barrier(constant)
+
+
+def in_passes(items: Sequence[T]) -> list[Sequence[T]]:
+    """XLA compiles one pass over all of them; the host holds one at a time."""
+    return [[item] for item in items] if on_host() else [items]
+
+
 def as_results(tree: T) -> T:
     """What was computed on the host, in JAX's arrays as from an `eager` call."""
     return _to_jax(tree, [])
@@ -283,6 +322,20 @@ def run_if(needed: Array, compute: Callable[..., T], *operands: Any, otherwise: 
         return jnp.zeros_like(flag), compute(*inputs)
 
     return lax.while_loop(lambda state: state[0], turn, (needed, otherwise))[1]
+
+
+def with_room(array: Array, count: int, axes: Sequence[int]) -> Array:
+    """Prepare an array to grow in a loop. XLA needs zeros for all of it from the start."""
+    if on_host():
+        return array
+    return jnp.pad(array, [(0, count * (axis in axes)) for axis in range(array.ndim)])
+
+
+def with_block(array: Array, block: Array, place: Any, axis: int) -> Array:
+    """Append a block to an array that has `room`, and is filled up to `place`."""
+    if on_host():
+        return xp.concatenate([array, block], axis)
+    return lax.dynamic_update_slice_in_dim(array, block, place, axis)
 
 
 def scatter(target: Array, index: Any, values: Any, *, add: bool = False) -> Array:

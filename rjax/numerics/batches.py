@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 BATCH_ROWS = 4096
 _FEWEST_SHARED = 1024  # with fewer, merging a batch's moments costs as much as taking them
+_SHORTEST = 128
 _PAIRWISE_ELEMENTS = 2**22
 _CACHED_ELEMENTS = 2**17
 _HOST_ELEMENTS = 2**20  # with fewer, Python's own time shows
@@ -123,6 +124,14 @@ def map_batches(
         return lax.dynamic_update_slice_in_dim(output, result, number * size, 0)
 
     return lax.fori_loop(0, count, fill, jnp.zeros((len(rows), *part.shape[1:]), part.dtype))
+
+
+def in_few_lengths(rows: Array, dtype: np.dtype) -> Array:
+    """On the host, with rows repeated up to one of a few lengths, so that few shapes compile."""
+    if not on_host() or not len(rows):
+        return rows.astype(dtype)
+    step = max(_SHORTEST, 2 ** (len(rows).bit_length() - 3))
+    return xp.pad(rows.astype(dtype), ((0, -len(rows) % step), (0, 0)), "edge")
 
 
 def pairwise(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:

@@ -56,6 +56,11 @@ def map_grid(
     return jax.tree.map(lambda leaf: leaf[:count].reshape(*shape, *leaf.shape[1:]), flat)
 
 
+def in_threads(chunk: int) -> int:
+    """The `chunk` for work that gains from the host's threads, but not from a batch under XLA."""
+    return chunk if on_host() else 1
+
+
 def one_of(trees: Sequence[T], index: Any, *, stack: bool = True) -> T:
     """`trees[index]`. Unless they may `stack`, XLA copies only the one that is chosen."""
     if on_host() or len(trees) == 1:

@@ -78,6 +78,33 @@ def squared_norms(rows: Array) -> Array:
     return xp.einsum("...i,...i->...", rows, rows) if on_host() else jnp.sum(rows * rows, axis=-1)
 
 
+def farthest(rows: Array, origin: Array) -> Array:
+    """How far each column strays from an origin. That is not finite if one of its values is."""
+    if on_host():
+        return xp.maximum(rows.max(0) - origin, origin - rows.min(0))
+    distance = jnp.abs(rows.astype(origin.dtype) - origin)
+    return jnp.where(jnp.isnan(distance), jnp.inf, distance).max(0)  # XLA may skip NaN
+
+
+def heaviest_row(rows: Array, weights: Array) -> Array:
+    """The first row of the greatest weight. Carries no gradient."""
+    if on_host():
+        return rows[xp.argmax(weights)]
+    # XLA would fuse an index into a subtraction, which then runs ten times more slowly.
+    heaviest = (jnp.arange(len(weights)) == jnp.argmax(weights)).astype(rows.dtype)
+    return stop_gradient(matmul(heaviest, rows))
+
+
+def cheapest_pairs(costs: Array) -> tuple[Array, ...]:
+    """The rows and columns of the assignment that costs least."""
+    # `import rjax` loads neither of these.
+    if on_host():
+        from scipy.optimize import linear_sum_assignment as assign
+    else:
+        from optax.assignment import hungarian_algorithm as assign
+    return tuple(assign(costs))
+
+
 def symmetrize(matrix: Array) -> Array:
     return (matrix + matrix.T) / 2
 

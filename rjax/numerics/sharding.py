@@ -26,6 +26,10 @@ class RowSplit(NamedTuple):
     mesh: Mesh | AbstractMesh
     axes: Axes
 
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
     def whole(self) -> "RowSplit":
         return self._replace(axes=())
 

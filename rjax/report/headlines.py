@@ -82,7 +82,7 @@ def _way(subject: str, found: Map, positions: Sequence[str]) -> str:
     if not len(rows):
         return ""
     tops, layers = sure.argmax(1)[rows], layer_names(found.layers)
-    arrival = rows[np.flatnonzero(tops != tops[-1]).max(initial=-1) + 1]
+    arrival = int(rows[np.flatnonzero(tops != tops[-1]).max(initial=-1) + 1])
     start, end = (
         f"position {positions[top]}" if positions[top][0].isdecimal() else f"“{positions[top]}”"
         for top in tops[[0, -1]]

@@ -17,7 +17,7 @@ _LOW_COVERAGE, _NOISY = 0.5, 0.1
 _FOR_THE_COMMAND = (
     "{ The options are --relative-ridge and --landmarks; JAX_ENABLE_X64=1 turns on float64.|}"
 )
-ON_SINGLE_MODES = "Ties in", "The last", "Random cotangents", "Rounding hides"
+ON_SINGLE_MODES = "Ties in", "The last", "Too few backward passes", "Rounding hides"
 _RAISE_LANDMARKS = "Raise {--landmarks|m in method=Nystrom(m)}, or use {--method exact|Exact()}."
 
 
@@ -70,7 +70,7 @@ def about_view(name: str, traits: Traits | None) -> Iterator[str]:
     if count := int(traits.loud_columns):
         yield (
             f"A few coordinates hold most of the variance of {name}: {count} of {traits.width} "
-            f"{'holds' if count == 1 else 'hold'} {float(traits.loud_share):.0%}. Such loud "
+            f"{'holds' if count == 1 else 'hold'} {float(traits.loud_share):.0%}. Such "
             "columns drown out the rest. Use {--standardize|Standardized(kernel)}."
         )
 
@@ -108,8 +108,9 @@ def about_noise(noise: Any, tau: Any) -> Iterator[str]:
         and (noisy := np.flatnonzero(np.asarray(noise) > _NOISY * np.asarray(tau))).size
     ):
         yield (
-            f"Random cotangents may account for over {_NOISY:.0%} of τ in decoder {_modes(noisy)}, "
-            "counted from 1. Raise {--cotangents|cotangents}, or bring more rows."
+            f"Too few backward passes may account for over {_NOISY:.0%} of τ in decoder "
+            f"{_modes(noisy)}, counted from 1. "
+            "Raise {--cotangents|cotangents}, or bring more rows."
         )
 
 

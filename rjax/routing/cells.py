@@ -16,8 +16,8 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.feature_maps import Landmarks
 from rjax.kernels.sample import Sample
 from rjax.numerics import backend
-from rjax.numerics.backend import compiled, on_host, xp
-from rjax.numerics.grids import at, map_grid, one_of, spread
+from rjax.numerics.backend import compiled, xp
+from rjax.numerics.grids import at, in_threads, map_grid, one_of, spread
 from rjax.routing import definition, statistics
 from rjax.routing.options import Options, Plan, ViewPlan
 from rjax.routing.results import Routing, Summary
@@ -133,19 +133,26 @@ class _Cells:
                 h = one_of(self._members(group, tested.views), at(self.layers[group], layer))
                 tested = tested.but(views={"x": tested.views["x"], "h": h, "y": tested.views["y"]})
 
-            def cell(scale: Any, ridge: Any) -> Any:
-                h = whiten(at_scale(scale), "h", ridge)
+            def cell(sums: Statistics, ridge: Any) -> Any:
+                h = whiten(sums, "h", ridge)
                 found = definition.routing(at(x, ridge), h, at(y, ridge), self.k)
                 return self.shared.finish(found, tested)
 
-            return map_grid(cell, shape, self.chunk)
+            def of_scale(scale: Any) -> Any:
+                return map_grid(functools.partial(cell, at_scale(scale)), shape[1:], self.chunk)
+
+            return map_grid(of_scale, shape[:1], max(1, self.chunk // shape[1]))
 
         return [self._by_layer(solve_layer, g, math.prod(shape)) for g in range(len(self.layers))]
 
     def _from_grams(self) -> tuple[dict[str, Statistics], _Hidden]:
+        iterates = Plan(len(self.rows), dict(zip("xhy", self.plans[0], strict=True))).iterates
+
         def outer(name: str) -> Statistics:
             view = self.outer[name]
-            return statistics.gram_statistics(self.rows, name, view, self.covariates, self.valid)
+            return statistics.gram_statistics(
+                self.rows, name, view, self.covariates, self.valid, iterates
+            )
 
         def hidden(group: int, layer: Any) -> Callable[[Any], Statistics]:
             rows, view, valid = self._fit(group, layer, stack=True)
@@ -154,7 +161,7 @@ class _Cells:
             def at_scale(scale: Any) -> Statistics:
                 wide, sound = self._widened(view, rows, scale), valid & at(self.scales, scale).valid
                 return statistics.gram_statistics(
-                    rows, "h", wide, self.covariates, sound, gram(scale)
+                    rows, "h", wide, self.covariates, sound, iterates, gram(scale)
                 )
 
             return at_scale
@@ -169,7 +176,7 @@ class _Cells:
             wide = map_grid(functools.partial(self._widened, view, rows), scales, self.chunk)
             return view.kernel.kernel, wide, Sample.of(rows, "h").varies(), valid
 
-        size = self.chunk if on_host() else 1
+        size = in_threads(self.chunk)
         fitted = [map_grid(functools.partial(fit, g), self.layers[g].shape, size) for g in groups]
 
         def summarize(views: Mapping[str, Array], covariates: Any, weights: Array) -> list:

@@ -37,6 +37,7 @@ from rjax.routing.results import CCA, Provenance, Routing
 from rjax.routing.statistics import Statistics, statistics
 from rjax.solvers.causal import Sensitivity
 from rjax.solvers.dual import DualView
+from rjax.solvers.growing import GrowingView
 from rjax.solvers.interface import COARSEST_NOISE, LARGEST_SHORTFALL, Modes, Penalty
 from rjax.solvers.primal import PrimalView
 
@@ -48,7 +49,7 @@ class View:
     """A whitened view, in the dual or the primal `form`."""
 
     statistics: Statistics
-    form: DualView | PrimalView | Sensitivity
+    form: DualView | GrowingView | PrimalView | Sensitivity
     diagnostics: ViewDiagnostics
 
     def readout(self, coefficients: Array, valid: Valid = True) -> Readout | None:
@@ -140,8 +141,8 @@ def whiten_all(
     return dict(zip(found, in_parallel(one, list(found)), strict=True))
 
 
-def whitened_views(rows: Rows, options: Options) -> dict[str, View]:
-    found = statistics(rows, options, plan_for(rows, options))
+def whitened_views(rows: Rows, options: Options, *, factorised: bool = False) -> dict[str, View]:
+    found = statistics(rows, options, plan_for(rows, options)._replace(needs_factors=factorised))
     return whiten_all(found, options, rows.counted(), rows.dtype)
 
 

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from rjax.inputs.arguments import all_of, require_count
 from rjax.inputs.rows import Rows, checked_apart
 from rjax.kernels.base import BaseKernel
-from rjax.numerics.backend import compiled, eager, is_traced, on_host
+from rjax.numerics.backend import compiled, eager, is_traced
+from rjax.numerics.grids import in_threads
 from rjax.numerics.memory import device_bytes, too_large
 from rjax.routing import definition
 from rjax.routing.cells import Choice, Finish, Shared, member_name, solve_cells
@@ -99,14 +100,14 @@ def _solve_blocks(
     for piece in _pieces(rows, layers, options, count, ridges, memory // 2):
         held = sum(piece.held_bytes(rows, count))
         largest = max(piece.plans, key=lambda plan: plan.working_bytes(rows.dtype))
-        each = largest.working_bytes(rows.dtype)
+        each = largest._replace(needs_factors=True).working_bytes(rows.dtype)  # H's are held
         if max(each, held) > memory and not is_traced(rows):
             job = f"a sweep by {method_of(list(largest.views.values()))} on {len(rows):,} rows"
             remedy = "use fewer scales, or method=Nystrom(m) with a smaller m"
             raise too_large(job, max(each, held), memory, remedy)
         # XLA on a CPU gains nothing from a batch, and loses its caches to it.
-        in_turn = devices[0].platform == "cpu" and not on_host()
-        size = 1 if in_turn else max(1, (memory - held) // each // 4)
+        size = max(1, (memory - held) // each // 4)
+        size = in_threads(size) if devices[0].platform == "cpu" else size
         size = size if chunk is None else require_count("chunk", chunk)
         size = min(size, sum(map(len, piece.groups)) * count * len(piece.ridges))
 

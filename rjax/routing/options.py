@@ -17,6 +17,7 @@ from rjax.kernels.radial import RBF
 from rjax.numerics import backend
 from rjax.numerics.backend import is_traced, xp
 from rjax.numerics.batches import BATCH_ROWS
+from rjax.numerics.large_matrices import can_hold
 from rjax.numerics.linalg import epsilon
 from rjax.numerics.memory import device_bytes, too_large
 from rjax.numerics.pytree import pytree, static
@@ -31,6 +32,8 @@ DEFAULT_KERNEL = RBF()
 # what `route` does.
 PLACES = {"x": 0, "h": 1, "y": 2, "a": 0, "b": 1, "rows": 0}
 QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
+_FACTORISED = 1024  # up to this many rows, factors are as quick as products
+_NUMBERS_FOR_A_ROW = 12_000  # in the bases and blocks of a solver that holds no Gram matrix
 ENDLESS = 2**40
 _LEAST_RIDGE = 84  # in units of ε, so 1e-5 in float32
 _TRIFLING_BYTES = 2**27  # less than JAX itself takes, so not worth asking the system about
@@ -38,7 +41,9 @@ _TRIFLING_BYTES = 2**27  # less than JAX itself takes, so not worth asking the s
 
 @pytree
 class Exact:
-    """No approximation. Takes O(N³) time and O(N²) memory, unless every kernel is finite.
+    """No approximation. As a rule it takes O(N²) time, unless every kernel is finite.
+
+    Derivatives, very small ridges and analyses that need the smoother take O(N³), and O(N²) memory.
 
     Example:
         >>> import numpy as np, rjax
@@ -215,10 +220,17 @@ class ViewPlan(NamedTuple):
 class Plan(NamedTuple):
     rows: int
     views: dict[str, ViewPlan]
+    needs_factors: bool = False  # as a whitened view does, to apply its smoother
 
     @property
     def is_dual(self) -> bool:
         return any(view.form == "gram" for view in self.views.values())
+
+    @property
+    def iterates(self) -> bool:
+        """Whether its Gram matrices are only multiplied by. The causal decoder needs a factor."""
+        are_grams = all(view.form == "gram" for view in self.views.values())
+        return are_grams and self.rows > _FACTORISED and not self.needs_factors
 
     @property
     def keeps_every_row(self) -> bool:
@@ -229,10 +241,13 @@ class Plan(NamedTuple):
     @property
     def is_large(self) -> bool:
         """Its matrices are better shared among BLAS's threads than solved side by side."""
-        return max(view.features for view in self.views.values()) > QUICK_SIZE // (2 - self.is_dual)
+        largest = max(view.features for view in self.views.values())
+        return not self.iterates and largest > QUICK_SIZE // (2 - self.is_dual)
 
     def working_bytes(self, dtype: np.dtype) -> int:
         """Roughly the peak memory of a fit, beyond its input."""
+        if self.iterates and not can_hold(self.rows):
+            return _NUMBERS_FOR_A_ROW * self.rows * dtype.itemsize
         if self.is_dual:
             return (3 * len(self.views) + 1) * self.rows**2 * dtype.itemsize
         counts = [view.features for view in self.views.values()]

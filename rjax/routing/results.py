@@ -78,7 +78,7 @@ class Summary:
 
     @property
     def noise(self) -> Float[Array, " k2"] | None:
-        """For a causal routing, about how much of each τ is the noise of random cotangents."""
+        """For a causal routing, about how much of each τ is noise from too few backward passes."""
         return self.decoder.noise
 
     @property

@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from rjax.inputs.arguments import Valid
 from rjax.inputs.logits import has_masks
@@ -20,6 +21,7 @@ from rjax.kernels.wrappers import Affine, FittedKernel, Rescaling
 from rjax.numerics import linalg, random
 from rjax.numerics.backend import in_parallel, stop_gradient, xp
 from rjax.numerics.batches import Batch, fold_batches
+from rjax.numerics.large_matrices import LargeMatrix
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.routing.covariates import covariate_basis
@@ -37,12 +39,14 @@ from rjax.routing.options import (
 from rjax.solvers import moments
 from rjax.solvers.causal import Sensitivity, gradient_moments
 from rjax.solvers.dual import Gram
+from rjax.solvers.growing import Products
 from rjax.solvers.moments import COVARIATES, Centered, Moments
 from rjax.solvers.primal import Covariance
 
 T = TypeVar("T")
 
 _TRAIT_ROWS = 512
+_SKETCHED = 96, 160  # the fewest and the most functions that a growing basis starts with
 
 
 @pytree
@@ -115,7 +119,7 @@ class FittedView:
 class Statistics:
     """All that whitening needs of one view. Its modes are sums over `functions` of a row."""
 
-    sums: Gram | Covariance | Sensitivity
+    sums: Gram | Products | Covariance | Sensitivity
     kernel: FittedKernel | None
     functions: FeatureMap | Sections | None
     valid: Valid
@@ -132,7 +136,7 @@ def statistics(rows: Rows, options: Options, plan: Plan) -> dict[str, Statistics
 
     def dual(name: str) -> Statistics:
         view = fit_view(rows, name, options, plan.views[name])
-        return gram_statistics(rows, name, view, covariates, valid)
+        return gram_statistics(rows, name, view, covariates, valid, plan.iterates)
 
     if plan.is_dual:
         return dict(zip(rows.views, in_parallel(dual, list(rows.views)), strict=True))
@@ -215,6 +219,7 @@ def gram_statistics(
     view: FittedView,
     covariates: Array | None,
     valid: Valid,
+    iterates: bool,
     gram: Array | None = None,
 ) -> Statistics:
     """`gram` is the view's reduced Gram matrix, if that is already known."""
@@ -223,11 +228,25 @@ def gram_statistics(
         states = xp.asarray(rows.views[layer_of(name, rows.views)], rows.dtype)
         own = Sensitivity.of_rows(states, data, shares, covariates, view.reference(states)[:, 0])  # pyright: ignore[reportOptionalCall]
         return Statistics(own, view.kernel, view.features, valid, view.plan)
-    gram = view.kernel.gram(data, data, rows.dtype, reduced=True) if gram is None else gram
+    make = Partial(_gram_with, view.kernel.kernel, data, shares)
     reference = view.reference and view.reference(data)[:, 0]
-    sums = Gram.of(xp.asarray(gram), shares, Sample.of(rows, name).varies(), covariates, reference)
+    given = shares, Sample.of(rows, name).varies(), covariates, reference
+    if iterates:
+        matrix = (
+            LargeMatrix(data, make, rows.gathered_from).held_if_it_fits()
+            if gram is None
+            else LargeMatrix(gram)
+        )
+        count = int(np.clip(view.kernel.kernel.default_landmarks(data.shape[1]) // 2, *_SKETCHED))
+        sums = Products.of(matrix, view.kernel.kernel.diagonal(data, rows.dtype), *given, count)
+    else:
+        sums = Gram.of(make(data) if gram is None else xp.asarray(gram), *given)
     sections = Sections(view.kernel.kernel, data, shares, sums.means)
     return Statistics(sums, view.kernel, sections, valid, view.plan, None, view.traits)
+
+
+def _gram_with(kernel: BaseKernel, data: Array, like: Array, rows: Array) -> Array:
+    return xp.asarray(kernel.gram(rows, data, like.dtype, reduced=True))
 
 
 def feature_statistics(

@@ -185,7 +185,7 @@ def cross_covariance(
 def whiten_as(rows: Rows, options: Options, role: str, name: str | None = None) -> WhitenedView:
     """Whiten the view `name` of checked rows, as `route` would in this role."""
     one = rows.only(**{role: name or role}).but(split=None)
-    plan = plan_for(one, options)
+    plan = plan_for(one, options)._replace(needs_factors=True)
     require_memory(one, plan, held=2 * plan.rows * plan.views[role].features)
     found, usable = _whiten(one, options)
     described = {name or role: found.diagnostics}
@@ -255,7 +255,7 @@ def _as_primal(given: WhitenedView, features: Array, crosses: dict[str, Array]) 
 
 @compiled()
 def _whiten(rows: Rows, options: Options) -> tuple[WhitenedView, Array]:
-    ((name, view),) = definition.whitened_views(rows, options).items()
+    ((name, view),) = definition.whitened_views(rows, options, factorised=True).items()
     rows, centered, functions = rows.guarded(options.valid), None, view.statistics.functions
     shares = rows.all_shares()
     if isinstance(view.form, PrimalView):

@@ -75,9 +75,8 @@ class Gram:
     ) -> "Gram":
         """`covariates` are orthonormal under p. If nothing `varies`, G is only rounding."""
         matrix, means = center_gram(gram, weights)
-        diagonal, root = xp.diag(gram), linalg.safe_sqrt(weights)
-        trace = xp.where(varies, matmul(weights, diagonal - means), 0)
-        size = xp.where(varies, xp.maximum(xp.abs(trace), matmul(weights, xp.abs(diagonal)) / 8), 0)
+        root = linalg.safe_sqrt(weights)
+        trace, size = Gram.sizes(xp.diag(gram), means, weights, varies)
         matrix *= xp.where(varies, root / linalg.unit_of(trace), 0)[:, None] * root
         removed = None if covariates is None else root[:, None] * covariates
         if removed is not None:
@@ -86,12 +85,30 @@ class Gram:
             reference = root * (reference - matmul(weights, reference))
         return Gram(matrix, trace, size, weights, means, removed, reference)
 
+    @staticmethod
+    def sizes(
+        diagonal: Array, means: Array, weights: Array, varies: Array | bool
+    ) -> tuple[Array, Array]:
+        """Return the `trace` and the `size`."""
+        trace = xp.where(varies, matmul(weights, diagonal - means), 0)
+        return trace, xp.where(
+            varies, xp.maximum(xp.abs(trace), matmul(weights, xp.abs(diagonal)) / 8), 0
+        )
+
+    @staticmethod
+    def gain(ridge: Penalty, trace: Array, size: Array) -> tuple[Array, Scaled, Array]:
+        """Return the `gain`, the `ridge` and the `noise` of a `DualView`."""
+        scaled = scale_ridge(ridge, trace)
+        gain = 1 / xp.where(size == 0, 1, scaled.ridge)
+        return (
+            gain,
+            scaled,
+            linalg.epsilon(gain.dtype) * (1 + stop_gradient(size / scaled.unit * gain)),
+        )
+
     def whiten(self, ridge: Penalty) -> "DualView":
-        scaled = scale_ridge(ridge, self.trace)
-        gain = 1 / xp.where(self.size == 0, 1, scaled.ridge)
-        noise = linalg.epsilon(gain.dtype) * (1 + stop_gradient(self.size / scaled.unit * gain))
-        inverse = factorize.inverse_factor(self.matrix * gain)
-        return DualView(self, gain, inverse, scaled, noise)
+        gain, scaled, noise = Gram.gain(ridge, self.trace, self.size)
+        return DualView(self, gain, factorize.inverse_factor(self.matrix * gain), scaled, noise)
 
 
 @pytree

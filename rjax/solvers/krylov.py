@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import fori_loop, on_host, while_loop, xp
+from rjax.numerics import backend, factorize, linalg
+from rjax.numerics.backend import fori_loop, while_loop, xp
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.random import scrambled
 from rjax.solvers.interface import TIE_SHARE
@@ -114,17 +114,11 @@ def _krylov_basis(pair: Pair, start: Array) -> tuple[Array, Array]:
 
         new = fori_loop(2, orthogonalize, new)
         image = pair.apply(new)
-        return _with_block(basis, new, step), _with_block(images, image, step), image
+        pairs = (basis, new), (images, image)
+        return *(backend.with_block(*each, step * block, 1) for each in pairs), image  # pyright: ignore[reportReturnType]
 
-    empty = xp.zeros((rows, 0 if on_host() else block * depth), start.dtype)
+    empty = backend.with_room(start[:, :0], block * depth, (1,))
     return fori_loop(depth, extend, (empty, empty, start))[:2]
-
-
-def _with_block(columns: Array, block: Array, place: Array) -> Array:
-    """On the host the columns grow; XLA needs room for all of them from the start."""
-    if on_host():
-        return xp.hstack([columns, block])
-    return lax.dynamic_update_slice_in_dim(columns, block, place * block.shape[1], 1)
 
 
 def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from rjax.numerics import linalg
-from rjax.numerics.backend import on_host, stop_gradient, xp
+from rjax.numerics.backend import xp
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.numerics.whitening import whitening
@@ -70,11 +69,7 @@ class Centered(NamedTuple):
 
 def center(block: Array, weights: Array) -> Centered:
     # Measured from one of its own rows, a constant feature is exactly 0.
-    if on_host():
-        origin = block[xp.argmax(weights)]
-    else:  # XLA would fuse an index into the subtraction, which then runs ten times more slowly
-        heaviest = (jnp.arange(len(weights)) == jnp.argmax(weights)).astype(block.dtype)
-        origin = stop_gradient(matmul(heaviest, block))
+    origin = linalg.heaviest_row(block, weights)
     columns = block - origin
     shift = matmul(weights * linalg.safe_reciprocal(weights.sum()), columns)
     columns -= shift

@@ -3,8 +3,8 @@
 from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import nan_unless, on_host, scatter, stop_gradient, xp
-from rjax.numerics.linalg import matmul
+from rjax.numerics.backend import nan_unless, scatter, stop_gradient, xp
+from rjax.numerics.linalg import cheapest_pairs, matmul
 
 
 def alignment(overlaps: Array, blocks: Array, other_blocks: Array) -> Array:
@@ -17,7 +17,7 @@ def alignment(overlaps: Array, blocks: Array, other_blocks: Array) -> Array:
     tied, other_tied = ((b[:, None] == b).astype(dtype) for b in (blocks, other_blocks))
     # Shared out over whole blocks, the match does not depend on how either was rotated.
     mass = matmul(tied, matmul(overlaps**2, other_tied))
-    partners = _cheapest_pairs(-mass / xp.minimum(tied.sum(1)[:, None], other_tied.sum(1)))
+    partners = cheapest_pairs(-mass / xp.minimum(tied.sum(1)[:, None], other_tied.sum(1)))
     matched = scatter(xp.zeros_like(overlaps), partners, 1)
 
     linked = xp.sign(matmul(tied, matmul(matched, other_tied)))
@@ -32,12 +32,3 @@ def alignment(overlaps: Array, blocks: Array, other_blocks: Array) -> Array:
 def carry(routing: Array, inputs: Array, outputs: Array) -> Array:
     """A matrix between one fit's modes, in those of another."""
     return matmul(inputs, matmul(routing, outputs.T))
-
-
-def _cheapest_pairs(costs: Array) -> tuple[Array, ...]:
-    # `import rjax` loads neither of these.
-    if on_host():
-        from scipy.optimize import linear_sum_assignment as assign
-    else:
-        from optax.assignment import hungarian_algorithm as assign
-    return tuple(assign(costs))

@@ -12,7 +12,15 @@ from jax import Array
 
 from rjax.inputs.rows import Rows
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, evaluate_now, is_traced, on_host, scatter, to_numpy, xp
+from rjax.numerics.backend import (
+    compiled,
+    evaluate_now,
+    in_passes,
+    is_traced,
+    scatter,
+    to_numpy,
+    xp,
+)
 from rjax.numerics.grids import map_grid
 from rjax.numerics.hashing import first_copies, joint_hashes, row_hashes
 from rjax.numerics.linalg import matmul
@@ -98,8 +106,7 @@ def find_dependence(
     classes = _sorted_classes(hashes[:, :FIRST_ROWS], firsts[:, :FIRST_ROWS], whole)
     # Rows that repeat are dealt with as such, and would pass for a series if they were neighbours.
     counted = (live & (first == places))[:FIRST_ROWS]
-    # XLA compiles one pass over all views; the host holds one view at a time.
-    parts = [[view] for view in views.values()] if on_host() else [views.values()]
+    parts = in_passes(list(views.values()))
     alike = xp.concatenate(
         [_are_serial([v.head() for v in part], counted, classes) for part in parts]
     )

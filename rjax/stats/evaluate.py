@@ -5,13 +5,13 @@ import math
 from typing import Any
 
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid, checked_ranks, require_count, seed_from
 from rjax.inputs.rows import Rows
 from rjax.numerics import linalg, random
-from rjax.numerics.backend import compiled, eager, nan_unless, on_host, stop_gradient, xp
+from rjax.numerics.backend import compiled, eager, nan_unless, opaque, stop_gradient, xp
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.sharding import gathered
 from rjax.routing.covariates import covariate_basis
@@ -176,8 +176,7 @@ def evidence_in_scores(
     """The evidence in rows whose views are the scores u, w, w_tilde and v."""
     u, w, w_tilde, v = (scored.views[name] for name in ("u", "w", "w_tilde", "v"))
     fitted, share, groups = xp.concatenate(strengths), scored.all_shares(), scored.groups
-    if scored.weights is None and not on_host():
-        share = lax.optimization_barrier(share)  # XLA takes seconds to search a long constant
+    share = opaque(share) if scored.weights is None else share
 
     def standardized(share: Array) -> tuple[Array, ...]:
         basis = u[:, :0] if scored.covariates is None else covariate_basis(scored.covariates, share)

@@ -9,9 +9,8 @@ from jax import Array
 
 from rjax.inputs.arguments import namespace, require
 from rjax.inputs.rows import Rows
-from rjax.inputs.sequences import take
 from rjax.numerics import random
-from rjax.numerics.backend import compiled, evaluate_now, is_traced, scatter, xp
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, scatter, take, xp
 from rjax.numerics.pytree import pytree, static
 from rjax.stats.dependence import Dependence, dependence_in
 

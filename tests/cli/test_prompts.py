@@ -77,7 +77,7 @@ def test_a_cut_keeps_the_end_that_the_page_says(run):
     first, last = (run({"text": TEXTS}, "--length", "7", *more) for more in ((), ("--y", "b-c")))
     assert (example(first), example(last)) == (f"<s>{TEXTS[0][:6]}", f"<s>{TEXTS[0][-6:]}")
     assert "their first 7" in first["warnings"][0]
-    assert "their last 7" in last["warnings"][0]
+    assert "their last 7" in " ".join(last["warnings"])
 
 
 def test_chats_get_the_models_template(run):

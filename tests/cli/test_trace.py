@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import rjax
 from rjax.cli.main import app
 from rjax.io.pretrained import load_pretrained
+from rjax.io.texts import example_at
 from tests.causal.test_trace import figures
 
 torch = pytest.importorskip("torch")
@@ -35,6 +36,15 @@ def run(tmp_path, monkeypatch):
         return result.output if fails else json.loads((out / "trace.json").read_bytes())
 
     return run
+
+
+def test_the_example_files_are_found_by_name(tmp_path):
+    model = tiny_models.saved("GPT2LMHeadModel", tmp_path / "model")
+    command = ["trace", model, "--out", str(tmp_path / "out"), "--layers", "h.0"]
+    result = CliRunner().invoke(app, [*command, "example:review"])
+    assert result.exit_code == 1
+    assert "agreement, indirect, reviews" in " ".join(result.output.split())
+    assert example_at("reviews").read_text().startswith("text,mood\n")
 
 
 @pytest.mark.parametrize("kind", tiny_models.KINDS)
@@ -290,4 +300,6 @@ def test_a_circuit_reads_each_variables_values_in_the_counterfactuals(run, tmp_p
     from_input = [edge for edge in circuit["edges"] if edge["source"] == "input"]
     assert_allclose([edge["carries"]["mood"] for edge in from_input[:3]], 1, atol=1e-3)
     assert (mood["variable"], mood["basis"]) == ("mood", "the counterfactuals")
-    assert_allclose(np.sum(whole["shares"], 1), 1, atol=0.2)
+    # The rest passes through the answer's own first token, which is no part of the text.
+    swapped = {each["name"]: each["swapped"] for each in found["against"]}
+    assert_allclose(sum(whole["shares"][-1]), swapped["model.layers.1"], atol=0.2)

@@ -94,6 +94,16 @@ def test_the_exact_solver_gathers_its_rows():
         rjax.validate(*split)
 
 
+def test_many_exact_rows_split_each_gram_matrix():
+    views = systems.network(1040)[:2]
+    split = jobs.spread(views, mesh_of(AxisType.Explicit, rows=8), "rows")
+    program = jax.jit(lambda a, b: rjax.cca(a, b, k=3)).lower(*split).compile()
+    assert "f32[130,1040]" in program.as_text()
+    found = program(*split)
+    assert found.converged
+    assert_allclose(found.correlations, rjax.cca(*views, k=3).correlations, atol=1e-5)
+
+
 def test_vmap_and_observe_on_six_devices_with_split_columns_and_a_view_on_the_host():
     mesh = mesh_of(AxisType.Auto, rows=3, columns=2)
     x, h, y = systems.network(6 * 37)

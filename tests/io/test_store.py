@@ -21,7 +21,7 @@ from tests.io import stored
 X, H, Y = systems.network(60)
 WORDS = np.int32(X > 0)
 STORED = sorted(Path(__file__).parent.glob("format_*/every_kind/*.safetensors"))
-FINDINGS = "trace", "effects", "verdict", "ranking"
+FINDINGS = "trace", "trace_with_circuit", "effects", "verdict", "ranking"
 NEW = systems.network(7, seed=1)
 
 

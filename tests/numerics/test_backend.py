@@ -10,8 +10,8 @@ import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rjax
-from rjax.kernels.median import middle_distance
 from rjax.numerics import backend, random
+from rjax.numerics.median import middle_distance
 from tests import systems
 from tests.compare import assert_same_routing, compilations
 

@@ -32,17 +32,21 @@ def assert_same(found, right, atol=2e-4):
 
 
 def test_eight_times_the_rows_send_no_more_to_the_host():
-    model, plain, with_variables = tiny("llama"), [], []
+    model, plain, with_variables, with_maps = tiny("llama"), [], [], []
     for count in (128, 1024):
         inputs, against = texts(count, padding="right")
         with numbers_leaving() as leaving:
             rjax.trace(model, inputs, against=against, k=2, batch_size=count // 2)
         with numbers_leaving() as more:
+            traced(model, count, batch_size=count // 2, maps=False)
+        with numbers_leaving() as most:
             traced(model, count, batch_size=count // 2)
-        plain, with_variables = plain + leaving, with_variables + more
+        plain, with_variables, with_maps = plain + leaving, with_variables + more, with_maps + most
     assert 0 < plain[1] <= plain[0] * 1.01
     # How many regressions are tried depends on the data. One row of one layer would be 24.
     assert with_variables[1] - with_variables[0] < 4 * (1024 - 128) * 9
+    # A variable's map also asks, in each pass, whether each row of each layer has changed.
+    assert with_maps[1] - with_maps[0] < 12 * (1024 - 128) * 9
 
 
 def test_the_size_of_a_batch_changes_nothing():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -198,10 +199,11 @@ def test_padding_and_batches_change_nothing_and_the_inputs_edges_add_up(family):
     assert_allclose(*(each.kept[0].routing.tau for each in found), rtol=1e-2, atol=1e-4)
 
 
-def test_an_edges_routing_has_the_gradients_of_its_target_alone():
+def test_an_edges_routing_has_the_gradients_of_its_target_alone(monkeypatch):
     """The output reads the head through the last norm, and not through the later block."""
     model, (inputs, against) = built("gpt2"), (each["input_ids"] for each in by_hand.texts(200, 3))
-    edge = "transformer.h.1.attn.heads.0", "output"
+    edge, spy = ("transformer.h.1.attn.heads.0", "output"), mock.Mock(wraps=rjax.causal.route)
+    monkeypatch.setattr("rjax.causal.decoder.route", spy)
     routing = (
         rjax.circuit(model, inputs, against, y=y, routed=[edge], tolerance=0.9).edges[edge].routing
     )
@@ -214,6 +216,9 @@ def test_an_edges_routing_has_the_gradients_of_its_target_alone():
         (gradient @ model.transformer.h[1].attn.c_proj.weight[:WIDTH].T).detach().flatten(0, 1)
     )
     rows = head.flatten(0, 1)
+    held_out = torch.cdist(torch.tensor(spy.call_args.args[1]), rows).argmin(1)
+    assert len(held_out) > len(rows) / 3
+    rows, gradients = rows[held_out], gradients[held_out]
     wanted = rjax.causal.route(rows, rows, gradients=gradients, k=4, kernel=rjax.Linear())
     assert_allclose(routing.tau, wanted.tau, rtol=1e-2, atol=1e-4)
 

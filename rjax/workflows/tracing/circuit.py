@@ -99,7 +99,7 @@ def circuit(
         np.arange(len(given)) if groups is None else np.asarray(group_codes(groups, len(given))[0])
     )
     settings = Settings(positions, routed, steps, tolerance, held_out, level, key)
-    plan = Plan.of(model, subject, others, {} if variables is None else variables, settings)
+    plan = Prepared.of(model, subject, others, {} if variables is None else variables, settings)
     return plan.found(Changes(plan.model, others, units, request, progress or (lambda line: None)))
 
 
@@ -115,7 +115,7 @@ class Settings(NamedTuple):
     key: Array | None
 
 
-class Plan(NamedTuple):
+class Prepared(NamedTuple):
     """A search whose arguments are checked, so that a trace can refuse it before any work."""
 
     model: Model
@@ -126,7 +126,7 @@ class Plan(NamedTuple):
     @staticmethod
     def of(
         network: Module, model: Model, against: Inputs, variables: Any, given: Settings
-    ) -> "Plan":
+    ) -> "Prepared":
         wiring = checked_wiring(model, network)
         name, site = next(iter(model.sites.items()))
         if (grid := site.positions.grid).mask.ndim != 2:
@@ -154,7 +154,7 @@ class Plan(NamedTuple):
             checked_level(given.level),
             np.asarray(seed_from(given.key)),
         )
-        return Plan(model, wiring, asked, given.held_out)
+        return Prepared(model, wiring, asked, given.held_out)
 
     def found(self, changes: Changes) -> Circuit:
         usable, against = self.model.live, changes.against

@@ -35,7 +35,7 @@ from rjax.sites.opening import Choice, default_y_at, opened
 from rjax.sites.positions import At, SeveralAt
 from rjax.workflows.files.output import reserved, write_report
 from rjax.workflows.tracing import trace_maps
-from rjax.workflows.tracing.circuit import ROUTED, TOLERANCE, Plan, Settings
+from rjax.workflows.tracing.circuit import ROUTED, TOLERANCE, Prepared, Settings
 from rjax.workflows.tracing.contrast import CHECKED, counterfactuals
 from rjax.workflows.tracing.fit import SOLVER_SQUARES, Fit, FitOptions
 from rjax.workflows.tracing.held_out import HeldOut
@@ -160,7 +160,7 @@ def trace(
             16,384 for a small model, and down to 1,024 for a large one; and with variables and one
             Y for each sequence, at least 128 sequences.
         k, kernel, ridge, method: As for `route_stream`, but None is a linear kernel, which is
-            standardised if a few columns of a layer are loud.
+            standardised if a few columns hold most of a layer's variance.
         batch_size: The most sequences in a pass. None goes by the device's free memory.
         options: Static keyword arguments for the model.
         checkpoint: A folder for progress, from which the same call goes on after a kill, if the
@@ -224,7 +224,7 @@ def trace(
         raise ValueError("a circuit needs against=, the counterfactual inputs")
     named = at if isinstance(at, Mapping) else None
     asked = Settings(named, ROUTED, STEPS, TOLERANCE, held_out, level, key)
-    plan = Plan.of(model, subject, others, pairs.values, asked) if circuit and others else None
+    plan = Prepared.of(model, subject, others, pairs.values, asked) if circuit and others else None
     if maps is None:
         maps = bool(variables) or others is not None or subject.y_rows.is_single
 

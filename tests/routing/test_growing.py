@@ -1,0 +1,116 @@
+"""The exact solver that only multiplies by its Gram matrices."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import rjax
+from rjax.numerics import large_matrices, memory
+from rjax.routing import options
+from rjax.solvers import growing
+from tests import reference, systems
+from tests.compare import assert_matches_reference, assert_same_routing
+
+ROWS = 517  # no other test's, since compiled programs do not see the patches below
+NETWORK = systems.network(ROWS, (8, 64, 8))
+RNG = np.random.default_rng(0)
+UNRELATED = [np.float32(RNG.normal(size=(ROWS, width))) for width in (8, 64, 8)]
+LABELS = np.digitize(NETWORK[0][:, 0], [-1, 0, 0.5, 1])
+
+
+@pytest.fixture(autouse=True)
+def on_fewer_rows(monkeypatch):
+    monkeypatch.setattr(options, "_FACTORISED", ROWS - 1)
+
+
+@pytest.fixture
+def no_factors(monkeypatch):
+    """Nothing is held, and there is no room to fall back on factors."""
+    monkeypatch.setattr(large_matrices, "_HELD_ON_CPU", 0)
+    monkeypatch.setattr(memory, "free_bytes", lambda: 0)
+    monkeypatch.delattr(growing.GrowingView, "factorised")
+
+
+@pytest.mark.parametrize("rho", [1e-1, 3e-3, 3e-4])
+@pytest.mark.parametrize("views", [NETWORK, UNRELATED], ids=["network", "flat"])
+def test_products_alone_give_the_float64_answer(views, rho, no_factors):
+    r = rjax.route(*views, k=6, ridge=rjax.Relative(rho))
+    wanted = reference.route(*views, k=6, rho=rho)
+    assert_matches_reference(r, wanted, strengths=1e-5, entries=1e-3)
+    dimensions = [view.effective_dimension for view in (r.x, r.h, r.y)]
+    assert_allclose(dimensions, wanted.dimensions, rtol=0.03)
+    scores = r.scores(x=views[0], h=views[1], y=views[2])
+    for found, expected in zip((scores.u, scores.v), wanted.scores[::3], strict=True):
+        assert_allclose(found[:, 0], expected[:, 0], atol=2e-3)
+
+
+def test_labels_of_low_rank_leave_zeros(no_factors):
+    views, kernels = (*NETWORK[:2], LABELS), (reference.rbf, reference.rbf, reference.delta)
+    r = rjax.route(*views, k=6, kernel=(rjax.RBF(), rjax.RBF(), rjax.Delta()))
+    assert_matches_reference(r, reference.route(*views, k=6, kernel=kernels), 1e-5, 1e-3)
+    assert not np.any(r.tau[4:])
+
+
+def test_ties_converge(no_factors):
+    angles = 2 * np.pi * np.arange(ROWS) / ROWS
+    circle = np.float32(np.c_[np.cos(angles), np.sin(angles)])
+    r = rjax.route(circle, circle, circle, k=4)
+    assert_matches_reference(r, reference.route(circle, circle, circle, k=4), 1e-5)
+    assert_allclose(r.R @ r.R.T, np.eye(4), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"weights": RNG.integers(0, 4, ROWS)},
+        {"covariates": NETWORK[0][:, :2]},
+        {"covariates": LABELS, "weights": RNG.uniform(size=ROWS), "kernel": rjax.Matern()},
+        {"ridge": rjax.Relative(1.5e-5)},
+    ],
+    ids=lambda given: "+".join(given),
+)
+def test_it_agrees_with_the_solver_that_factorises(given, monkeypatch):
+    grown = rjax.route(*NETWORK, k=4, **given)
+    monkeypatch.undo()
+    assert_same_routing(grown, rjax.route(*NETWORK, k=4, **given), 1e-5, 1e-3)
+
+
+def test_too_few_rounds_are_never_called_converged(no_factors, monkeypatch):
+    monkeypatch.setattr(growing, "_ROUNDS_WITH_NO_OTHER_WAY", 1)
+    with pytest.warns(rjax.ConvergenceWarning, match="the iteration stalled"):
+        assert not rjax.route(*UNRELATED, k=5, ridge=rjax.Relative(1e-4)).converged
+
+
+def test_a_kernel_that_is_not_definite_is_refused():
+    kernel = rjax.Kernel(lambda a, b: jax.numpy.tanh(a @ b))
+    with pytest.raises(ValueError, match="not positive semi-definite"):
+        rjax.cca(NETWORK[0], NETWORK[2], k=2, kernel=kernel)
+
+
+def test_a_sweep_shares_the_first_basis_and_gives_what_route_does():
+    x, h, y = NETWORK
+    s = rjax.sweep(x, [h], y, ridges=[1e-2, 1e-3], scales=[1.0, 2.0], k=3)
+    kernels = rjax.RBF(), rjax.RBF(scale=2.0), rjax.RBF()
+    r = rjax.route(x, h, y, k=3, ridge=1e-3, kernel=kernels)
+    assert_allclose(s.sigma[0, 1, 1], r.sigma, atol=1e-5)
+    assert_allclose(s.R[0, 1, 1], r.R, atol=1e-3)
+
+
+def test_values_and_gradients_under_jit_and_vmap():
+    x, h, y = NETWORK
+
+    def loss(scale):
+        pair = rjax.cca(x, h, k=3, kernel=rjax.RBF(scale=scale))
+        return pair.correlations.sum() + pair.b.effective_dimension / 100, pair.converged
+
+    def exact(scale):
+        r = reference.route(x, h, y, k=3, kernel=lambda v: reference.rbf(v, scale * median(v)))
+        return r.sigma.sum() + r.dimensions[1] / 100
+
+    median, scales = reference.median, np.float32([1, 2])
+    values, converged = jax.jit(jax.vmap(loss))(scales)
+    assert converged.all()
+    assert_allclose(values, [loss(scale)[0] for scale in scales], atol=1e-4)
+    slope, _ = jax.jit(jax.grad(loss, has_aux=True))(1.0)
+    assert_allclose(slope, (exact(1.001) - exact(0.999)) / 0.002, rtol=2e-3)
