@@ -226,7 +226,6 @@ def draw(figure: Figure, results: Results) -> None:
         axes.set(
             title=f"{title}: what each class passes on",
             ylabel="share of its edges' score",
-            ylim=(-0.1, 1.3),
         )
         axes.legend(ncols=2, loc="upper center")
 

@@ -33,10 +33,12 @@ from rjax.solvers.interface import (
 from rjax.solvers.krylov import CONVERGED_BELOW
 
 _EXTRA_MODES, _PROBES = 8, 16
-_ROUNDS, _ROUNDS_WITH_NO_OTHER_WAY = 8, 32
+_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 32
+_ROWS_FOR_A_ROUND = 256  # rounds cost N² and factors N³, so more rows are worth more rounds
+_COARSE = 8e-6  # with more noise over √N, products leave σ over 1e-5 off, and factors do not
 _MATRICES_TO_FACTORISE = 14  # for two pairs at once
 _EXACT_ENOUGH = {4: 4e-3, 8: 1e-6}  # a residual, as a share of σ; one more round follows it
-_ROUNDING = 64
+_ROUNDING = 4  # in units of ε/√N
 _INDEFINITE = 1e-2  # a negative eigenvalue of this share of the largest is no rounding
 _SETTLED, _MOST_STEPS = 2e-3, 32  # of the effective dimension
 
@@ -93,7 +95,8 @@ class Products:
         trace, size = Gram.sizes(diagonal, product[:, 0], weights, varies)
         scales = xp.where(varies, root / linalg.unit_of(trace), 0)
         sketch, values = stop_gradient((sketch, _without(removed, scales * product[:, 1:])))
-        mix, spectrum = _orthonormal(sketch, values)
+        spectrum, vectors = factorize.eigh(matmul(sketch.T, values))
+        mix = _orthonormal(spectrum, vectors)
         values = matmul(values, mix)
         start = Basis(matmul(sketch, mix), values, linalg.cross_product(values))
         is_definite = spectrum[0] >= -_INDEFINITE * spectrum[-1]
@@ -158,10 +161,12 @@ def _by_factors(count: int, outer: GrowingView, inner: GrowingView) -> Modes:
 def _modes(count: int, outer: GrowingView, inner: GrowingView) -> Modes:
     weights, by_factors = outer.products.weights, functools.partial(_by_factors, count)
     if not has_room_for(len(weights), _MATRICES_TO_FACTORISE * len(weights) * weights.nbytes):
-        return _grown(outer, inner, count, _ROUNDS_WITH_NO_OTHER_WAY)
+        return _grown(outer, inner, count, _MOST_ROUNDS)
     if 2 * count > min(view.products.start.values.shape[1] for view in (outer, inner)):
         return by_factors(outer, inner)
-    found = _grown(outer, inner, count, _ROUNDS)
+    rounds = int(np.clip(len(weights) // _ROWS_FOR_A_ROUND, _FEWEST_ROUNDS, _MOST_ROUNDS))
+    is_fine = xp.maximum(outer.noise, inner.noise) < _COARSE * len(weights) ** 0.5
+    found = _grown(outer, inner, count, rounds, is_fine)
     return backend.run_if(~found.diagnostics.converged, by_factors, outer, inner, otherwise=found)
 
 
@@ -187,7 +192,13 @@ class _Round(NamedTuple):
     number: Array
 
 
-def _grown(outer: GrowingView, inner: GrowingView, count: int, rounds: int) -> Modes:
+def _grown(
+    outer: GrowingView,
+    inner: GrowingView,
+    count: int,
+    rounds: int,
+    is_worth_it: Array | bool = True,
+) -> Modes:
     views, block, dtype = (outer, inner), count + _EXTRA_MODES, outer.gain.dtype
     sizes = [view.products.start.values.shape[1] for view in views]
     floor = 2 * xp.sqrt(xp.maximum(outer.noise, inner.noise))
@@ -241,9 +252,11 @@ def _grown(outer: GrowingView, inner: GrowingView, count: int, rounds: int) -> M
         xp.asarray(np.inf, dtype),
         xp.zeros((), np.int32),
     )
-    state = while_loop(
-        lambda state: (state.error >= CONVERGED_BELOW) & (state.number < rounds), grow, state
-    )
+
+    def unfinished(state: _Round) -> Array:
+        return (state.error >= CONVERGED_BELOW) & (state.number < rounds) & is_worth_it
+
+    state = while_loop(unfinished, grow, state)
 
     sigma = xp.where(state.ritz.sigma > floor, xp.minimum(state.ritz.sigma, 1), 0)
     mixes = [xp.where(sigma > 0, mix, 0)[:, :count] for mix in state.ritz.mixes]
@@ -279,19 +292,16 @@ def _extended(view: GrowingView, basis: Basis, residuals: Array, place: Array) -
     def outside(coefficients: Array) -> Array:
         return coefficients - matmul(basis.coefficients, matmul(basis.values.T, coefficients))
 
-    coefficients = _without(view.products.removed, outside(outside(residuals)))
-    values = view.products.times(coefficients)
-    squares, whole = (
-        xp.maximum(column_dots(coefficients, values), 0),
-        column_dots(coefficients, coefficients),
-    )
-    # Below this a residual is the rounding of the product, and would pass for a function.
-    is_real = squares > _ROUNDING * linalg.epsilon(
-        values.dtype
-    ) * whole * view.products.size / view.ridge.unit / len(values)
-    norms = xp.where(is_real, linalg.rsqrt(linalg.nonzero(squares)), 0)
-    mix = norms[:, None] * _orthonormal(coefficients * norms, values * norms)[0]
-    coefficients, new = matmul(coefficients, mix), matmul(values, mix)
+    # Orthonormal columns round alike in the product, so one floor tells functions from rounding.
+    sums, residuals = view.products, outside(residuals)
+    block = _without(sums.removed, outside(factorize.orthonormalize(residuals)))
+    values = sums.times(block)
+    spectrum, vectors = factorize.eigh(matmul(block.T, values))
+    rounding = _ROUNDING * linalg.epsilon(block.dtype) * sums.size / view.ridge.unit
+    spectrum = xp.where(spectrum > rounding * len(block) ** -0.5, spectrum, 0)
+    squares = matmul(spectrum, matmul(vectors.T, matmul(block.T, residuals)) ** 2)
+    mix = _orthonormal(spectrum, vectors)
+    coefficients, new = matmul(block, mix), matmul(values, mix)
     grown = backend.with_block(basis.values, new, place, 1)
     overlaps = matmul(new.T, grown)
     covariance = backend.with_block(
@@ -301,7 +311,7 @@ def _extended(view: GrowingView, basis: Basis, residuals: Array, place: Array) -
     extended = Basis(
         backend.with_block(basis.coefficients, coefficients, place, 1), grown, covariance
     )
-    return _Extension(extended, new, xp.where(is_real, squares, 0) * view.gain)
+    return _Extension(extended, new, squares * view.gain)
 
 
 def _error(sigma: Array, residuals: Array, floor: Array) -> Array:
@@ -315,11 +325,10 @@ def _error(sigma: Array, residuals: Array, floor: Array) -> Array:
     return xp.where(may_count, residuals / xp.minimum(gaps, allowed), 0)
 
 
-def _orthonormal(coefficients: Array, values: Array) -> tuple[Array, Array]:
-    """Return the mix that makes functions orthonormal, less any too faint; and their spectrum."""
-    spectrum, vectors = factorize.eigh(matmul(coefficients.T, values))
-    kept = spectrum > linalg.epsilon(values.dtype) ** 0.5 * xp.abs(spectrum).max()
-    return xp.where(kept, vectors * linalg.rsqrt(xp.where(kept, spectrum, 1)), 0), spectrum
+def _orthonormal(spectrum: Array, vectors: Array) -> Array:
+    """From the eigenpairs of some functions' inner products, the mix of all but the faintest."""
+    kept = spectrum > linalg.epsilon(spectrum.dtype) ** 0.5 * xp.abs(spectrum).max()
+    return xp.where(kept, vectors * linalg.rsqrt(xp.where(kept, spectrum, 1)), 0)
 
 
 def _without(basis: Array, columns: Array) -> Array:

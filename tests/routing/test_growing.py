@@ -45,6 +45,14 @@ def test_products_alone_give_the_float64_answer(views, rho, no_factors):
         assert_allclose(found[:, 0], expected[:, 0], atol=2e-3)
 
 
+@pytest.mark.parametrize("rho", [1.0, 1e-2, 1e-3, 1e-4])
+@pytest.mark.parametrize("widths", [(1, 3, 1), (3, 6, 2)])
+def test_a_smooth_kernel_soon_has_only_rounding_left_to_add(widths, rho):
+    views = systems.network(ROWS, widths, noise=0.3)
+    r = rjax.route(*views, k=12, ridge=rjax.Relative(rho))
+    assert_matches_reference(r, reference.route(*views, k=12, rho=rho))
+
+
 def test_labels_of_low_rank_leave_zeros(no_factors):
     views, kernels = (*NETWORK[:2], LABELS), (reference.rbf, reference.rbf, reference.delta)
     r = rjax.route(*views, k=6, kernel=(rjax.RBF(), rjax.RBF(), rjax.Delta()))
@@ -77,7 +85,7 @@ def test_it_agrees_with_the_solver_that_factorises(given, monkeypatch):
 
 
 def test_too_few_rounds_are_never_called_converged(no_factors, monkeypatch):
-    monkeypatch.setattr(growing, "_ROUNDS_WITH_NO_OTHER_WAY", 1)
+    monkeypatch.setattr(growing, "_MOST_ROUNDS", 1)
     with pytest.warns(rjax.ConvergenceWarning, match="the iteration stalled"):
         assert not rjax.route(*UNRELATED, k=5, ridge=rjax.Relative(1e-4)).converged
 
