@@ -228,25 +228,25 @@ def gram_statistics(
         states = xp.asarray(rows.views[layer_of(name, rows.views)], rows.dtype)
         own = Sensitivity.of_rows(states, data, shares, covariates, view.reference(states)[:, 0])  # pyright: ignore[reportOptionalCall]
         return Statistics(own, view.kernel, view.features, valid, view.plan)
-    make = Partial(_gram_with, view.kernel.kernel, data, shares)
+    between = Partial(_gram_between, view.kernel.kernel, shares)
     reference = view.reference and view.reference(data)[:, 0]
     given = shares, Sample.of(rows, name).varies(), covariates, reference
     if iterates:
         matrix = (
-            LargeMatrix(data, make, rows.gathered_from).held_if_it_fits()
+            LargeMatrix(data, between, rows.gathered_from).held_if_it_fits()
             if gram is None
             else LargeMatrix(gram)
         )
         count = int(np.clip(view.kernel.kernel.default_landmarks(data.shape[1]) // 2, *_SKETCHED))
         sums = Products.of(matrix, view.kernel.kernel.diagonal(data, rows.dtype), *given, count)
     else:
-        sums = Gram.of(make(data) if gram is None else xp.asarray(gram), *given)
+        sums = Gram.of(between(data, data) if gram is None else xp.asarray(gram), *given)
     sections = Sections(view.kernel.kernel, data, shares, sums.means)
     return Statistics(sums, view.kernel, sections, valid, view.plan, None, view.traits)
 
 
-def _gram_with(kernel: BaseKernel, data: Array, like: Array, rows: Array) -> Array:
-    return xp.asarray(kernel.gram(rows, data, like.dtype, reduced=True))
+def _gram_between(kernel: BaseKernel, like: Array, a: Array, b: Array) -> Array:
+    return xp.asarray(kernel.gram(a, b, like.dtype, reduced=True))
 
 
 def feature_statistics(
