@@ -19,7 +19,7 @@ from rjax.sites.model import Model, Run
 from rjax.sites.positions import Window
 
 BY_SWAPS = "swaps"
-_CHECKED = 3  # layers of a map, spread evenly
+_CHECKED = 3  # layers of a map, spread evenly up to the last
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -161,7 +161,7 @@ def by_gradients(
         )
         for panel in panels
     }
-    rows = np.unique(np.arange(1, _CHECKED + 1) * len(layers) // (_CHECKED + 1))
+    rows = np.unique((np.arange(1, _CHECKED + 1) * len(layers) - 1) // _CHECKED)
     checked = [(p, layers[r], int(np.abs(cells[p][0][r]).argmax())) for p in panels for r in rows]
     changes.add("Checking the map by swaps", scored, swaps)
 

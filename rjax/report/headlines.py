@@ -7,13 +7,21 @@ import numpy as np
 
 from rjax.causal.circuits import Circuit
 from rjax.causal.estimates import Estimate
-from rjax.causal.maps import Map
+from rjax.causal.maps import BY_SWAPS, Map
 from rjax.causal.traces import Findings
 from rjax.causal.variable_effects import NOT_USED, USED
 from rjax.numerics.words import shortened
 from rjax.report.shown import number, with_interval
 
 _VARIES, _MATTERS, _LEAST = 0.1, 0.25, 0.01
+_PLACES = {
+    "before": "the tokens before any that differ",
+    "the change": "the tokens that differ",
+    "first change": "the first tokens that differ",
+    "last change": "the last tokens that differ",
+    "first": "the first token",
+    "last": "the last token",
+}
 _ALONG_LAYERS = {
     "used": "The effect on Y of swapping a layer",
     "present": "The correlation with which Y can be read from a layer",
@@ -83,16 +91,19 @@ def _way(subject: str, found: Map, positions: Sequence[str]) -> str:
         return ""
     tops, layers = sure.argmax(1)[rows], layer_names(found.layers)
     arrival = int(rows[np.flatnonzero(tops != tops[-1]).max(initial=-1) + 1])
-    start, end = (
-        f"position {positions[top]}" if positions[top][0].isdecimal() else f"“{positions[top]}”"
-        for top in tops[[0, -1]]
-    )
-    share = (
-        f"from {layers[arrival]} on, where {with_interval(found.share(arrival, tops[-1]))} passes."
-    )
+    start, end = (_place(positions[int(top)]) for top in tops[[0, -1]])
+    cell = arrival, tops[-1]
+    by = "" if found.basis == BY_SWAPS else " by gradients"
+    share = f"from {layers[arrival]} on, where{by} {with_interval(found.share(*cell))} passes"
+    swapped = found.swapped[cell]
+    share += "." if np.isnan(swapped) else f", and by a real swap {number(swapped)}."
     if start == end:
         return f"{subject} is mostly at {end} {share}"
     return f"{subject} moves from {start} in {layers[rows[0]]} to {end} {share}"
+
+
+def _place(column: str) -> str:
+    return f"position {column}" if column[0].isdecimal() else _PLACES.get(column, f"“{column}”")
 
 
 def _of_layers(found: Findings, names: dict[str, str]) -> str:

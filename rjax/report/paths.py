@@ -34,7 +34,7 @@ def draw_map(
     axes, shares = figure.add_subplot(), np.nan_to_num(found.shares)
     top = max(float(np.abs(shares).max()), 0.05)  # so that noise stays pale
     cells = axes.pcolormesh(shares, cmap="BrBG", vmin=-top, vmax=top, gid=name, ec="white", lw=0.3)
-    label = "used" if found.basis == BY_SWAPS else "share of the change in Y"
+    label = "used" if found.basis == BY_SWAPS else "share"
     bar = figure.colorbar(cells, ax=axes, fraction=0.05, label=label)
     bar.ax.set_ylim(min(shares.min(), 0), top)
     columns = list(positions or found.positions)
