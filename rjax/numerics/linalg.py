@@ -41,6 +41,11 @@ def careful_matmul(a: Array, b: Array) -> Array:
     return matmul(top_a, top_b) + (matmul(top_a, b - top_b) + matmul(a - top_a, b))
 
 
+def without(basis: Array, columns: Array) -> Array:
+    """`columns` less their part along an orthonormal `basis`."""
+    return columns - matmul(basis, matmul(basis.T, columns))
+
+
 def cross_product(columns: Array) -> Array:
     """`columns`ᵀ `columns`, at about half the price of a general product."""
     if on_host():

@@ -24,7 +24,7 @@ from rjax.numerics.backend import (
     while_loop,
     xp,
 )
-from rjax.numerics.linalg import column_dots, matmul
+from rjax.numerics.linalg import column_dots, matmul, without
 from rjax.numerics.pytree import pytree
 from rjax.solvers import chebyshev, krylov
 from rjax.solvers.interface import Modes, Penalty, Scaled, diagnose, pad_modes, scale_ridge
@@ -80,7 +80,7 @@ class Gram:
         matrix *= xp.where(varies, root / linalg.unit_of(trace), 0)[:, None] * root
         removed = None if covariates is None else root[:, None] * covariates
         if removed is not None:
-            matrix = linalg.symmetrize(_without(removed, _without(removed, matrix).T))
+            matrix = linalg.symmetrize(without(removed, without(removed, matrix).T))
         if reference is not None:
             reference = root * (reference - matmul(weights, reference))
         return Gram(matrix, trace, size, weights, means, removed, reference)
@@ -174,7 +174,7 @@ class DualView:
     def expansion(self, coefficients: Array) -> Array:
         """Weights on the centred k(·, rowᵢ) that extend K `coefficients` / √p to new rows."""
         if self.gram.removed is not None:  # K is blind to rounding there, but k(·, rowᵢ) is not
-            coefficients = _without(self.gram.removed, coefficients)
+            coefficients = without(self.gram.removed, coefficients)
         scale = linalg.safe_sqrt(self.gram.weights) * self.gain / self.ridge.unit
         return scale[:, None] * coefficients
 
@@ -223,10 +223,6 @@ class DualView:
 
         jitter = 2 * while_loop(fails, lambda jitter: 4 * jitter, stop_gradient(self.noise))
         return factorize.divide_right(matrix, linalg.add_diagonal(matrix, jitter))
-
-
-def _without(basis: Array, columns: Array) -> Array:
-    return columns - matmul(basis, matmul(basis.T, columns))
 
 
 class _Eigenmodes(NamedTuple):

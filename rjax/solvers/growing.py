@@ -18,21 +18,15 @@ from jax import Array
 from rjax.numerics import backend, factorize, linalg
 from rjax.numerics.backend import CustomJVP, compiled, nan_unless, stop_gradient, while_loop, xp
 from rjax.numerics.large_matrices import LargeMatrix, has_room_for
-from rjax.numerics.linalg import column_dots, matmul
+from rjax.numerics.linalg import column_dots, matmul, without
 from rjax.numerics.pytree import pytree
 from rjax.numerics.random import scrambled
+from rjax.solvers.dimension import PROBES, estimated_dimension
 from rjax.solvers.dual import DualView, Gram
-from rjax.solvers.interface import (
-    TIE_SHARE,
-    Modes,
-    Penalty,
-    Scaled,
-    diagnose,
-    pad_modes,
-)
+from rjax.solvers.interface import TIE_SHARE, Modes, Penalty, Scaled, diagnose, pad_modes
 from rjax.solvers.krylov import CONVERGED_BELOW
 
-_EXTRA_MODES, _PROBES = 8, 16
+_EXTRA_MODES = 8
 _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 32
 _ROWS_FOR_A_ROUND = 256  # rounds cost N² and factors N³, so more rows are worth more rounds
 _COARSE = 8e-6  # with more noise over √N, products leave σ over 1e-5 off, and factors do not
@@ -40,7 +34,6 @@ _MATRICES_TO_FACTORISE = 14  # for two pairs at once
 _EXACT_ENOUGH = {4: 4e-3, 8: 1e-6}  # a residual, as a share of σ; one more round follows it
 _ROUNDING = 4  # in units of ε/√N
 _INDEFINITE = 1e-2  # a negative eigenvalue of this share of the largest is no rounding
-_SETTLED, _MOST_STEPS = 2e-3, 32  # of the effective dimension
 
 
 class Basis(NamedTuple):
@@ -90,11 +83,11 @@ class Products:
         root = linalg.safe_sqrt(weights)[:, None]
         removed = root if covariates is None else xp.hstack([root, root * covariates])
         noise = scrambled(xp.arange(len(root)), count, root.dtype)
-        sketch = _without(removed, xp.where(root > 0, noise, 0))
+        sketch = without(removed, xp.where(root > 0, noise, 0))
         product = gram.times(xp.hstack([weights[:, None], root * sketch]))
         trace, size = Gram.sizes(diagonal, product[:, 0], weights, varies)
         scales = xp.where(varies, root / linalg.unit_of(trace), 0)
-        sketch, values = stop_gradient((sketch, _without(removed, scales * product[:, 1:])))
+        sketch, values = stop_gradient((sketch, without(removed, scales * product[:, 1:])))
         spectrum, vectors = factorize.eigh(matmul(sketch.T, values))
         mix = _orthonormal(spectrum, vectors)
         values = matmul(values, mix)
@@ -106,7 +99,7 @@ class Products:
     def times(self, columns: Array) -> Array:
         """Return `Gram.matrix` times columns that have no part along `removed`."""
         product = self.gram.times(linalg.safe_sqrt(self.weights)[:, None] * columns)
-        return _without(self.removed, self.scales * product)
+        return without(self.removed, self.scales * product)
 
     def whiten(self, ridge: Penalty) -> "GrowingView":
         return GrowingView(self, ridge, *Gram.gain(ridge, self.trace, self.size))
@@ -294,7 +287,7 @@ def _extended(view: GrowingView, basis: Basis, residuals: Array, place: Array) -
 
     # Orthonormal columns round alike in the product, so one floor tells functions from rounding.
     sums, residuals = view.products, outside(residuals)
-    block = _without(sums.removed, outside(factorize.orthonormalize(residuals)))
+    block = without(sums.removed, outside(factorize.orthonormalize(residuals)))
     values = sums.times(block)
     spectrum, vectors = factorize.eigh(matmul(block.T, values))
     rounding = _ROUNDING * linalg.epsilon(block.dtype) * sums.size / view.ridge.unit
@@ -331,54 +324,14 @@ def _orthonormal(spectrum: Array, vectors: Array) -> Array:
     return xp.where(kept, vectors * linalg.rsqrt(xp.where(kept, spectrum, 1)), 0)
 
 
-def _without(basis: Array, columns: Array) -> Array:
-    return columns - matmul(basis, matmul(basis.T, columns))
-
-
 @CustomJVP
 def _effective_dimension(view: GrowingView) -> Array:
-    """That of the first basis, and Hutchinson's estimate of the rest, by conjugate gradients.
-
-    With M = (I + K)⁻¹ on that basis alone, the rest is the mean of zᵀM z − zᵀ(I + K)⁻¹z.
-    """
-    sums, gain = view.products, view.gain
-    features, inverse = sums.start.values, factorize.inverse_factor(sums.start.covariance * gain)
-    within = len(inverse) - xp.sum(inverse * inverse)
-
-    def preconditioned(columns: Array) -> Array:
-        solved = factorize.apply_inverse(inverse, matmul(features.T, columns))
-        return columns - matmul(features, solved) * gain
-
-    def step(state: tuple) -> tuple:
-        rest, _, residual, direction, size, number = state
-        image = direction + sums.times(direction) * gain
-        length = size * linalg.safe_reciprocal(column_dots(direction, image))
-        residual = residual - length * image
-        new = column_dots(residual, smooth := preconditioned(residual))
-        direction, change = (
-            smooth + new * linalg.safe_reciprocal(size) * direction,
-            xp.mean(length * size),
-        )
-        return rest - change, xp.mean(new), residual, direction, new, number + 1
-
-    noise = scrambled(xp.arange(len(features), 2 * len(features)), _PROBES, features.dtype)
-    probes = xp.where(sums.weights[:, None] > 0, xp.sign(noise), 0)
-    smooth = preconditioned(_without(sums.removed, probes))
-    missed = (sums.times(smooth) - matmul(features, matmul(features.T, smooth))) * gain
-    size = column_dots(missed, direction := preconditioned(missed))
-    state = (
-        xp.mean(column_dots(smooth, missed)),
-        xp.mean(size),
-        missed,
-        direction,
-        size,
-        xp.zeros((), np.int32),
-    )
-    # The residual's size bounds what further steps would still take off.
-    rest = while_loop(
-        lambda s: (s[1] > _SETTLED * (within + s[0])) & (s[-1] < _MOST_STEPS), step, state
-    )[0]
-    return nan_unless(sums.is_definite, within + xp.maximum(rest, 0))
+    sums, rows = view.products, len(view.products.weights)
+    noise = scrambled(xp.arange(rows, 2 * rows), PROBES, view.gain.dtype)
+    signs = without(sums.removed, xp.where(sums.weights[:, None] > 0, xp.sign(noise), 0))
+    features = sums.start.values * xp.sqrt(view.gain)
+    found = estimated_dimension(lambda columns: sums.times(columns) * view.gain, features, signs)
+    return nan_unless(sums.is_definite, found)
 
 
 @_effective_dimension.defjvp

@@ -110,7 +110,7 @@ def _krylov_basis(pair: Pair, start: Array) -> tuple[Array, Array]:
         basis, images, new = state
 
         def orthogonalize(_: Array, columns: Array) -> Array:
-            return factorize.orthonormalize(columns - matmul(basis, matmul(basis.T, columns)))
+            return factorize.orthonormalize(linalg.without(basis, columns))
 
         new = fori_loop(2, orthogonalize, new)
         image = pair.apply(new)

@@ -176,7 +176,8 @@ def test_belief_geometry(run):
 def test_from_a_circuit_to_a_steered_generation(run):
     n = run("circuit_to_steering")
     found, shares = n["found"], n["traced"].maps["gender"].shares
-    assert len(found.kept) < 100 < 8000 < len(found.edges) < 8500
+    into_blocks = sum(36 * (1 + 13 * block) + 13 * (block + 1) for block in range(6))
+    assert len(found.kept) < 100 < len(found.edges) == into_blocks + 1 + 13 * 6
     assert abs(found.random[len(found.kept)]) < 0.01
     assert all(e.carries["gender"] > 0.9 > 0.1 > abs(e.carries["early"]) for e in found.kept[:5])
     assert shares.argmax(1)[[0, 1, -1]].tolist() == [1, 1, 6]
