@@ -55,7 +55,7 @@ rjax.plot(found)
 plt.show()
 
 # %% [markdown]
-# A few dozen of the 7,588 edges are enough, and as many random ones do nothing. The large edges carry
+# A few dozen of 7,588 edges suffice, and as many random ones do nothing. The large edges carry
 # the gender, and not the control.
 #
 # ## Where is it, and when?
