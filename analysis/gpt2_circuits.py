@@ -226,6 +226,7 @@ def draw(figure: Figure, results: Results) -> None:
         axes.set(
             title=f"{title}: what each class passes on",
             ylabel="share of its edges' score",
+            ylim=(-0.4, 1.7),  # with room for the legend
         )
         axes.legend(ncols=2, loc="upper center")
 
