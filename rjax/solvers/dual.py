@@ -38,9 +38,15 @@ _MOST_JITTER = 1024  # in units of the noise
 
 def center_gram(gram: Array, weights: Array) -> tuple[Array, Array]:
     """The centred Gram matrix, and the weighted means of its columns."""
-    means = matmul(gram, weights)
-    shift = means - matmul(weights, means) / 2
-    return gram - (shift[:, None] + shift), means
+
+    def once(matrix: Array) -> tuple[Array, Array]:
+        means = matmul(matrix, weights)
+        shift = means - matmul(weights, means) / 2
+        return matrix - (shift[:, None] + shift), means
+
+    # Sums of nearly equal entries round alike, and what one pass leaves would be a mode of its own.
+    rough, means = once(gram)
+    return once(rough)[0], means
 
 
 @pytree

@@ -28,6 +28,7 @@ _DENSE_ROWS = 256
 _MOST_RESTARTS = 40
 _PATIENCE = 3
 _STRONG = 10.0  # in μ, so σ = 0.95
+_LONGEST = 16  # a mode has σ²‖c‖² ≤ 1
 
 
 class Pair(NamedTuple):
@@ -141,7 +142,8 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     # The strong modes stay first and in order, as eigenvalues above any σ².
     places = xp.diag(xp.where(strong, xp.linspace(3, 2, len(mass), dtype=mass.dtype), 0))
     squares, rotation = _falling_eigh(xp.where(strong[:, None] | strong, places, weak_block))
-    values = linalg.running_min(xp.where(strong, by_t, xp.maximum(squares / (1 - squares), 0)))
+    by_squares = xp.maximum(squares, 0) / xp.maximum(1 - squares, eps)
+    values = linalg.running_min(xp.where(strong, by_t, by_squares))
 
     keep = count + _EXTRA_MODES
     mix = matmul(frame, rotation[:, :keep])
@@ -162,7 +164,9 @@ def _extract(pair: Pair, basis: Array, images: Array, count: int) -> Ritz:
     errors = xp.maximum(residuals - rounding, 0) / xp.minimum(
         gaps, xp.where(strong, values, squares)
     )
-    error = xp.max(xp.where(live, errors, 0)[:count])
+    # Rounding can lift a direction that is nearly null into a flat spectrum, with no residual.
+    length = squares * column_dots(vectors, vectors)
+    error = xp.max(xp.where(live, xp.where(length > _LONGEST, length, errors), 0)[:count])
 
     # Rayleigh-Ritz cannot see the part of a vector that P₂ removes, but derivatives depend on it.
     vectors, step = xp.where(live, vectors, 0), xp.where(live, weak_misfit / squares, 0)

@@ -65,6 +65,22 @@ def test_a_flat_spectrum_of_pure_noise():
     assert_matches_reference(r, reference.route(*views, k=12, rho=1e-2))
 
 
+@pytest.mark.parametrize("seed", range(0, 44, 11))
+def test_a_narrow_kernel_does_not_make_a_mode_of_the_constant(seed):
+    """Its Gram matrix is nearly I, so rounding in the centring can outrank every real mode."""
+    rng = np.random.default_rng(seed)
+    views = systems.network(int(rng.integers(280, 520)), (8, 64, 8), seed=seed)
+    scale = rng.uniform(0.08, 0.25)
+    kernels = [rjax.RBF(float(scale * reference.median(view))) for view in views]
+
+    def narrow(view):
+        return reference.rbf(view, scale * reference.median(view))
+
+    for rho in (1e-3, 1.2e-5):
+        r = rjax.route(*views, k=12, ridge=rjax.Relative(rho), kernel=kernels)
+        assert_matches_reference(r, reference.route(*views, k=12, rho=rho, kernel=narrow))
+
+
 def test_ties_converge_and_are_reported():
     views = systems.circle(300)
     r = rjax.route(*views, k=(4, 3))
