@@ -50,16 +50,19 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 def top_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
     """At most `count` falling eigenvalues and their vectors. Carries no gradient."""
-    size = len(matrix)
+    size, dtype = len(matrix), matrix.dtype
     if not on_host() or size <= 4 * count:
         values, vectors = eigh(matrix)
     else:
-        from scipy import linalg
-
-        with blas_threads_for(size**3):
-            top = size - count, size - 1
-            own = zero_unless_finite(matrix)
-            values, vectors = linalg.eigh(own, subset_by_index=top, driver="evx")  # pyright: ignore[reportArgumentType]
+        values, vectors = np.empty(size, dtype), np.empty((size, count), dtype, "F")
+        zero, work = dtype.type(0), np.empty(64 * size, dtype)
+        given = "V", "I", "U", size, np.array(zero_unless_finite(matrix), order="C"), size
+        wanted = zero, zero, size - count + 1, size, zero, 0, values, vectors, size
+        if _lapack(
+            "syevx", dtype, *given, *wanted, work, len(work), *np.empty((2, 5 * size), np.intc), 0
+        ):
+            values.fill(np.nan)
+        values = values[:count]
     return xp.asarray(values[::-1][:count]), xp.asarray(vectors[:, ::-1][:, :count])
 
 

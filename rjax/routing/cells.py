@@ -62,7 +62,8 @@ def solve_cells(
 
     def on_rows(rows: Rows, shared: Shared, scales: Any, ridges: list[Choice]) -> list[Any]:
         def penalties(ridge: Choice) -> Choice:
-            own, counted = shared.options.but(ridges=ridge.value), rows.counted()
+            # With the count as an array none is mild, so that all have one structure.
+            own, counted = shared.options.but(ridges=ridge.value), xp.asarray(rows.counted())
             return Choice({n: own.penalty(n, counted, rows.dtype) for n in "xhy"}, ridge.valid)
 
         def cells(

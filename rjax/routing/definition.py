@@ -37,9 +37,9 @@ from rjax.routing.results import CCA, Provenance, Routing
 from rjax.routing.statistics import Statistics, statistics
 from rjax.solvers.causal import Sensitivity
 from rjax.solvers.dual import DualView
-from rjax.solvers.growing import GrowingView
 from rjax.solvers.interface import COARSEST_NOISE, LARGEST_SHORTFALL, Modes, Penalty
 from rjax.solvers.primal import PrimalView
+from rjax.solvers.products import GrowingView
 
 Fit = TypeVar("Fit", Routing, CCA)
 

@@ -151,9 +151,13 @@ class Options:
     def penalty(self, role: str, counted: Array | int, dtype: np.dtype) -> Penalty:
         """The ridge for this many rows. The default is 0.1/√N, relative, if that is resolved."""
         ridge = self.ridges[role]
-        if ridge is None:
-            ridge = Relative(xp.maximum(0.1 * counted**-0.5, _LEAST_RIDGE * epsilon(dtype)))
-        return penalty(0.0 if isinstance(ridge, NoRidge) else ridge, counted, dtype)  # pyright: ignore[reportArgumentType]
+        if ridge is not None:
+            return penalty(0.0 if isinstance(ridge, NoRidge) else ridge, counted, dtype)
+        rho = xp.maximum(0.1 * counted**-0.5, _LEAST_RIDGE * epsilon(dtype))
+        default = penalty(Relative(rho), counted, dtype)
+        return dataclasses.replace(
+            default, is_mild=isinstance(counted, int)
+        )  # weights can be large
 
 
 def checked_options(

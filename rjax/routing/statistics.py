@@ -39,14 +39,14 @@ from rjax.routing.options import (
 from rjax.solvers import moments
 from rjax.solvers.causal import Sensitivity, gradient_moments
 from rjax.solvers.dual import Gram
-from rjax.solvers.growing import Products
 from rjax.solvers.moments import COVARIATES, Centered, Moments
 from rjax.solvers.primal import Covariance
+from rjax.solvers.products import Products
 
 T = TypeVar("T")
 
 _TRAIT_ROWS = 512
-_SKETCHED = 96, 160  # the fewest and the most functions that a growing basis starts with
+_SKETCHED = 64, 96  # the fewest and the most functions that a growing basis starts with
 
 
 @pytree
@@ -237,7 +237,7 @@ def gram_statistics(
             if gram is None
             else LargeMatrix(gram)
         )
-        count = int(np.clip(view.kernel.kernel.default_landmarks(data.shape[1]) // 2, *_SKETCHED))
+        count = int(np.clip(view.kernel.kernel.default_landmarks(data.shape[1]) // 4, *_SKETCHED))
         sums = Products.of(matrix, view.kernel.kernel.diagonal(data, rows.dtype), *given, count)
     else:
         sums = Gram.of(between(data, data) if gram is None else xp.asarray(gram), *given)

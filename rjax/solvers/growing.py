@@ -1,39 +1,37 @@
 """The exact solver for many rows, which only multiplies by each Gram matrix.
 
-1. Each view starts with functions that are orthonormal in its kernel's space, from a random sketch.
-2. A pair is solved on those, as the primal solver would. A mode has the scores u and h.
-3. If that were exact, h − σu would lie in the outer basis, and u − σh in the inner one. What is
-   left of each joins its basis, at the price of one product. Then go back to 2.
+With K the Gram matrix over the ridge, a mode has the scores u = K₁α and h = K₂β.
 
-Where that does not converge, and for derivatives, the dual solver factorises the matrices.
+1. Each view starts with a basis of functions that are orthonormal in its kernel's space.
+2. The pair is solved on those, as the primal solver would.
+3. If that were exact, h = σ(u + α) and u = σ(h + β). What is left of each joins its basis, at the
+   price of one product. Then go back to 2.
+
+Of what was added, a basis keeps only what the last two solutions used (Knyazev, 2001).
 """
 
-import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
 from rjax.numerics import backend, factorize, linalg
-from rjax.numerics.backend import CustomJVP, compiled, nan_unless, stop_gradient, while_loop, xp
-from rjax.numerics.large_matrices import LargeMatrix, has_room_for
+from rjax.numerics.backend import nan_unless, while_loop, xp
 from rjax.numerics.linalg import column_dots, matmul, without
-from rjax.numerics.pytree import pytree
 from rjax.numerics.random import scrambled
-from rjax.solvers.dimension import PROBES, estimated_dimension
-from rjax.solvers.dual import DualView, Gram
-from rjax.solvers.interface import TIE_SHARE, Modes, Penalty, Scaled, diagnose, pad_modes
+from rjax.solvers.interface import TIE_SHARE, pad_modes
 from rjax.solvers.krylov import CONVERGED_BELOW
 
+if TYPE_CHECKING:
+    from rjax.solvers.products import GrowingView
+
 _EXTRA_MODES = 8
-_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 32
-_ROWS_FOR_A_ROUND = 256  # rounds cost N² and factors N³, so more rows are worth more rounds
-_COARSE = 8e-6  # with more noise over √N, products leave σ over 1e-5 off, and factors do not
-_MATRICES_TO_FACTORISE = 14  # for two pairs at once
-_EXACT_ENOUGH = {4: 4e-3, 8: 1e-6}  # a residual, as a share of σ; one more round follows it
-_ROUNDING = 4  # in units of ε/√N
-_INDEFINITE = 1e-2  # a negative eigenvalue of this share of the largest is no rounding
+_EXACT_ENOUGH = {4: 1e-2, 8: 1e-6}  # a residual, as a share of σ; one more round follows it
+_ROUNDING = 4  # of a product, in units of ε/√N
+_ROUNDING_SHOWS = 1e-5  # at this estimate, σ is about 1e-6 off
+
+Two = tuple[Array, Array]  # for the outer view and the inner one
+Views = tuple["GrowingView", "GrowingView"]
 
 
 class Basis(NamedTuple):
@@ -44,296 +42,202 @@ class Basis(NamedTuple):
     covariance: Array
 
 
-@pytree
-class Products:
-    """The statistics of one view, where the centred matrix of `Gram` is never formed.
-
-    Attributes:
-        gram: G, as the kernel gives it.
-        scales: √p, in the unit of `Gram.matrix`.
-        removed: Orthonormal columns for √p and the covariates.
-        start: The first basis, which serves every ridge.
-        is_definite: Whether no negative eigenvalue has shown.
-    """
-
-    gram: LargeMatrix
-    scales: Array
-    removed: Array
-    trace: Array
-    size: Array
-    weights: Array
-    means: Array
-    varies: Array
-    covariates: Array | None
-    reference: Array | None
-    start: Basis
-    is_definite: Array
-
-    @staticmethod
-    def of(
-        gram: LargeMatrix,
-        diagonal: Array,
-        weights: Array,
-        varies: Array,
-        covariates: Array | None,
-        reference: Array | None,
-        count: int,
-    ) -> "Products":
-        """As `Gram.of`. The first basis has `count` functions."""
-        root = linalg.safe_sqrt(weights)[:, None]
-        removed = root if covariates is None else xp.hstack([root, root * covariates])
-        noise = scrambled(xp.arange(len(root)), count, root.dtype)
-        sketch = without(removed, xp.where(root > 0, noise, 0))
-        product = gram.times(xp.hstack([weights[:, None], root * sketch]))
-        trace, size = Gram.sizes(diagonal, product[:, 0], weights, varies)
-        scales = xp.where(varies, root / linalg.unit_of(trace), 0)
-        sketch, values = stop_gradient((sketch, without(removed, scales * product[:, 1:])))
-        spectrum, vectors = factorize.eigh(matmul(sketch.T, values))
-        mix = _orthonormal(spectrum, vectors)
-        values = matmul(values, mix)
-        start = Basis(matmul(sketch, mix), values, linalg.cross_product(values))
-        is_definite = spectrum[0] >= -_INDEFINITE * spectrum[-1]
-        given = product[:, 0], xp.asarray(varies), covariates, reference
-        return Products(gram, scales, removed, trace, size, weights, *given, start, is_definite)
-
-    def times(self, columns: Array) -> Array:
-        """Return `Gram.matrix` times columns that have no part along `removed`."""
-        product = self.gram.times(linalg.safe_sqrt(self.weights)[:, None] * columns)
-        return without(self.removed, self.scales * product)
-
-    def whiten(self, ridge: Penalty) -> "GrowingView":
-        return GrowingView(self, ridge, *Gram.gain(ridge, self.trace, self.size))
-
-
-@pytree
-class GrowingView:
-    """A whitened view, with the fields of a `DualView` but no factor."""
-
-    products: Products
-    penalty: Penalty
-    gain: Array
-    ridge: Scaled
-    noise: Array
-
-    rank = None
-
-    @property
-    def missed_share(self) -> Array:
-        return xp.zeros_like(self.noise)
-
-    def factorised(self) -> DualView:
-        sums = self.products
-        given = sums.weights, sums.varies, sums.covariates, sums.reference
-        return Gram.of(xp.asarray(sums.gram.whole()), *given).whiten(self.penalty)
-
-    def effective_dimension(self) -> Array:
-        """tr P, to about 1%."""
-        return _effective_dimension(self)
-
-    def offsets(self, coefficients: Array) -> Array:
-        return xp.zeros_like(coefficients[0])
-
-    def reference_covariances(self, modes: Modes) -> Array:
-        weights, reference = self.products.weights, self.products.reference
-        assert reference is not None
-        return matmul(
-            linalg.safe_sqrt(weights) * (reference - matmul(weights, reference)), modes.covectors
-        )
-
-    @compiled(2)  # so that two pairs of one shape are traced once
-    def modes(self, inner: "GrowingView", count: int) -> Modes:
-        """The top `count` modes. Those at or below the floor are zeros."""
-        return _modes(count, self, inner)
-
-
-def _by_factors(count: int, outer: GrowingView, inner: GrowingView) -> Modes:
-    return outer.factorised().modes(inner.factorised(), count)
-
-
-@functools.partial(CustomJVP, nondiff_argnums=(0,))
-def _modes(count: int, outer: GrowingView, inner: GrowingView) -> Modes:
-    weights, by_factors = outer.products.weights, functools.partial(_by_factors, count)
-    if not has_room_for(len(weights), _MATRICES_TO_FACTORISE * len(weights) * weights.nbytes):
-        return _grown(outer, inner, count, _MOST_ROUNDS)
-    if 2 * count > min(view.products.start.values.shape[1] for view in (outer, inner)):
-        return by_factors(outer, inner)
-    rounds = int(np.clip(len(weights) // _ROWS_FOR_A_ROUND, _FEWEST_ROUNDS, _MOST_ROUNDS))
-    is_fine = xp.maximum(outer.noise, inner.noise) < _COARSE * len(weights) ** 0.5
-    found = _grown(outer, inner, count, rounds, is_fine)
-    return backend.run_if(~found.diagnostics.converged, by_factors, outer, inner, otherwise=found)
-
-
-@_modes.defjvp
-def _modes_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[Modes, Modes]:
-    return jax.jvp(functools.partial(_by_factors, count), primals, tangents)
-
-
-class _Ritz(NamedTuple):
-    """Modes within two bases: their strengths, and for each view how they mix its functions."""
-
-    sigma: Array
-    mixes: tuple[Array, Array]
-
-
-class _Round(NamedTuple):
-    """`error` is the worst residual of the round before, over what is allowed."""
+class Span(NamedTuple):
+    """The bases of a pair, the `cross` product of their values, and the last modes in them."""
 
     bases: tuple[Basis, Basis]
     cross: Array
-    ritz: _Ritz
+    mixes: Two
+
+
+class Solution(NamedTuple):
+    """k + 1 strengths; u and h, and α and β, for k modes; and what the solver's test measured."""
+
+    sigma: Array
+    scores: Two
+    coefficients: Two
     error: Array
+
+
+class _Round(NamedTuple):
+    """`mixes` are the modes in the `span`, which has those of the round before, as `error` does."""
+
+    span: Span
+    sigma: Array
+    mixes: Two
+    error: Array
+    improves: Array
     number: Array
 
 
-def _grown(
-    outer: GrowingView,
-    inner: GrowingView,
-    count: int,
-    rounds: int,
-    is_worth_it: Array | bool = True,
-) -> Modes:
-    views, block, dtype = (outer, inner), count + _EXTRA_MODES, outer.gain.dtype
-    sizes = [view.products.start.values.shape[1] for view in views]
-    floor = 2 * xp.sqrt(xp.maximum(outer.noise, inner.noise))
+def floor_of(views: Views) -> Array:
+    return 2 * xp.sqrt(xp.maximum(views[0].noise, views[1].noise))
 
-    def solved(bases: tuple[Basis, ...], cross: Array) -> _Ritz:
-        left, right = (
-            factorize.inverse_factor(basis.covariance * view.gain) * xp.sqrt(view.gain)
-            for basis, view in zip(bases, views, strict=True)
-        )
-        whitened = matmul(matmul(left, cross), right.T)
-        vectors = pad_modes(
-            factorize.top_eigenpairs(linalg.cross_product(whitened.T), block)[1], block
-        )
-        others = matmul(whitened.T, vectors)
-        sigma = xp.sqrt(column_dots(others, others))
-        others = others * linalg.safe_reciprocal(xp.maximum(sigma, floor / 16))
-        return _Ritz(linalg.running_min(sigma), (matmul(left.T, vectors), matmul(right.T, others)))
 
-    def grow(state: _Round) -> _Round:
-        sigma, places = state.ritz.sigma, [size + state.number * block for size in sizes]
-        u, h = (
-            matmul(basis.values, mix)
-            for basis, mix in zip(state.bases, state.ritz.mixes, strict=True)
-        )
-        first, second = (
-            _extended(*each)
-            for each in zip(views, state.bases, (h - sigma * u, u - sigma * h), places, strict=True)
-        )
-        cross = backend.with_block(
-            state.cross, matmul(state.bases[0].values.T, second.new), places[1], 1
-        )
-        cross = backend.with_block(cross, matmul(first.new.T, second.basis.values), places[0], 0)
-        error = _error(sigma, xp.sqrt(first.squares + second.squares), floor)[:count].max()
-        bases = first.basis, second.basis
-        return _Round(bases, cross, solved(bases, cross), error, state.number + 1)
+def grown_span(views: Views, count: int, rounds: Array | int) -> Span:
+    """A span that holds the top modes, for other ridges to start from."""
+    last = _grow(views, count, rounds, CONVERGED_BELOW)
+    return last.span._replace(mixes=last.mixes)
 
-    def with_room(array: Array, *axes: int) -> Array:
-        return backend.with_room(array, rounds * block, axes)
 
-    starts = [view.products.start for view in views]
-    cross = matmul(starts[0].values.T, starts[1].values)
-    sigma, mixes = solved(tuple(starts), cross)
-    first, second = (
-        Basis(with_room(a, 1), with_room(f, 1), with_room(c, 0, 1)) for a, f, c in starts
-    )
-    ritz = _Ritz(sigma, (with_room(mixes[0], 0), with_room(mixes[1], 0)))
-    state = _Round(
-        (first, second),
-        with_room(cross, 0, 1),
-        ritz,
-        xp.asarray(np.inf, dtype),
-        xp.zeros((), np.int32),
-    )
+def top_modes(views: Views, count: int, rounds: Array | int, target: float) -> Solution:
+    """Grow until the error is under `target`, or has converged and falls no more."""
+    last = _grow(views, count, rounds, target)
+    sigma = xp.where(last.sigma > floor_of(views), last.sigma, 0)
+    mixes = [xp.where(sigma > 0, mix, 0)[:, :count] for mix in last.mixes]
+    scores, coefficients = _functions(views, last.span.bases, (mixes[0], mixes[1]))
+    top = sigma[:count]
+    rounding = floor_of(views) ** 2 / 4 * len(scores[0]) ** -0.5 * linalg.safe_reciprocal(top)
+    is_rough = rounding.max() > _ROUNDING_SHOWS
+    top = backend.run_if(is_rough, _less_rounding, views, top, scores, otherwise=top)
+    sigma = linalg.running_min(xp.minimum(xp.append(top, sigma[count]), 1))
+    sigma = nan_unless(xp.isfinite(last.span.cross).all(), sigma)
+    return Solution(sigma, scores, coefficients, last.error)
+
+
+def orthonormal_mix(spectrum: Array, vectors: Array, faintest: float) -> Array:
+    """From the eigenpairs of some functions' inner products, the mix of those above a share."""
+    kept = spectrum > faintest * xp.abs(spectrum).max()
+    return xp.where(kept, vectors * linalg.rsqrt(xp.where(kept, spectrum, 1)), 0)
+
+
+def _grow(views: Views, count: int, rounds: Array | int, target: float) -> _Round:
+    block, floor = count + _EXTRA_MODES, floor_of(views)
+    fewest = min(len(view.products.start.covariance) for view in views)
 
     def unfinished(state: _Round) -> Array:
-        return (state.error >= CONVERGED_BELOW) & (state.number < rounds) & is_worth_it
+        may_gain = state.improves | (state.error >= CONVERGED_BELOW)
+        return (state.error >= target) & may_gain & (state.number < rounds)
 
-    state = while_loop(unfinished, grow, state)
+    def grow(state: _Round) -> _Round:
+        (u, h), (alpha, beta) = _functions(views, state.span.bases, state.mixes)
+        residuals = h - state.sigma * (u + alpha), u - state.sigma * (h + beta)
+        if block > fewest:  # the modes that the first bases have no room for start at random
+            noise = scrambled(xp.arange(2 * len(u), 3 * len(u)), block, u.dtype)
+            noise = xp.where((state.number == 0) & (np.arange(block) >= fewest), noise, 0)
+            residuals = residuals[0] + noise, residuals[1] + noise
+        given = views, state.span.bases, residuals, state.mixes, state.span.mixes
+        first, second = (_extension(*each) for each in zip(*given, strict=True))
+        cross = _bordered(state.span.cross, first, second)
+        bases = [
+            Basis(each.coefficients, each.values, _bordered(basis.covariance, each, each))
+            for basis, each in zip(state.span.bases, (first, second), strict=True)
+        ]
+        span = Span((bases[0], bases[1]), cross, (first.mix, second.mix))
+        error = _error(state.sigma, xp.sqrt(first.squares + second.squares), floor)[:count].max()
+        return _Round(span, *_solved(views, span), error, error < state.error, state.number + 1)
 
-    sigma = xp.where(state.ritz.sigma > floor, xp.minimum(state.ritz.sigma, 1), 0)
-    mixes = [xp.where(sigma > 0, mix, 0)[:, :count] for mix in state.ritz.mixes]
-    (outer_weights, u), (inner_weights, h) = (
-        (view.products.scales * matmul(basis.coefficients, mix), matmul(basis.values, mix))
-        for view, basis, mix in zip(views, state.bases, mixes, strict=True)
+    span = views[0].span or _first_span(views, block)
+    untested = xp.asarray(np.inf, floor.dtype), xp.ones((), bool), xp.zeros((), np.int32)
+    return while_loop(unfinished, grow, _Round(span, *_solved(views, span), *untested))
+
+
+def _first_span(views: Views, block: int) -> Span:
+    def with_room(array: Array, *axes: int) -> Array:
+        return backend.with_room(array, 3 * block, axes)
+
+    starts = [view.products.start for view in views]
+    bases = [Basis(with_room(a, 1), with_room(f, 1), with_room(c, 0, 1)) for a, f, c in starts]
+    cross = with_room(matmul(starts[0].values.T, starts[1].values), 0, 1)
+    mixes = [xp.zeros((size, block), cross.dtype) for size in cross.shape]
+    return Span((bases[0], bases[1]), cross, (mixes[0], mixes[1]))
+
+
+@backend.compiled()  # so that it is traced once
+def _solved(views: Views, span: Span) -> tuple[Array, Two]:
+    """The strengths within a span, and how the modes mix each view's functions."""
+    block = span.mixes[0].shape[1]
+    left, right = (
+        factorize.inverse_factor(basis.covariance * view.gain) * xp.sqrt(view.gain)
+        for basis, view in zip(span.bases, views, strict=True)
     )
-    diagnostics = diagnose(
-        sigma[:count],
-        sigma[count],
-        floor=floor,
-        blur=xp.asarray(32 * linalg.epsilon(dtype), dtype),
-        residual=state.error,
-        converged=(state.error < CONVERGED_BELOW)
-        & outer.products.is_definite
-        & inner.products.is_definite,
+    whitened = matmul(matmul(left, span.cross), right.T)
+    vectors = pad_modes(factorize.top_eigenpairs(linalg.cross_product(whitened.T), block)[1], block)
+    others = matmul(whitened.T, vectors)
+    sigma = xp.sqrt(column_dots(others, others))
+    others = others * linalg.safe_reciprocal(xp.maximum(sigma, floor_of(views) / 16))
+    return linalg.running_min(sigma), (matmul(left.T, vectors), matmul(right.T, others))
+
+
+def _functions(views: Views, bases: tuple[Basis, Basis], mixes: Two) -> tuple[Two, Two]:
+    """Return u and h, and α and β."""
+    (u, alpha), (h, beta) = (
+        (matmul(basis.values, mix), matmul(basis.coefficients, mix / view.gain))
+        for view, basis, mix in zip(views, bases, mixes, strict=True)
     )
-    sigma = nan_unless(xp.isfinite(state.cross).all(), sigma[:count])
-    return Modes(
-        sigma, outer_weights, inner_weights, h, u * linalg.safe_reciprocal(sigma), diagnostics
-    )
+    return (u, h), (alpha, beta)
 
 
 class _Extension(NamedTuple):
-    """A basis, the values of its `new` functions, and the squared norms of the residuals."""
+    """A view's next functions: those it started with, those that it `kept`, and the `new` ones.
 
-    basis: Basis
+    `mix` has the present modes in them, and `squares` the squared norms of their residuals.
+    """
+
+    coefficients: Array
+    values: Array
+    kept: Array | None
     new: Array
+    mix: Array
     squares: Array
 
 
-def _extended(view: GrowingView, basis: Basis, residuals: Array, place: Array) -> _Extension:
-    def outside(coefficients: Array) -> Array:
-        return coefficients - matmul(basis.coefficients, matmul(basis.values.T, coefficients))
+def _extension(
+    view: "GrowingView", basis: Basis, residuals: Array, mix: Array, earlier: Array
+) -> _Extension:
+    sums, (rows, count) = view.products, residuals.shape
+    first, eps, kept = len(sums.start.covariance), linalg.epsilon(mix.dtype), None
+    if len(mix) > first + 2 * count:
+        used = xp.hstack([mix[first:], earlier[first:]])
+        axes, sizes, _ = factorize.svd(used * linalg.rsqrt(linalg.nonzero(column_dots(used, used))))
+        kept = xp.where(sizes > eps**0.6, axes, 0)
+    coefficients, values = _narrowed(basis.coefficients, kept), _narrowed(basis.values, kept)
 
-    # Orthonormal columns round alike in the product, so one floor tells functions from rounding.
-    sums, residuals = view.products, outside(residuals)
-    block = without(sums.removed, outside(factorize.orthonormalize(residuals)))
-    values = sums.times(block)
-    spectrum, vectors = factorize.eigh(matmul(block.T, values))
-    rounding = _ROUNDING * linalg.epsilon(block.dtype) * sums.size / view.ridge.unit
-    spectrum = xp.where(spectrum > rounding * len(block) ** -0.5, spectrum, 0)
-    squares = matmul(spectrum, matmul(vectors.T, matmul(block.T, residuals)) ** 2)
-    mix = _orthonormal(spectrum, vectors)
-    coefficients, new = matmul(block, mix), matmul(values, mix)
-    grown = backend.with_block(basis.values, new, place, 1)
-    overlaps = matmul(new.T, grown)
-    covariance = backend.with_block(
-        basis.covariance, overlaps[:, : len(basis.covariance)].T, place, 1
-    )
-    covariance = backend.with_block(covariance, overlaps, place, 0)
-    extended = Basis(
-        backend.with_block(basis.coefficients, coefficients, place, 1), grown, covariance
-    )
-    return _Extension(extended, new, squares * view.gain)
+    axes = factorize.orthonormalize(residuals)
+    block = without(sums.removed, axes - matmul(coefficients, matmul(values.T, axes)))
+    product = sums.times(block)
+    spectrum, vectors = factorize.eigh(matmul(block.T, product))
+    # A product rounds by the length of its column, which can be long though its function is faint.
+    lengths = xp.maximum(column_dots(vectors, matmul(linalg.cross_product(block), vectors)), 1)
+    rounding = _ROUNDING * eps * rows**-0.5 * sums.size / view.ridge.unit
+    spectrum = xp.where(spectrum > rounding * lengths, spectrum, 0)
+    squares = matmul(spectrum, matmul(vectors.T, matmul(axes.T, residuals)) ** 2) * view.gain
+    added = orthonormal_mix(spectrum, vectors, eps**0.5)
+    new, mix = matmul(product, added), xp.pad(_narrowed(mix.T, kept).T, ((0, count), (0, 0)))
+    coefficients = xp.hstack([coefficients, matmul(block, added)])
+    return _Extension(coefficients, xp.hstack([values, new]), kept, new, mix, squares)
+
+
+def _narrowed(columns: Array, kept: Array | None) -> Array:
+    if kept is None:
+        return columns
+    return xp.hstack([columns[:, : -len(kept)], matmul(columns[:, -len(kept) :], kept)])
+
+
+def _bordered(products: Array, first: _Extension, second: _Extension) -> Array:
+    """The products of two extensions' values, from those of their bases."""
+    known = _narrowed(_narrowed(products.T, first.kept).T, second.kept)
+    beside = matmul(first.values.T, second.new)
+    below = beside.T if first is second else matmul(first.new.T, second.values)
+    return xp.hstack([xp.vstack([known, below[:, : known.shape[1]]]), beside])
 
 
 def _error(sigma: Array, residuals: Array, floor: Array) -> Array:
-    """Hold each residual against its gap, and against a share of σ that keeps R exact."""
+    """A residual r turns a mode by r/gap out of the block, and by r²/gaps within it."""
     squares = sigma**2
     distance = xp.abs(squares[:, None] - squares)
     untied = distance > (TIE_SHARE * squares + floor**2) * (1 - squares[:, None])
     gaps = xp.min(xp.where(untied, xp.abs(sigma[:, None] - sigma), np.inf), 0)
+    turns = residuals / xp.maximum(sigma - sigma[-1], gaps) * xp.maximum(1, 3 * residuals / gaps)
     allowed = _EXACT_ENOUGH[sigma.dtype.itemsize] / CONVERGED_BELOW * sigma
     may_count = (sigma > floor / 2) | (sigma + residuals > floor)
-    return xp.where(may_count, residuals / xp.minimum(gaps, allowed), 0)
+    return xp.where(may_count, xp.maximum(turns, residuals / allowed), 0)
 
 
-def _orthonormal(spectrum: Array, vectors: Array) -> Array:
-    """From the eigenpairs of some functions' inner products, the mix of all but the faintest."""
-    kept = spectrum > linalg.epsilon(spectrum.dtype) ** 0.5 * xp.abs(spectrum).max()
-    return xp.where(kept, vectors * linalg.rsqrt(xp.where(kept, spectrum, 1)), 0)
-
-
-@CustomJVP
-def _effective_dimension(view: GrowingView) -> Array:
-    sums, rows = view.products, len(view.products.weights)
-    noise = scrambled(xp.arange(rows, 2 * rows), PROBES, view.gain.dtype)
-    signs = without(sums.removed, xp.where(sums.weights[:, None] > 0, xp.sign(noise), 0))
-    features = sums.start.values * xp.sqrt(view.gain)
-    found = estimated_dimension(lambda columns: sums.times(columns) * view.gain, features, signs)
-    return nan_unless(sums.is_definite, found)
-
-
-@_effective_dimension.defjvp
-def _effective_dimension_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return jax.jvp(lambda view: view.factorised().effective_dimension(), primals, tangents)
+def _less_rounding(views: Views, sigma: Array, scores: Two) -> Array:
+    """σ corrected by fresh products. Those in a basis were with longer columns, and round more."""
+    change = 0
+    for view, mine, others in zip(views, scores, scores[::-1], strict=True):
+        coefficients = others * linalg.safe_reciprocal(sigma) - mine
+        change += column_dots(coefficients, view.apply(coefficients) - mine)
+    return sigma * (1 + change / 2)

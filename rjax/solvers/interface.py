@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from rjax.numerics import linalg
 from rjax.numerics.backend import stop_gradient, xp
-from rjax.numerics.pytree import pytree
+from rjax.numerics.pytree import pytree, static
 
 TIE_SHARE = 0.01
 # The largest ε/ρ that still holds σ to 1e-3. In float32 it admits relative ridges down to 1e-5.
@@ -41,12 +41,17 @@ class Relative:
 Ridge = Relative | ArrayLike
 
 
-class Penalty(NamedTuple):
-    """Either kind of ridge in one form: λ = absolute + relative · tr C, for N `rows`."""
+@pytree
+class Penalty:
+    """Either kind of ridge in one form: λ = absolute + relative · tr C, for N `rows`.
+
+    It `is_mild` if shapes alone show that it is no smaller than the default for as many rows.
+    """
 
     absolute: Array
     relative: Array
     rows: Array
+    is_mild: bool = static(default=False)
 
 
 def penalty(ridge: Ridge, rows: ArrayLike, dtype: DTypeLike) -> Penalty:

@@ -1,6 +1,9 @@
 """The exact solver that only multiplies by its Gram matrices."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -8,9 +11,9 @@ from numpy.testing import assert_allclose
 import rjax
 from rjax.numerics import large_matrices, memory
 from rjax.routing import options
-from rjax.solvers import growing
+from rjax.solvers import products
 from tests import reference, systems
-from tests.compare import assert_matches_reference, assert_same_routing
+from tests.compare import assert_gradient_matches, assert_matches_reference, assert_same_routing
 
 ROWS = 517  # no other test's, since compiled programs do not see the patches below
 NETWORK = systems.network(ROWS, (8, 64, 8))
@@ -29,7 +32,7 @@ def no_factors(monkeypatch):
     """Nothing is held, and there is no room to fall back on factors."""
     monkeypatch.setattr(large_matrices, "_HELD_ON_CPU", 0)
     monkeypatch.setattr(memory, "free_bytes", lambda: 0)
-    monkeypatch.delattr(growing.GrowingView, "factorised")
+    monkeypatch.delattr(products, "_by_factors")
 
 
 @pytest.mark.parametrize("rho", [1e-1, 3e-3, 3e-4])
@@ -85,7 +88,7 @@ def test_it_agrees_with_the_solver_that_factorises(given, monkeypatch):
 
 
 def test_too_few_rounds_are_never_called_converged(no_factors, monkeypatch):
-    monkeypatch.setattr(growing, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(products, "_MOST_ROUNDS", 1)
     with pytest.warns(rjax.ConvergenceWarning, match="the iteration stalled"):
         assert not rjax.route(*UNRELATED, k=5, ridge=rjax.Relative(1e-4)).converged
 
@@ -122,3 +125,47 @@ def test_values_and_gradients_under_jit_and_vmap():
     assert_allclose(values, [loss(scale)[0] for scale in scales], atol=1e-4)
     slope, _ = jax.jit(jax.grad(loss, has_aux=True))(1.0)
     assert_allclose(slope, (exact(1.001) - exact(0.999)) / 0.002, rtol=2e-3)
+
+
+@pytest.mark.parametrize("rank", [70, 200])
+def test_more_modes_than_the_first_bases_hold(rank, no_factors, monkeypatch):
+    monkeypatch.setattr(products, "_ROWS_FOR_A_MODE", 1)
+    labels = np.arange(ROWS) * rank // ROWS
+    views, kernels = (labels, NETWORK[1], labels), (reference.delta, reference.rbf, reference.delta)
+    r = rjax.route(*views, k=80, kernel=(rjax.Delta(), rjax.RBF(), rjax.Delta()))
+    assert_matches_reference(r, reference.route(*views, k=80, kernel=kernels), 1e-5, 1e-3)
+
+
+def losses(point, **given):
+    x, h, y, weights, rho = point
+    kernels = [rjax.RBF(bandwidth) for bandwidth in (4.0, 8.0, 3.0)]
+    r = rjax.route(x, h, y, k=3, kernel=kernels, ridge=rjax.Relative(rho), weights=weights, **given)
+    scores = r.scores(x=NETWORK[0][:3] + 1, h=NETWORK[1][:3] / 2)
+    mixes = np.arange(1.0, 10).reshape(3, 3)
+    entries = [jnp.sum(each * mixes) for each in (r.R, scores.u, scores.w)]
+    return jnp.stack([r.sigma @ mixes[0] + r.tau.sum(), *entries])
+
+
+def test_gradients_by_products_match_finite_differences(x64, no_factors):
+    point = *map(np.float64, NETWORK), RNG.uniform(0.5, 2, ROWS), np.float64(3e-3)
+    assert_gradient_matches(functools.partial(losses, covariates=LABELS), point, step=1e-5)
+
+
+def test_float32_gradients_are_those_of_the_solver_that_factorises(monkeypatch):
+    smooth = systems.network(ROWS, (8, 64, 8), noise=0.003, seed=1)
+    points = [
+        (*views, np.ones(ROWS, np.float32), rho)
+        for views in (NETWORK, UNRELATED, smooth)
+        for rho in np.float32([3e-3, 1e-4])
+    ]
+
+    def gradients():
+        jax.clear_caches()
+        jacobian = jax.jit(jax.jacrev(losses))
+        return [jacobian(point)[:3] for point in points]
+
+    grown = gradients()
+    monkeypatch.undo()
+    for found, wanted in zip(*map(jax.tree.leaves, (grown, gradients())), strict=True):
+        errors, sizes = (np.linalg.norm(a, axis=(1, 2)) for a in (found - wanted, wanted))
+        assert np.all(errors <= 5e-3 * sizes)
