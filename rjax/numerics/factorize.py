@@ -37,7 +37,7 @@ from rjax.numerics.linalg import (
 # Beside busy processes, each threaded LAPACK call waits 10 ms or more for a core, and a compiled
 # program cannot set the number of threads. Up to this size, that would be most of a fit's time.
 FEW_ROWS = 512
-_HALVED_ABOVE = 64
+_HALVED_ABOVE = 96
 _UNTHREADED = 31  # OpenBLAS threads a triangular solve from 1,024 entries
 
 
@@ -285,14 +285,25 @@ def _lapack(name: str, dtype: np.dtype, *arguments: Any) -> int:
 
     SciPy's Python wrappers hold the interpreter's lock, so that threads would take turns.
     """
-    kinds = {str: "S1", int: np.intc}
-    cells = [np.asarray(a, kinds.get(type(a))) for a in arguments]
-    prefix = {"float32": "s", "float64": "d"}[dtype.name]
-    matrices = [cell for cell in cells if cell.ndim == 2]
-    narrowest = min((min(matrix.shape) for matrix in matrices), default=0)
-    with blas_threads_for(narrowest * max(cell.size for cell in cells)):
-        _routine(prefix + name, len(cells))(*(cell.ctypes.data for cell in cells))
-    return int(cells[-1])
+    *given, status = arguments
+    arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+    narrowest = min((min(array.shape) for array in arrays if array.ndim == 2), default=0)
+    last = ctypes.c_int(status)
+    routine = _routine({"f": "s", "d": "d"}[dtype.char] + name, len(arguments))
+    with blas_threads_for(narrowest * max(array.size for array in arrays)):
+        routine(*map(_pointer, given), ctypes.byref(last))
+    return last.value
+
+
+def _pointer(argument: np.ndarray | np.floating | str | int) -> object:
+    if isinstance(argument, np.ndarray):
+        return argument.ctypes.data
+    if isinstance(argument, str):
+        return argument.encode()
+    kind = {np.float32: ctypes.c_float, np.float64: ctypes.c_double}.get(
+        type(argument), ctypes.c_int
+    )
+    return ctypes.byref(kind(argument))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The one path over a part of a grid, with each stage mapped over the axes that it depends on."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,10 +20,13 @@ from rjax.numerics import backend
 from rjax.numerics.backend import compiled, xp
 from rjax.numerics.grids import at, in_threads, map_grid, one_of, spread
 from rjax.routing import definition, statistics
+from rjax.routing.definition import View
 from rjax.routing.options import Options, Plan, ViewPlan
 from rjax.routing.results import Routing, Summary
 from rjax.routing.statistics import FittedView, Statistics
 from rjax.solvers import moments
+from rjax.solvers.growing import Span
+from rjax.solvers.products import Products
 
 # From a cell's routing and its held-out rows, if any, to what is kept: it or its summary, and
 # anything more. It must be a pytree.
@@ -86,6 +90,12 @@ def _stack(choices: list[Choice]) -> Choice:
     return jax.tree.map(lambda *leaves: xp.stack(leaves), *choices)
 
 
+def _starting_from(view: View, span: Span | None) -> View:
+    if span is None:
+        return view
+    return dataclasses.replace(view, form=dataclasses.replace(view.form, span=span))
+
+
 # From a group and a layer's place in it, to a function from a scale's place to the statistics of H.
 _Hidden = Callable[[int, Any], Callable[[Any], Statistics]]
 
@@ -119,11 +129,11 @@ class _Cells:
         )
         shape = len(self.scales.value), len(self.ridges.valid)  # pyright: ignore[reportArgumentType]
 
-        def whiten(found: Statistics, role: str, ridge: Any) -> definition.View:
+        def whiten(found: Statistics, role: str, ridge: Any) -> View:
             chosen = at(self.ridges, ridge)
             return definition.whiten(found, chosen.value[role], chosen.valid)
 
-        def by_ridge(name: str) -> definition.View:
+        def by_ridge(name: str) -> View:
             return map_grid(functools.partial(whiten, outer[name], name), shape[1:], self.chunk)
 
         x, y = backend.in_parallel(by_ridge, "xy")
@@ -134,17 +144,31 @@ class _Cells:
                 h = one_of(self._members(group, tested.views), at(self.layers[group], layer))
                 tested = tested.but(views={"x": tested.views["x"], "h": h, "y": tested.views["y"]})
 
-            def cell(sums: Statistics, ridge: Any) -> Any:
-                h = whiten(sums, "h", ridge)
-                found = definition.routing(at(x, ridge), h, at(y, ridge), self.k)
-                return self.shared.finish(found, tested)
-
             def of_scale(scale: Any) -> Any:
-                return map_grid(functools.partial(cell, at_scale(scale)), shape[1:], self.chunk)
+                sums = at_scale(scale)
+                spans = self._shared_spans(x, sums, y)
+
+                def cell(ridge: Any) -> Any:
+                    first, last = map(_starting_from, (at(x, ridge), at(y, ridge)), spans)
+                    found = definition.routing(first, whiten(sums, "h", ridge), last, self.k)
+                    return self.shared.finish(found, tested)
+
+                return map_grid(cell, shape[1:], self.chunk)
 
             return map_grid(of_scale, shape[:1], max(1, self.chunk // shape[1]))
 
         return [self._by_layer(solve_layer, g, math.prod(shape)) for g in range(len(self.layers))]
+
+    def _shared_spans(self, x: View, h: Statistics, y: View) -> list[Span | None]:
+        """For each pair, the span that it grows at the middle ridge, for all to start from."""
+        penalties = self.ridges.value["h"]
+        if not isinstance(h.sums, Products) or len(penalties.rows) == 1:
+            return [None, None]
+        sizes = penalties.absolute + penalties.relative * h.sums.trace
+        middle = xp.argsort(sizes)[len(sizes) // 2]
+        inner = h.sums.whiten(at(penalties, middle))
+        sides = list(zip(at((x.form, y.form), middle), self.k, strict=True))
+        return backend.in_parallel(lambda side: side[0].grown_span(inner, side[1]), sides)
 
     def _from_grams(self) -> tuple[dict[str, Statistics], _Hidden]:
         iterates = Plan(len(self.rows), dict(zip("xhy", self.plans[0], strict=True))).iterates

@@ -32,7 +32,7 @@ DEFAULT_KERNEL = RBF()
 # what `route` does.
 PLACES = {"x": 0, "h": 1, "y": 2, "a": 0, "b": 1, "rows": 0}
 QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
-_FACTORISED = 1024  # up to this many rows, factors are as quick as products
+_FACTORISED = 768  # up to this many rows, factors are as quick as products
 _NUMBERS_FOR_A_ROW = 12_000  # in the bases and blocks of a solver that holds no Gram matrix
 ENDLESS = 2**40
 _LEAST_RIDGE = 84  # in units of ε, so 1e-5 in float32

@@ -193,8 +193,12 @@ def _extension(
         kept = xp.where(sizes > eps**0.6, axes, 0)
     coefficients, values = _narrowed(basis.coefficients, kept), _narrowed(basis.values, kept)
 
+    def outside(_: Array, columns: Array) -> Array:
+        return columns - matmul(coefficients, matmul(values.T, columns))
+
+    # With one pass, the basis would be about eight times less orthogonal after every round.
     axes = factorize.orthonormalize(residuals)
-    block = without(sums.removed, axes - matmul(coefficients, matmul(values.T, axes)))
+    block = without(sums.removed, backend.fori_loop(2, outside, axes))
     product = sums.times(block)
     spectrum, vectors = factorize.eigh(matmul(block.T, product))
     # A product rounds by the length of its column, which can be long though its function is faint.

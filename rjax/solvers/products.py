@@ -6,7 +6,6 @@ the dual solver factorises the matrices instead, if there is room.
 
 import dataclasses
 import functools
-from typing import Self
 
 import jax
 from jax import Array
@@ -145,12 +144,9 @@ class GrowingView:
             linalg.safe_sqrt(weights) * (reference - matmul(weights, reference)), modes.covectors
         )
 
-    def starting_from(self, span: Span) -> Self:
-        return dataclasses.replace(self, span=span)
-
     @compiled(2)
     def grown_span(self, inner: "GrowingView", count: int) -> Span:
-        """What this pair's modes need at these ridges, and nearly all that they need at larger."""
+        """What this pair's modes need at these ridges, and most of what they need at others."""
         views = stop_gradient((self, inner))
         return growing.grown_span(views, count, _rounds_before_factors(views))
 

@@ -99,13 +99,17 @@ def test_a_kernel_that_is_not_definite_is_refused():
         rjax.cca(NETWORK[0], NETWORK[2], k=2, kernel=kernel)
 
 
-def test_a_sweep_shares_the_first_basis_and_gives_what_route_does():
-    x, h, y = NETWORK
-    s = rjax.sweep(x, [h], y, ridges=[1e-2, 1e-3], scales=[1.0, 2.0], k=3)
-    kernels = rjax.RBF(), rjax.RBF(scale=2.0), rjax.RBF()
-    r = rjax.route(x, h, y, k=3, ridge=1e-3, kernel=kernels)
-    assert_allclose(s.sigma[0, 1, 1], r.sigma, atol=1e-5)
-    assert_allclose(s.R[0, 1, 1], r.R, atol=1e-3)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["host", "xla"])
+def test_a_sweep_shares_its_bases_and_gives_what_route_does(wrap):
+    """A wide kernel leaves faint residuals, which must not cost a basis its orthogonality."""
+    x, h, y = systems.network(ROWS, (8, 256, 8))
+    ridges, kernels = [1e-3, 3e-3, 1e-2, 3e-2], (rjax.RBF(4.0), rjax.RBF(64.0), rjax.RBF(3.0))
+    s = wrap(lambda h: rjax.sweep(x, [h], y, ridges=ridges, kernel=kernels, k=16))(h)
+    assert s.converged.all()
+    for place, ridge in enumerate(ridges):
+        r = rjax.route(x, h, y, k=16, ridge=ridge, kernel=kernels)
+        assert_allclose(s.sigma[0, 0, place], r.sigma, atol=1e-5)
+        assert_allclose(s.R[0, 0, place, :8, :8], r.R[:8, :8], atol=1e-3)
 
 
 def test_values_and_gradients_under_jit_and_vmap():
