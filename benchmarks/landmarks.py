@@ -7,10 +7,10 @@ import numpy as np
 
 import rjax
 from benchmarks.timing import describe_machine
-from rjax.routing.options import QUICK_SIZE
+from rjax.routing.options import QUICK_ROWS
 from tests import systems
 
-ROWS, K = QUICK_SIZE + 1, 4
+ROWS, K = QUICK_ROWS + 1, 4
 
 
 def cases() -> dict[str, tuple[Any, ...]]:

@@ -17,6 +17,7 @@ from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import RowSplit, on_shards, placed
 
 _HELD_ON_CPU, _HELD_ON_ACCELERATOR = 8192**2, 32768**2  # entries, on one device
+_TRIFLING_BYTES = 2**29  # asking the system would take longer than a round
 _BLOCK = 512  # rows
 
 
@@ -28,7 +29,9 @@ def can_hold(size: int, devices: int = 1) -> bool:
 
 def has_room_for(size: int, needed_bytes: int) -> bool:
     """Return whether a step that may not be needed can be provided for. XLA would reserve it."""
-    return can_hold(size) or (backend.on_host() and needed_bytes < memory.free_bytes())
+    if not backend.on_host():
+        return can_hold(size)
+    return needed_bytes < _TRIFLING_BYTES or needed_bytes < memory.free_bytes()
 
 
 @pytree

@@ -142,7 +142,7 @@ def whiten_all(
 
 
 def whitened_views(rows: Rows, options: Options, *, factorised: bool = False) -> dict[str, View]:
-    found = statistics(rows, options, plan_for(rows, options)._replace(needs_factors=factorised))
+    found = statistics(rows, options, plan_for(rows, options, needs_factors=factorised))
     return whiten_all(found, options, rows.counted(), rows.dtype)
 
 
@@ -178,9 +178,9 @@ def route(
         kernel: One kernel, or one for each view.
         ridge: λ itself, `Relative(rho)`, or None for `Relative(0.1 / √N)`; one, or one for each
             view. A literal 0 needs a kernel with finite features.
-        method: `Exact()`, `Nystrom(m)` or `Fourier(m)`. None is exact up to 4,096 rows or finite
-            features, and beyond that Nyström, with landmarks enough to be within about 0.02 of
-            exact. Where it cannot add them, as under `jit`, `converged` is False.
+        method: `Exact()`, `Nystrom(m)` or `Fourier(m)`. None is exact up to 8,192 rows or 4,096
+            finite features, and beyond that Nyström, with landmarks enough to be within about 0.02
+            of exact. Where it cannot add them, as under `jit`, `converged` is False.
         mask: (N,) or (sequences, positions): True for a real row, and False for padding. With
             none, runs of one constant or NaN row at the ends of sequences are padding.
         weights: One for each row, not negative. Integers act as repeated rows, and 0 removes a row.

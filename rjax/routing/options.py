@@ -31,9 +31,11 @@ DEFAULT_KERNEL = RBF()
 # A role's place among the options. It is also its random stream, so that `cca` and `observe` draw
 # what `route` does.
 PLACES = {"x": 0, "h": 1, "y": 2, "a": 0, "b": 1, "rows": 0}
-QUICK_SIZE = 4096  # the most rows, or finite features, that `method=None` treats exactly
+# `method=None` is exact up to this many rows, where it only multiplies by their Gram matrices
+QUICK_ROWS = 8192
+QUICK_SIZE = 4096  # and else up to this many rows or finite features
 _FACTORISED = 768  # up to this many rows, factors are as quick as products
-_NUMBERS_FOR_A_ROW = 12_000  # in the bases and blocks of a solver that holds no Gram matrix
+_NUMBERS_FOR_A_ROW = 8000  # in the bases and blocks of the solver that only multiplies
 ENDLESS = 2**40
 _LEAST_RIDGE = 84  # in units of ε, so 1e-5 in float32
 _TRIFLING_BYTES = 2**27  # less than JAX itself takes, so not worth asking the system about
@@ -250,8 +252,9 @@ class Plan(NamedTuple):
 
     def working_bytes(self, dtype: np.dtype) -> int:
         """Roughly the peak memory of a fit, beyond its input."""
-        if self.iterates and not can_hold(self.rows):
-            return _NUMBERS_FOR_A_ROW * self.rows * dtype.itemsize
+        if self.iterates:
+            held = len(self.views) * self.rows * can_hold(self.rows)
+            return (held + _NUMBERS_FOR_A_ROW) * self.rows * dtype.itemsize
         if self.is_dual:
             return (3 * len(self.views) + 1) * self.rows**2 * dtype.itemsize
         counts = [view.features for view in self.views.values()]
@@ -270,28 +273,32 @@ class Plan(NamedTuple):
         ) * dtype.itemsize, layers * each * dtype.itemsize
 
 
-def plan_for(rows: Rows, options: Options) -> Plan:
-    return make_plan(len(rows), {n: view.shape[1] for n, view in rows.views.items()}, options)
+def plan_for(rows: Rows, options: Options, *, needs_factors: bool = False) -> Plan:
+    widths = {name: view.shape[1] for name, view in rows.views.items()}
+    return make_plan(len(rows), widths, options, needs_factors=needs_factors)
 
 
-def make_plan(rows: int, widths: Mapping[str, int], options: Options) -> Plan:
+def make_plan(
+    rows: int, widths: Mapping[str, int], options: Options, *, needs_factors: bool = False
+) -> Plan:
     """Only shapes and static options choose, so that `jit` and `vmap` choose alike."""
     causal = {
         name: ViewPlan("gradients", *[widths[layer_of(name, widths)]] * 2)  # pyright: ignore[reportArgumentType]
         for name in widths
         if holds_gradients(name) or (options.is_causal and role_of(name) == "y")
     }
-    plans = {
-        n: _plan_view(rows, n, width, options) for n, width in widths.items() if n not in causal
-    }
-    unregularized = any(isinstance(options.ridges[role_of(name)], NoRidge) for name in plans)
+    observed = {name: width for name, width in widths.items() if name not in causal}
+    unregularized = any(isinstance(options.ridges[role_of(name)], NoRidge) for name in observed)
+    multiplies = not (needs_factors or causal or unregularized or options.landmarks)
+    most = QUICK_ROWS if multiplies else QUICK_SIZE
+    plans = {name: _plan_view(rows, name, width, options, most) for name, width in observed.items()}
     forms = {plan.form for plan in plans.values()}
     if "gram" in forms and forms <= {"gram", "features"} and not unregularized:
         plans = dict.fromkeys(plans, ViewPlan("gram", rows, rows))
     else:
         every_row = ViewPlan("nystrom", rows, rows)
         plans = {name: every_row if plan.form == "gram" else plan for name, plan in plans.items()}
-    return Plan(rows, {name: (plans | causal)[name] for name in widths})
+    return Plan(rows, {name: (plans | causal)[name] for name in widths}, needs_factors)
 
 
 def stream_plan(rows: int, widths: Mapping[str, int], options: Options) -> Plan:
@@ -332,8 +339,8 @@ def require_memory(rows: Rows, plan: Plan, *, held: int = 0) -> None:
         raise too_large(job, needed, limit, "use method=Nystrom(m), with a smaller m")
 
 
-def _plan_view(rows: int, name: str, width: int, options: Options) -> ViewPlan:
-    """The view's own preference, where "gram" stands for any exact form that uses all rows."""
+def _plan_view(rows: int, name: str, width: int, options: Options, most: int) -> ViewPlan:
+    """The view's own preference. "gram" is any exact form on all rows, by default up to `most`."""
     role, method = role_of(name), options.method
     kernel = options.kernels[role]
     count = kernel.feature_count(width)
@@ -365,6 +372,6 @@ def _plan_view(rows: int, name: str, width: int, options: Options) -> ViewPlan:
     affordable = size if given else max(QUICK_SIZE, size) if method is None else rows
     if count is not None and count <= min(rows, affordable):
         return ViewPlan("features", count, count)
-    if rows <= affordable:
+    if rows <= max(affordable, most if method is None else 0):
         return ViewPlan("gram", rows, rows)
     return ViewPlan("nystrom", size, size, method)

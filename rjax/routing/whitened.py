@@ -138,7 +138,8 @@ def whiten(
     Args:
         rows: A view, as for `route`.
         kernel, ridge, method, mask, weights, key: As for `route`, with one view. Sequences are
-            flattened, and padding keeps its places, with weight 0.
+            flattened, and padding keeps its places, with weight 0. The default method is exact up
+            to 4,096 rows.
 
     Returns:
         A `WhitenedView`, which holds N × m numbers for m features.
@@ -185,7 +186,7 @@ def cross_covariance(
 def whiten_as(rows: Rows, options: Options, role: str, name: str | None = None) -> WhitenedView:
     """Whiten the view `name` of checked rows, as `route` would in this role."""
     one = rows.only(**{role: name or role}).but(split=None)
-    plan = plan_for(one, options)._replace(needs_factors=True)
+    plan = plan_for(one, options, needs_factors=True)
     require_memory(one, plan, held=2 * plan.rows * plan.views[role].features)
     found, usable = _whiten(one, options)
     described = {name or role: found.diagnostics}

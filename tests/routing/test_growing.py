@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rjax
-from rjax.numerics import large_matrices, memory
+from rjax.numerics import large_matrices
 from rjax.routing import options
 from rjax.solvers import products
 from tests import reference, systems
@@ -31,7 +31,7 @@ def on_fewer_rows(monkeypatch):
 def no_factors(monkeypatch):
     """Nothing is held, and there is no room to fall back on factors."""
     monkeypatch.setattr(large_matrices, "_HELD_ON_CPU", 0)
-    monkeypatch.setattr(memory, "free_bytes", lambda: 0)
+    monkeypatch.setattr(products, "has_room_for", lambda *_: False)
     monkeypatch.delattr(products, "_by_factors")
 
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rjax
-from rjax.routing import options
+from rjax.routing import observe, options
 from tests import systems
 
 ROWS = 401
@@ -25,7 +25,8 @@ HARD = {
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(options, "QUICK_SIZE", ROWS - 1)
+    for limit in ("QUICK_ROWS", "QUICK_SIZE"):
+        monkeypatch.setattr(options, limit, ROWS - 1)
     for kind in (rjax.RBF, rjax.Delta):
         monkeypatch.setattr(kind, "default_landmarks", lambda kernel, width: 32)
 
@@ -65,3 +66,14 @@ def test_where_none_can_be_added_it_has_not_converged(monkeypatch):
     monkeypatch.setattr(options, "device_bytes", lambda devices: 1e6)
     with pytest.warns(rjax.ConvergenceWarning, match="limits of memory"):
         assert not rjax.cca(X, H, k=1).converged
+
+
+def test_only_fits_that_multiply_are_exact_on_more_rows(monkeypatch):
+    x, h, y = systems.network(ROWS, (2, 4, 2))
+    before = rjax.route(x, h, y, k=2)
+    monkeypatch.setattr(options, "QUICK_ROWS", ROWS)
+    monkeypatch.setattr(observe, "QUICK_ROWS", ROWS)
+    assert rjax.route(x, h, y, k=2).method == rjax.Exact()
+    assert rjax.whiten(h).diagnostics.form == "nystrom"
+    assert rjax.causal.route(x, h, gradients=h, k=2).method == rjax.Nystrom(32)
+    assert_allclose(rjax.observe(before, h, y).tau, before.tau, atol=1e-6)

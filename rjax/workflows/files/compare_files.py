@@ -202,7 +202,8 @@ def _require_room(
     views += [(headers[0][settings.y], "y", count) for count in (rows, 2 * rows)]
     views += [(named[h], "h", rows) for named, h in zip(headers, settings.h, strict=True)]
     for header, role, count in views:
-        plan = make_plan(count, {role: math.prod(header.shape) // rows}, settings.options)
+        widths = {role: math.prod(header.shape) // rows}
+        plan = make_plan(count, widths, settings.options, needs_factors=True)
         # Each view is held as its features, whitened and not, and one more copy on the way.
         needed += plan.working_bytes(np.dtype("f4")) + 12 * count * plan.views[role].features
     if needed > memory:
