@@ -37,7 +37,8 @@ def _by_products(a: Array, b: Array) -> Array:
     # The norms ride in the product, which spares NumPy two passes over it.
     left = xp.column_stack([a, own, xp.ones_like(own)])
     squared = matmul(left, xp.column_stack([-2 * b, xp.ones_like(others), others]).T)
-    return np.maximum(squared, 0, out=squared)  # pyright: ignore[reportCallIssue, reportArgumentType]
+    # Only rounding is negative, and `abs` is six times as quick as `maximum`.
+    return np.abs(squared, out=squared)  # pyright: ignore[reportCallIssue, reportArgumentType]
 
 
 @squared_distances.defjvp

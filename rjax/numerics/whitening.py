@@ -12,6 +12,7 @@ from rjax.numerics.linalg import matmul
 # In units of ε: an eigenvalue of the correlation matrix is null below the larger of these two.
 _NULL_RELATIVE = 20  # times the top eigenvalue: the error of `eigh`
 _NULL_ABSOLUTE = 200  # the error of a long sum of equal terms, as one-hot features give
+_QUICK_EIGH = 128
 
 
 class Whitening(NamedTuple):
@@ -45,6 +46,13 @@ def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
         return xp.where(kept.all(), unchanged[0], basis), kept, lost
 
     may_be_singular = ~(ridge > 4 * _NULL_RELATIVE * eps * xp.trace(covariance)) | ~varies.all()
+    if size > _QUICK_EIGH:
+        may_be_singular = run_if(
+            may_be_singular,
+            _has_faint_direction,
+            stop_gradient(correlation),
+            otherwise=may_be_singular,
+        )
     basis, kept, lost = run_if(
         may_be_singular, range_basis, stop_gradient(correlation), otherwise=unchanged
     )
@@ -52,3 +60,10 @@ def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
     padded = linalg.add_diagonal(linalg.symmetrize(reduced), (~kept).astype(dtype))
     matrix = factorize.divide_right(basis, padded)
     return Whitening(rescale[:, None] * matrix, kept, rescale[:, None] * lost)
+
+
+def _has_faint_direction(correlation: Array) -> Array:
+    """False if a Cholesky factor, at a fraction of the price of `eigh`, shows that none is null."""
+    top = xp.linalg.norm(correlation)
+    null = linalg.epsilon(top.dtype) * xp.maximum(_NULL_RELATIVE * top, _NULL_ABSOLUTE)
+    return xp.isnan(factorize.cholesky(linalg.add_diagonal(correlation, -2 * null))[-1, -1])

@@ -20,7 +20,6 @@ from rjax.routing.fitted_rows import checked_routing, fitted_rows
 from rjax.routing.landmarks import refined
 from rjax.routing.options import (
     DEFAULT_KERNEL,
-    QUICK_ROWS,
     Exact,
     Method,
     Options,
@@ -92,8 +91,14 @@ def with_output(
     options = routing.provenance.options
     kernel = kernel or (DEFAULT_KERNEL if options.is_causal else options.kernels["y"])
     options = options.using("y", kernel, options.ridges["y"] if ridge is AS_BEFORE else ridge)
-    if routing.h.form == "nystrom" and len(fitted) <= QUICK_ROWS:  # H stays as it was fitted
-        options = options.but(landmarks=options.landmarks or (("h", 0),))
+    if routing.h.form == "nystrom" and options.method is None:
+        # A causal fit, or one saved under other defaults, may have had another H than this would.
+        count, planned = (
+            len(routing.readouts["w"].coefficients),
+            plan_for(fitted.only(h="h"), options),
+        )
+        if planned.views["h"].size != count:
+            options = options.but(landmarks=tuple((dict(options.landmarks) | {"h": count}).items()))
     new = checked_rows(
         {name: data}, {name: kernel.expected()}, mask=fitted.layout, dtype=fitted.dtype
     )

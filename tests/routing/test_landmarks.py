@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rjax
-from rjax.routing import observe, options
+from rjax.routing import options
 from tests import systems
 
 ROWS = 401
@@ -72,7 +72,6 @@ def test_only_fits_that_multiply_are_exact_on_more_rows(monkeypatch):
     x, h, y = systems.network(ROWS, (2, 4, 2))
     before = rjax.route(x, h, y, k=2)
     monkeypatch.setattr(options, "QUICK_ROWS", ROWS)
-    monkeypatch.setattr(observe, "QUICK_ROWS", ROWS)
     assert rjax.route(x, h, y, k=2).method == rjax.Exact()
     assert rjax.whiten(h).diagnostics.form == "nystrom"
     assert rjax.causal.route(x, h, gradients=h, k=2).method == rjax.Nystrom(32)
