@@ -46,7 +46,6 @@ from rjax.solvers.products import Products
 T = TypeVar("T")
 
 _TRAIT_ROWS = 512
-_SKETCHED = 64, 96  # the fewest and the most functions that a growing basis starts with
 
 
 @pytree
@@ -237,8 +236,7 @@ def gram_statistics(
             if gram is None
             else LargeMatrix(gram)
         )
-        count = int(np.clip(view.kernel.kernel.default_landmarks(data.shape[1]) // 4, *_SKETCHED))
-        sums = Products.of(matrix, view.kernel.kernel.diagonal(data, rows.dtype), *given, count)
+        sums = Products.of(matrix, view.kernel.kernel.diagonal(data, rows.dtype), *given)
     else:
         sums = Gram.of(between(data, data) if gram is None else xp.asarray(gram), *given)
     sections = Sections(view.kernel.kernel, data, shares, sums.means)

@@ -30,7 +30,8 @@ class _Step(NamedTuple):
 
 def estimated_dimension(times: Callable[[Array], Array], features: Array, signs: Array) -> Array:
     """`times` multiplies columns by K, and `signs` are the z."""
-    inverse = factorize.inverse_factor(linalg.cross_product(features))
+    factor = factorize.cholesky(linalg.add_diagonal(linalg.cross_product(features), 1.0))
+    inverse = factorize.invert_lower(factor)
     within = len(inverse) - xp.sum(inverse * inverse)
 
     def preconditioned(columns: Array) -> Array:

@@ -10,6 +10,7 @@ With K the Gram matrix over the ridge, a mode has the scores u = K₁α and h = 
 Of what was added, a basis keeps only what the last two solutions used (Knyazev, 2001).
 """
 
+import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from rjax.solvers.krylov import CONVERGED_BELOW
 if TYPE_CHECKING:
     from rjax.solvers.products import GrowingView
 
+FIRST_FUNCTIONS = 80  # one size for all views, so that XLA compiles each step once
 _EXTRA_MODES = 8
 _EXACT_ENOUGH = {4: 1e-2, 8: 1e-6}  # a residual, as a share of σ; one more round follows it
 _ROUNDING = 4  # of a product, in units of ε/√N
@@ -103,7 +105,6 @@ def orthonormal_mix(spectrum: Array, vectors: Array, faintest: float) -> Array:
 
 def _grow(views: Views, count: int, rounds: Array | int, target: float) -> _Round:
     block, floor = count + _EXTRA_MODES, floor_of(views)
-    fewest = min(len(view.products.start.covariance) for view in views)
 
     def unfinished(state: _Round) -> Array:
         may_gain = state.improves | (state.error >= CONVERGED_BELOW)
@@ -112,9 +113,11 @@ def _grow(views: Views, count: int, rounds: Array | int, target: float) -> _Roun
     def grow(state: _Round) -> _Round:
         (u, h), (alpha, beta) = _functions(views, state.span.bases, state.mixes)
         residuals = h - state.sigma * (u + alpha), u - state.sigma * (h + beta)
-        if block > fewest:  # the modes that the first bases have no room for start at random
+        if (
+            block > FIRST_FUNCTIONS
+        ):  # the modes that the first bases have no room for start at random
             noise = scrambled(xp.arange(2 * len(u), 3 * len(u)), block, u.dtype)
-            noise = xp.where((state.number == 0) & (np.arange(block) >= fewest), noise, 0)
+            noise = xp.where((state.number == 0) & (np.arange(block) >= FIRST_FUNCTIONS), noise, 0)
             residuals = residuals[0] + noise, residuals[1] + noise
         given = views, state.span.bases, residuals, state.mixes, state.span.mixes
         first, second = (_extension(*each) for each in zip(*given, strict=True))
@@ -148,15 +151,16 @@ def _solved(views: Views, span: Span) -> tuple[Array, Two]:
     """The strengths within a span, and how the modes mix each view's functions."""
     block = span.mixes[0].shape[1]
     left, right = (
-        factorize.inverse_factor(basis.covariance * view.gain) * xp.sqrt(view.gain)
+        factorize.cholesky(linalg.add_diagonal(basis.covariance, 1 / view.gain))
         for basis, view in zip(span.bases, views, strict=True)
     )
-    whitened = matmul(matmul(left, span.cross), right.T)
+    whitened = factorize.solve_lower(left, factorize.solve_lower(right, span.cross.T).T)
     vectors = pad_modes(factorize.top_eigenpairs(linalg.cross_product(whitened.T), block)[1], block)
     others = matmul(whitened.T, vectors)
     sigma = xp.sqrt(column_dots(others, others))
     others = others * linalg.safe_reciprocal(xp.maximum(sigma, floor_of(views) / 16))
-    return linalg.running_min(sigma), (matmul(left.T, vectors), matmul(right.T, others))
+    unwhitened = functools.partial(factorize.solve_lower, transposed=True)
+    return linalg.running_min(sigma), (unwhitened(left, vectors), unwhitened(right, others))
 
 
 def _functions(views: Views, bases: tuple[Basis, Basis], mixes: Two) -> tuple[Two, Two]:
@@ -186,7 +190,7 @@ def _extension(
     view: "GrowingView", basis: Basis, residuals: Array, mix: Array, earlier: Array
 ) -> _Extension:
     sums, (rows, count) = view.products, residuals.shape
-    first, eps, kept = len(sums.start.covariance), linalg.epsilon(mix.dtype), None
+    first, eps, kept = FIRST_FUNCTIONS, linalg.epsilon(mix.dtype), None
     if len(mix) > first + 2 * count:
         used = xp.hstack([mix[first:], earlier[first:]])
         axes, sizes, _ = factorize.svd(used * linalg.rsqrt(linalg.nonzero(column_dots(used, used))))

@@ -19,7 +19,7 @@ from rjax.numerics.random import scrambled
 from rjax.solvers import growing, tangents
 from rjax.solvers.dimension import PROBES, estimated_dimension
 from rjax.solvers.dual import DualView, Gram
-from rjax.solvers.growing import Basis, Solution, Span, Views
+from rjax.solvers.growing import FIRST_FUNCTIONS, Basis, Solution, Span, Views
 from rjax.solvers.interface import Modes, Penalty, Scaled, diagnose
 from rjax.solvers.krylov import CONVERGED_BELOW
 
@@ -66,12 +66,11 @@ class Products:
         varies: Array,
         covariates: Array | None,
         reference: Array | None,
-        count: int,
     ) -> "Products":
-        """As `Gram.of`. The first basis has `count` functions."""
+        """As `Gram.of`."""
         root = linalg.safe_sqrt(weights)[:, None]
         removed = root if covariates is None else xp.hstack([root, root * covariates])
-        noise = without(removed, scrambled(xp.arange(len(root)), count, root.dtype))
+        noise = without(removed, scrambled(xp.arange(len(root)), FIRST_FUNCTIONS, root.dtype))
         product = gram.times(xp.hstack([weights[:, None], stop_gradient(root * noise)]))
         trace, size = Gram.sizes(diagonal, product[:, 0], weights, varies)
         scales = xp.where(varies, root / linalg.unit_of(trace), 0)
