@@ -30,6 +30,7 @@ def sweeping(x, h, y, weights):
 OWN = rjax.Kernel(lambda a, b: (a @ b) ** 2)  # a product that asks for no precision itself
 JOBS = {
     "exact": (300, routing()),
+    "exact by products": (40_000, routing(method=rjax.Exact())),
     "nystrom": (9000, routing(method=rjax.Nystrom(16), kernel=(rjax.Linear(), rjax.RBF(), OWN))),
     "fourier": (300, routing(method=rjax.Fourier(16))),
     "linear": (300, routing(kernel=rjax.Linear(), ridge=0)),

@@ -1,4 +1,4 @@
-"""What both solvers take and give: the ridge, the modes of a pair, and their gaps and ties.
+"""What every solver takes and gives: the ridge, the modes of a pair, and their gaps and ties.
 
 Each solver has statistics, whose `whiten(ridge)` gives a view. A view has `modes(inner, count)`,
 `reference_covariances(modes)`, `offsets(coefficients)`, and the figures of `ViewDiagnostics`.
@@ -88,8 +88,8 @@ class PairDiagnostics:
 
     Attributes:
         converged: The solver met its own test.
-        residual: What that test measured. Dual solver: the worst residual over its gap, which
-            must be under 0.1. Primal solver: the rounding error of a correlation, under 0.003.
+        residual: What that test measured. On Gram matrices, the worst residual over its gap, which
+            must be under 0.1. On features, the rounding error of a correlation, under 0.003.
         floor: Correlations at or below this cannot be told from rounding, and are set to 0.
         gaps: The distance from each correlation to its nearer neighbour, number k + 1 included.
         blocks: For each mode, the first mode of its block of ties. Within a block, modes are

@@ -97,11 +97,20 @@ def test_the_exact_solver_gathers_its_rows():
 def test_many_exact_rows_split_each_gram_matrix():
     views = systems.network(1040)[:2]
     split = jobs.spread(views, mesh_of(AxisType.Explicit, rows=8), "rows")
-    program = jax.jit(lambda a, b: rjax.cca(a, b, k=3)).lower(*split).compile()
+
+    def loss(a, b):
+        pair = rjax.cca(a, b, k=3, kernel=rjax.RBF(2.0))
+        return pair.correlations.sum(), pair
+
+    program = jax.jit(jax.grad(loss, has_aux=True)).lower(*split).compile()
     assert "f32[130,1040]" in program.as_text()
-    found = program(*split)
+    assert "f32[1040,1040]" not in program.as_text()
+    gradient, found = program(*split)
     assert found.converged
-    assert_allclose(found.correlations, rjax.cca(*views, k=3).correlations, atol=1e-5)
+    assert_allclose(found.correlations, loss(*views)[1].correlations, atol=1e-5)
+    step = np.float32(0.01 * gradient / np.abs(gradient).max())
+    change = loss(views[0] + step, views[1])[0] - loss(views[0] - step, views[1])[0]
+    assert_allclose(2 * np.sum(np.asarray(gradient) * step), change, rtol=0.01)
 
 
 def test_vmap_and_observe_on_six_devices_with_split_columns_and_a_view_on_the_host():

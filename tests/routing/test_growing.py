@@ -173,3 +173,22 @@ def test_float32_gradients_are_those_of_the_solver_that_factorises(monkeypatch):
     for found, wanted in zip(*map(jax.tree.leaves, (grown, gradients())), strict=True):
         errors, sizes = (np.linalg.norm(a, axis=(1, 2)) for a in (found - wanted, wanted))
         assert np.all(errors <= 5e-3 * sizes)
+
+
+def test_gradients_at_ties_and_on_degenerate_views():
+    x, h, y = (np.float32(np.tile(view, 3)[:, :6]) for view in systems.circle(ROWS))
+
+    def loss(views, k):
+        r = rjax.route(*views, k=k, kernel=rjax.RBF(2.0))
+        return r.sigma.sum() + r.tau.sum() + (r.R**2).sum()
+
+    gradient, few = jax.jit(jax.grad(functools.partial(loss, k=4))), np.arange(ROWS) % 2
+    for views in (x, np.ones_like(h), y), (0 * x, h, y), (x[few], h[few], y[few]), (x, x, x):
+        assert np.isfinite(gradient(views)).all()
+
+    found = np.array(gradient((x, h, y)))
+    step = 0.01 * found / np.abs(found).max()
+    up, down = (loss(np.array([x, h, y]) + sign * step, 4) for sign in (1, -1))
+    assert_allclose(2 * np.sum(found * step), up - down, rtol=0.01)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        jax.eval_shape(jax.grad(jax.grad(lambda scale: loss((x, scale * h, y), 4))), 1.0)
