@@ -1,4 +1,10 @@
-"""Belief geometry: transformers on Mess3 and on RRXOR, probed, routed and swapped by layer."""
+"""Belief geometry: transformers on Mess3 and on RRXOR, probed, routed and swapped by layer.
+
+One swap moves the linear subspace of a probe for the belief, and is scored against Bayes' rule.
+The other assumes no subspace. At the input, swapping the belief at every position amounts to
+swapping the tokens. RRXOR has only a few hundred prefixes of this length, and probes are scored on
+unseen ones. A decoy is the belief of another process.
+"""
 
 import dataclasses
 from pathlib import Path

@@ -3,6 +3,8 @@
 The network is a deep version of example B.2's wide MLP. The report expects contraction from
 weights of spectral norm 1, so the same function is measured in that form too. The control is the
 network before training.
+
+One RBF bandwidth serves all layers.
 """
 
 import dataclasses

@@ -2,6 +2,8 @@
 
 A linear chain has σ = 0.6 + gap/2, 0.6 − gap/2 and 0.1, so its second mode is near the one above
 and far from the one below. A Gaussian pair under an RBF kernel is checked against quadrature.
+
+‖E‖ is the estimate of rjax.stats.perturbation_bounds.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Redraw the figures of docs/findings.md from the JSON beside them, and rewrite its tables.
+"""Redraw the figures of docs/findings.md from the JSON beside them, and rewrite docs/claims.md.
 
 To publish a new run, first copy its NAME.json into docs/findings/.
 """
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from analysis.study import Study
 
-PAGE = Path(__file__).parents[1] / "docs" / "findings.md"
-FOLDER = PAGE.with_suffix("")
+PAGE = Path(__file__).parents[1] / "docs" / "claims.md"
+FOLDER = PAGE.with_name("findings")
 _TABLE = re.compile(r"(<!-- claims: ([a-z0-9_ ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

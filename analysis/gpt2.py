@@ -2,6 +2,9 @@
 
 --model is a name on the Hugging Face hub, or a folder, of a GPT-2. The text is the reference manual
 that comes with Python. A seed chooses the passages, the prompts and the random weights.
+
+The manual changes with Python's version. Counterfactuals repeat the other name. Which name is
+repeated is swapped in the last token before block 9, and the answer before block 11.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""Grokking a + b mod 113 with one layer and one head: polygons, routing and swaps over time."""
+"""Grokking a + b mod 113 with one layer and one head: polygons, routing and swaps over time.
+
+Each seed trains until its test loss is below 2e-6, or its steps run out. The routing is from the
+pair, through the units of the MLP, to the logits.
+"""
 
 import dataclasses
 from pathlib import Path

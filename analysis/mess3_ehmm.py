@@ -2,6 +2,8 @@
 
 The EHMMs come from the exact Hankel matrix of next-token logits. The networks are those of
 analysis.beliefs, and share its checkpoints.
+
+Each direction of a target is scaled to variance 1.
 """
 
 import dataclasses

@@ -1,6 +1,8 @@
 """Does a routing term in the loss make the Fourier circuit form sooner?
 
 The same seeds are trained without a term, and with each term of train.routed_addition.
+
+Each term has weight 1, and sees only the training pairs. "Never" is not within the run's steps.
 """
 
 import dataclasses

@@ -1,6 +1,9 @@
 """Example B.2: does a wide MLP have a slower spectrum, and a more diagonal R, than a narrow one?
 
 The control is the same networks before training.
+
+The report does not say how x is drawn. It is standard normal here, and eight units then fit
+clearly worse than 32.
 """
 
 from pathlib import Path

@@ -2,6 +2,8 @@
 
 It is trained on RRMod and on SRRMod from an unknown phase. The control is trained on RRMod from
 the start of a block, and then shown the same unsynchronised sequences.
+
+The control is trained for a third of the steps.
 """
 
 import dataclasses

@@ -8,21 +8,17 @@ import numpy as np
 import rjax
 from tests import reference, systems
 
-SHAPES = [
-    (60, (1, 3, 1)),
-    (200, (3, 6, 2)),
-    (600, (1, 3, 1)),
-    (600, (8, 256, 8)),
-    (300, (768,) * 3),
-]
-KERNELS = [(rjax.RBF(), reference.rbf), (rjax.Linear(), reference.linear)]
+RBF, LINEAR = (rjax.RBF(), reference.rbf), (rjax.Linear(), reference.linear)
+FEW = [(60, (1, 3, 1)), (200, (3, 6, 2)), (600, (1, 3, 1)), (600, (8, 256, 8)), (300, (768,) * 3)]
+MANY = [(1000, widths) for widths in ((1, 3, 1), (3, 6, 2), (8, 256, 8), (768,) * 3)]
+GROUPS = {"60 to 600 rows": (FEW, [RBF, LINEAR]), "1,000 rows": (MANY, [RBF])}
 K, SEEDS = 12, 5
 
 
-def errors(rho: float) -> np.ndarray:
+def errors(rho: float, shapes: list, kernels: list) -> np.ndarray:
     """For each case: the worst error in σ and τ, the worst in |R|, equal signs, convergence."""
     found = []
-    cases = itertools.product(SHAPES, KERNELS, (0.0, 0.3), range(SEEDS))
+    cases = itertools.product(shapes, kernels, (0.0, 0.3), range(SEEDS))
     for (rows, widths), (kernel, dense), noise, seed in cases:
         views = systems.network(rows, widths, seed, noise)
         r = rjax.route(*views, k=K, kernel=kernel, ridge=rjax.Relative(rho))
@@ -39,10 +35,10 @@ def errors(rho: float) -> np.ndarray:
 def main() -> None:
     warnings.simplefilter("ignore", rjax.ConvergenceWarning)
     print("relative ridge, worst error in σ and τ, in separated |R|, same signs, converged")
-    for rho in (1.0, 1e-2, 1e-3, 1e-4, 1e-5):
-        strengths, entries, signs, converged = errors(rho).T
+    for name, rho in itertools.product(GROUPS, (1.0, 1e-2, 1e-3, 1e-4, 1e-5)):
+        strengths, entries, signs, converged = errors(rho, *GROUPS[name]).T
         tally = f"{signs.sum():.0f} and {converged.sum():.0f} of {len(converged)}"
-        print(f"{rho:8.0e} {strengths.max():9.1e} {entries.max():9.1e}   {tally}")
+        print(f"{name:16}{rho:8.0e} {strengths.max():9.1e} {entries.max():9.1e}   {tally}")
 
 
 if __name__ == "__main__":

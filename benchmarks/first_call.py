@@ -48,6 +48,7 @@ JOBS: dict[str, tuple[Callable[..., Any], int]] = {
     "validate, 1,200 rows": (rjax.validate, 1200),
     "route, 20,000 rows": (rjax.route, 20_000),
     "jit(route), 500 rows": (jax.jit(rjax.route), 500),
+    "jit(route), 2,000 rows": (jax.jit(rjax.route), 2000),
     "jit(grad), 500 rows": (lambda x, h, y: jax.jit(jax.grad(loss))(h, x, y), 500),
 }
 

@@ -28,7 +28,7 @@ from tests import systems
 SUBSAMPLE, SEEDS = 4000, range(4)
 METHODS = {
     "default": None,
-    "fewer": rjax.Nystrom((128, 384, 128)),
+    "more": rjax.Nystrom((192, 512, 192)),
     "as the peer": rjax.Nystrom(PEER_LANDMARKS),
 }
 
@@ -136,7 +136,7 @@ def layers() -> None:
 
 
 def gradients() -> None:
-    for rows in (2000, 100_000):
+    for rows in (2000, 8192, 100_000):
         job = network(rows)
 
         def loss(views: tuple, job: Network = job) -> jax.Array:

@@ -23,7 +23,7 @@ TUTORIALS = [
 ]
 # A page of docs/ that is not named here goes under "Guides", in the order of the README's links.
 RESEARCH = ["docs/findings", "docs/papers", "docs/speed", "docs/numerics"]
-REFERENCE = ["docs/formats", *(f"reference/{module}" for module in api.MODULES)]
+REFERENCE = ["docs/formats", "docs/claims", *(f"reference/{module}" for module in api.MODULES)]
 
 
 def gather(source: Path) -> None:

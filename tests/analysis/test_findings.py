@@ -22,10 +22,11 @@ STUDIES = sorted(
 
 def test_the_tables_are_those_of_the_stored_results():
     page = findings.PAGE.read_text(encoding="utf-8")
+    conclusions = findings.FOLDER.with_suffix(".md").read_text(encoding="utf-8")
     assert findings.with_tables(page) == page
     for name in STUDIES:
         assert f"| `{name}` |" in page
-        assert f"(findings/{name}.png)" in page
+        assert f"(findings/{name}.png)" in conclusions
 
 
 @pytest.mark.parametrize("name", STUDIES)
