@@ -28,7 +28,7 @@ from tests import systems
 SUBSAMPLE, SEEDS = 4000, range(4)
 METHODS = {
     "default": None,
-    "more": rjax.Nystrom((192, 512, 192)),
+    "fewer": rjax.Nystrom((128, 384, 128)),
     "as the peer": rjax.Nystrom(PEER_LANDMARKS),
 }
 

@@ -35,10 +35,16 @@ def seconds(job: Job) -> float:
     return time.perf_counter() - start
 
 
+def after_a_pause(job: Job) -> float:
+    """BLAS's threads spin for a while after the job before, and would take a core from this one."""
+    time.sleep(0.5)
+    return seconds(job)
+
+
 def race(title: str, jobs: Mapping[str, Job], rounds: int = 5) -> dict[str, Timing]:
     """Time the jobs and print them. Taking turns spreads the machine's slow spells over all."""
     first = {name: seconds(job) for name, job in jobs.items()}
-    turns = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds)]
+    turns = [{name: after_a_pause(job) for name, job in jobs.items()} for _ in range(rounds)]
     timings = {name: Timing(first[name], [turn[name] for turn in turns]) for name in jobs}
     print(f"\n{title}", *(f"  {name:34}{each}" for name, each in timings.items()), sep="\n")
     return timings

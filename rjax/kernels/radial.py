@@ -151,7 +151,7 @@ class RBF(Radial):
     def default_landmarks(self, width: int) -> int:
         """Enough for the cubic polynomials of a narrow view."""
         cubics = math.comb(width + 3, 3)
-        wanted = min(max(cubics, 128), max(384, 24 * math.sqrt(width)))
+        wanted = min(max(cubics, 128), max(512, 128 + 64 * math.sqrt(width) / 3))
         return min(64 * math.ceil(wanted / 64), MOST_LANDMARKS)
 
 

@@ -280,10 +280,12 @@ def in_parallel(task: Callable[..., T], items: Sequence[Any], most: int | None =
     count = min(available, len(items), most or available)
     if count < 2:
         return [task(item) for item in items]
+    if most is None and len(items) < 2 * available:  # else the last few would leave cores idle
+        count = len(items)
     x64 = jax.dtypes.canonicalize_dtype(float) == np.float64  # JAX keeps this for each thread
 
     def run(item: Any) -> T:
-        with jax.enable_x64(bool(x64)), host(available // count):
+        with jax.enable_x64(bool(x64)), host(max(1, available // count)):
             return task(item)
 
     pool = ThreadPoolExecutor(count)

@@ -59,7 +59,7 @@ def test_the_default_gives_wider_views_more_landmarks_and_observe_agrees():
         return rjax.route(x, h, y).method, rjax.observe(rjax.route(x, h, x), h, y).method
 
     views = (jax.ShapeDtypeStruct((9000, width), jnp.float32) for width in (8, 256, 4096))
-    assert jax.eval_shape(methods, *views) == (rjax.Nystrom((192, 384, 1024)),) * 2
+    assert jax.eval_shape(methods, *views) == (rjax.Nystrom((192, 512, 1024)),) * 2
 
 
 def test_moving_landmarks_to_their_neighbours_mean_lowers_the_error():
