@@ -61,7 +61,7 @@ def route(
         cotangents: The number of backward passes. One for each column of Y is exact, unless rows
             affect each other. None is that many, up to 32 and to 2²² numbers in all.
         k, kernel, ridge, method, mask, weights, covariates, key: As for `rjax.route`. Y has no
-            kernel, so a third one is not used, and may be left out.
+            kernel, so a third one may be left out. The default method is exact up to 4,096 rows.
 
     Returns:
         A `Routing` whose `kind` is "causal". Its `noise` says how much of each τ is due to random

@@ -74,7 +74,7 @@ class ViewDiagnostics:
 
     Attributes:
         effective_dimension: tr P, the number of directions that the ridge lets through. For the
-            Gram matrix of over 1,024 rows it is an estimate, to about 1%.
+            Gram matrix of over 768 rows it is an estimate, to about 1%.
         ridge: λ.
         relative_ridge: λ / tr C.
         resolved: False if the ridge is too small for the dtype.

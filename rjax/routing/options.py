@@ -45,7 +45,7 @@ _TRIFLING_BYTES = 2**27  # less than JAX itself takes, so not worth asking the s
 class Exact:
     """No approximation. As a rule it takes O(N²) time, unless every kernel is finite.
 
-    Derivatives, very small ridges and analyses that need the smoother take O(N³), and O(N²) memory.
+    Very small ridges, causal routings and analyses that need the smoother take O(N³).
 
     Example:
         >>> import numpy as np, rjax

@@ -144,8 +144,10 @@ class GrowingView:
         )
 
     @compiled(2)
-    def grown_span(self, inner: "GrowingView", count: int) -> Span:
+    def grown_span(self, inner: "GrowingView", count: int) -> Span | None:
         """What this pair's modes need at these ridges, and most of what they need at others."""
+        if _ROWS_FOR_A_MODE * count > len(self.products.weights):
+            return None
         views = stop_gradient((self, inner))
         return growing.grown_span(views, count, _rounds_before_factors(views))
 
@@ -186,7 +188,7 @@ def _solve(count: int, views: Views, target: float) -> Solution:
     rows, weights = len(views[0].products.weights), views[0].products.weights
     if _ROWS_FOR_A_MODE * count > rows:
         return _by_factors(count, *views)
-    # Factors that a mild ridge does not need would double the time to compile.
+    # Factors that a mild ridge does not need would add a third to the time to compile.
     is_mild = all(view.penalty.is_mild for view in views) and backend.compiles_each_shape()
     if is_mild or not has_room_for(rows, _MATRICES_TO_FACTORISE * rows * weights.nbytes):
         return growing.top_modes(views, count, _MOST_ROUNDS, target)

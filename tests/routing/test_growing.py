@@ -192,3 +192,9 @@ def test_gradients_at_ties_and_on_degenerate_views():
     assert_allclose(2 * np.sum(found * step), up - down, rtol=0.01)
     with pytest.raises(NotImplementedError, match="first derivatives only"):
         jax.eval_shape(jax.grad(jax.grad(lambda scale: loss((x, scale * h, y), 4))), 1.0)
+
+
+def test_a_sweep_may_ask_for_more_modes_than_rows():
+    x, h, y = NETWORK
+    s = rjax.sweep(x, [h], y, ridges=[1e-2, 1e-1], k=(ROWS + 1, 2))
+    assert_allclose(s.sigma[0, 0, 0, :4], rjax.cca(x, h, k=4, ridge=1e-2).correlations, atol=1e-5)
