@@ -269,7 +269,7 @@ def blas_threads_for(operations: float) -> contextlib.AbstractContextManager:
 
 
 def workers() -> int:
-    """How many tasks `in_parallel` would run at once."""
+    """How many cores `in_parallel` may keep busy."""
     state = _HOST.get()
     return state.workers if state is not None and on_host() else 1
 

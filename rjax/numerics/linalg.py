@@ -22,7 +22,7 @@ def matmul(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
     if not on_host():
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
     with blas_threads_for(2 * a.size * b.size / max(1, a.shape[-1])):
-        return np.matmul(a, b)  # pyright: ignore[reportReturnType]
+        return xp.matmul(a, b)
 
 
 def host_matmul(a: Any, b: Any) -> Any:

@@ -12,7 +12,7 @@ from rjax.numerics.linalg import matmul
 # In units of ε: an eigenvalue of the correlation matrix is null below the larger of these two.
 _NULL_RELATIVE = 20  # times the top eigenvalue: the error of `eigh`
 _NULL_ABSOLUTE = 200  # the error of a long sum of equal terms, as one-hot features give
-_QUICK_EIGH = 128
+_QUICK_EIGH = 128  # up to this size, it is not worth trying to spare
 
 
 class Whitening(NamedTuple):
@@ -39,7 +39,7 @@ def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
 
     def range_basis(matrix: Array) -> tuple[Array, Array, Array]:
         values, vectors = factorize.eigh(matrix)
-        kept = values > eps * xp.maximum(_NULL_RELATIVE * values[-1], _NULL_ABSOLUTE)
+        kept = values > _null_below(values[-1])
         vectors = vectors * linalg.rsqrt(xp.maximum(values, eps))
         basis, lost = xp.where(kept, vectors, 0), xp.where(kept, 0, vectors)
         # At full rank the Cholesky factor alone keeps the result smooth in the data.
@@ -62,8 +62,11 @@ def whitening(covariance: Array, ridge: Array | float = 0.0) -> Whitening:
     return Whitening(rescale[:, None] * matrix, kept, rescale[:, None] * lost)
 
 
+def _null_below(top: Array) -> Array:
+    return linalg.epsilon(top.dtype) * xp.maximum(_NULL_RELATIVE * top, _NULL_ABSOLUTE)
+
+
 def _has_faint_direction(correlation: Array) -> Array:
     """False if a Cholesky factor, at a fraction of the price of `eigh`, shows that none is null."""
-    top = xp.linalg.norm(correlation)
-    null = linalg.epsilon(top.dtype) * xp.maximum(_NULL_RELATIVE * top, _NULL_ABSOLUTE)
+    null = _null_below(xp.linalg.norm(correlation))
     return xp.isnan(factorize.cholesky(linalg.add_diagonal(correlation, -2 * null))[-1, -1])

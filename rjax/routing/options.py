@@ -156,10 +156,8 @@ class Options:
         if ridge is not None:
             return penalty(0.0 if isinstance(ridge, NoRidge) else ridge, counted, dtype)
         rho = xp.maximum(0.1 * counted**-0.5, _LEAST_RIDGE * epsilon(dtype))
-        default = penalty(Relative(rho), counted, dtype)
-        return dataclasses.replace(
-            default, is_mild=isinstance(counted, int)
-        )  # weights can be large
+        is_mild = isinstance(counted, int)  # weights may stand for any number of rows
+        return dataclasses.replace(penalty(Relative(rho), counted, dtype), is_mild=is_mild)
 
 
 def checked_options(

@@ -30,6 +30,7 @@ class _Step(NamedTuple):
 
 def estimated_dimension(times: Callable[[Array], Array], features: Array, signs: Array) -> Array:
     """`times` multiplies columns by K, and `signs` are the z."""
+    # At this size `inverse_factor` would work in blocks, which are slow to compile.
     factor = factorize.cholesky(linalg.add_diagonal(linalg.cross_product(features), 1.0))
     inverse = factorize.invert_lower(factor)
     within = len(inverse) - xp.sum(inverse * inverse)

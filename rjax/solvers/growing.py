@@ -72,8 +72,17 @@ class _Round(NamedTuple):
     number: Array
 
 
+def noise_of(views: Views) -> Array:
+    return xp.maximum(views[0].noise, views[1].noise)
+
+
 def floor_of(views: Views) -> Array:
-    return 2 * xp.sqrt(xp.maximum(views[0].noise, views[1].noise))
+    return 2 * xp.sqrt(noise_of(views))
+
+
+def outside(coefficients: Array, values: Array, columns: Array) -> Array:
+    """The `columns` of some functions, less their part in a basis."""
+    return columns - matmul(coefficients, matmul(values.T, columns))
 
 
 def grown_span(views: Views, count: int, rounds: Array | int) -> Span:
@@ -89,7 +98,7 @@ def top_modes(views: Views, count: int, rounds: Array | int, target: float) -> S
     mixes = [xp.where(sigma > 0, mix, 0)[:, :count] for mix in last.mixes]
     scores, coefficients = _functions(views, last.span.bases, (mixes[0], mixes[1]))
     top = sigma[:count]
-    rounding = floor_of(views) ** 2 / 4 * len(scores[0]) ** -0.5 * linalg.safe_reciprocal(top)
+    rounding = noise_of(views) * len(scores[0]) ** -0.5 * linalg.safe_reciprocal(top)
     is_rough = rounding.max() > _ROUNDING_SHOWS
     top = backend.run_if(is_rough, _less_rounding, views, top, scores, otherwise=top)
     sigma = linalg.running_min(xp.minimum(xp.append(top, sigma[count]), 1))
@@ -113,9 +122,8 @@ def _grow(views: Views, count: int, rounds: Array | int, target: float) -> _Roun
     def grow(state: _Round) -> _Round:
         (u, h), (alpha, beta) = _functions(views, state.span.bases, state.mixes)
         residuals = h - state.sigma * (u + alpha), u - state.sigma * (h + beta)
-        if (
-            block > FIRST_FUNCTIONS
-        ):  # the modes that the first bases have no room for start at random
+        # The modes that the first bases have no room for start at random.
+        if block > FIRST_FUNCTIONS:
             noise = scrambled(xp.arange(2 * len(u), 3 * len(u)), block, u.dtype)
             noise = xp.where((state.number == 0) & (np.arange(block) >= FIRST_FUNCTIONS), noise, 0)
             residuals = residuals[0] + noise, residuals[1] + noise
@@ -190,19 +198,17 @@ def _extension(
     view: "GrowingView", basis: Basis, residuals: Array, mix: Array, earlier: Array
 ) -> _Extension:
     sums, (rows, count) = view.products, residuals.shape
-    first, eps, kept = FIRST_FUNCTIONS, linalg.epsilon(mix.dtype), None
-    if len(mix) > first + 2 * count:
-        used = xp.hstack([mix[first:], earlier[first:]])
-        axes, sizes, _ = factorize.svd(used * linalg.rsqrt(linalg.nonzero(column_dots(used, used))))
-        kept = xp.where(sizes > eps**0.6, axes, 0)
+    eps, kept = linalg.epsilon(mix.dtype), None
+    if len(mix) > FIRST_FUNCTIONS + 2 * count:
+        used = xp.hstack([mix, earlier])[FIRST_FUNCTIONS:]
+        left, sizes, _ = factorize.svd(used * linalg.rsqrt(linalg.nonzero(column_dots(used, used))))
+        kept = xp.where(sizes > eps**0.6, left, 0)
     coefficients, values = _narrowed(basis.coefficients, kept), _narrowed(basis.values, kept)
 
-    def outside(_: Array, columns: Array) -> Array:
-        return columns - matmul(coefficients, matmul(values.T, columns))
-
-    # With one pass, the basis would be about eight times less orthogonal after every round.
     axes = factorize.orthonormalize(residuals)
-    block = without(sums.removed, backend.fori_loop(2, outside, axes))
+    # With one pass, the basis would be about eight times less orthogonal after every round.
+    block = backend.fori_loop(2, lambda _, columns: outside(coefficients, values, columns), axes)
+    block = without(sums.removed, block)
     product = sums.times(block)
     spectrum, vectors = factorize.eigh(matmul(block.T, product))
     # A product rounds by the length of its column, which can be long though its function is faint.

@@ -199,7 +199,7 @@ def _solve(count: int, views: Views, target: float) -> Solution:
 
 def _rounds_before_factors(views: Views) -> Array:
     rows = len(views[0].products.weights)
-    is_fine = xp.maximum(views[0].noise, views[1].noise) < _COARSE * rows**0.5
+    is_fine = growing.noise_of(views) < _COARSE * rows**0.5
     return xp.where(is_fine, min(rows // _ROWS_FOR_A_ROUND, _MOST_ROUNDS), 0)
 
 
@@ -223,8 +223,7 @@ def _effective_dimension(view: GrowingView) -> Array:
     noise = scrambled(xp.arange(rows, 2 * rows), PROBES, view.gain.dtype)
     signs = without(sums.removed, xp.where(sums.weights[:, None] > 0, xp.sign(noise), 0))
     features = sums.start.values * xp.sqrt(view.gain)
-    found = estimated_dimension(lambda columns: sums.times(columns) * view.gain, features, signs)
-    return nan_unless(sums.is_definite, found)
+    return nan_unless(sums.is_definite, estimated_dimension(view.apply, features, signs))
 
 
 @_effective_dimension.defjvp

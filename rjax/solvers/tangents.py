@@ -19,7 +19,7 @@ from jax import Array, lax
 from rjax.numerics import factorize, linalg
 from rjax.numerics.backend import first_order_only, nan_unless
 from rjax.numerics.linalg import matmul
-from rjax.solvers.growing import Solution, Views
+from rjax.solvers.growing import Solution, Views, outside
 
 _MOST_STEPS = 2000
 _SETTLED = {4: 1e-11, 8: 1e-18}  # a squared residual, over the first
@@ -79,12 +79,8 @@ def _products(first: Array, second: Array) -> Array:
 
 
 def _beyond_bases(views: Views, columns: Array) -> Array:
-    starts = [view.products.start for view in views]
-    within = [
-        matmul(start.coefficients, matmul(start.values.T, each))
-        for start, each in zip(starts, columns, strict=True)
-    ]
-    return columns - jnp.stack(within)
+    pairs = zip((view.products.start for view in views), columns, strict=True)
+    return jnp.stack([outside(start.coefficients, start.values, each) for start, each in pairs])
 
 
 def _preconditioner(views: Views, lifted: Array, shifts: Array) -> Operator:

@@ -5,7 +5,7 @@ import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 
-from rjax.numerics import batches, factorize
+from rjax.numerics import backend, batches, factorize
 from rjax.numerics.backend import run_if
 from rjax.numerics.whitening import whitening
 
@@ -64,3 +64,14 @@ def test_factorisations_have_right_first_and_second_derivatives(x64):
 
     assert_allclose(jax.vmap(solve)(np.stack([rows, 2 * rows]))[1], np.linalg.pinv(2 * rows))
     check_grads(jax.jit(solve), (rows,), order=2)
+
+
+@pytest.mark.parametrize("rank", [199, 200])
+def test_a_wide_covariance_keeps_its_rank(rank):
+    rng = np.random.default_rng(0)
+    axes = np.linalg.qr(rng.normal(size=(200, rank)))[0]
+    covariance = np.float32(axes * rng.uniform(0.01, 1, rank) @ axes.T)
+    with backend.host():
+        matrix, kept, _ = whitening(covariance)
+    assert kept.sum() == rank
+    assert_allclose(matrix.T @ covariance @ matrix, np.diag(kept), atol=1e-3)

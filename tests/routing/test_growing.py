@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import rjax
 from rjax.numerics import large_matrices
 from rjax.routing import options
-from rjax.solvers import products
+from rjax.solvers import growing, products
 from tests import reference, systems
 from tests.compare import assert_gradient_matches, assert_matches_reference, assert_same_routing
 
@@ -99,9 +99,32 @@ def test_a_kernel_that_is_not_definite_is_refused():
         rjax.cca(NETWORK[0], NETWORK[2], k=2, kernel=kernel)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["host", "xla"])
-def test_a_sweep_shares_its_bases_and_gives_what_route_does(wrap):
+def test_a_sweep_shares_the_first_basis_and_gives_what_route_does():
+    x, h, y = NETWORK
+    s = rjax.sweep(x, [h], y, ridges=[1e-2, 1e-3], scales=[1.0, 2.0], k=3)
+    kernels = rjax.RBF(), rjax.RBF(scale=2.0), rjax.RBF()
+    r = rjax.route(x, h, y, k=3, ridge=1e-3, kernel=kernels)
+    assert_allclose(s.sigma[0, 1, 1], r.sigma, atol=1e-5)
+    assert_allclose(s.R[0, 1, 1], r.R, atol=1e-3)
+
+
+def test_rounds_past_convergence_do_no_harm(no_factors, monkeypatch):
     """A wide kernel leaves faint residuals, which must not cost a basis its orthogonality."""
+    monkeypatch.setattr(growing, "_error", lambda sigma, *_: 1 + 0 * sigma)
+    monkeypatch.setattr(products, "_MOST_ROUNDS", 40)
+    x, h, y = systems.network(ROWS, (8, 256, 8))
+    with pytest.warns(rjax.ConvergenceWarning):
+        r = rjax.route(x, h, y, k=16, ridge=1e-3, kernel=rjax.RBF(scale=4.0))
+
+    def wide(view):
+        return reference.rbf(view, 4 * reference.median(view))
+
+    wanted = reference.route(x, h, y, k=16, ridge=1e-3, kernel=wide)
+    assert_allclose(r.sigma, wanted.sigma, atol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["host", "xla"])
+def test_the_ridges_of_a_sweep_start_from_one_span(wrap):
     x, h, y = systems.network(ROWS, (8, 256, 8))
     ridges, kernels = [1e-3, 3e-3, 1e-2, 3e-2], (rjax.RBF(4.0), rjax.RBF(64.0), rjax.RBF(3.0))
     s = wrap(lambda h: rjax.sweep(x, [h], y, ridges=ridges, kernel=kernels, k=16))(h)
