@@ -18,7 +18,7 @@ from rjax.inputs.tables import in_order, plain
 from rjax.inputs.views import require_finite
 from rjax.kernels.wrappers import FittedKernel
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.devices import as_floats, beside, to_host
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing

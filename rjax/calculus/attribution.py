@@ -7,7 +7,8 @@ from jaxtyping import Float, Int
 
 from rjax.inputs.arguments import require, require_scalar
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import compiled, eager, evaluate_now, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, evaluate_now, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.results import Summary

@@ -14,16 +14,8 @@ from rjax.kernels.dot import Linear
 from rjax.kernels.joint import Joint
 from rjax.kernels.wrappers import Affine, FittedKernel, Standardized
 from rjax.numerics import linalg
-from rjax.numerics.backend import (
-    compiled,
-    eager,
-    evaluate_now,
-    is_traced,
-    nan_unless,
-    scatter,
-    take,
-    xp,
-)
+from rjax.numerics.backend import compiled, eager, evaluate_now, is_traced, scatter, take, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.grams import fit_kernel

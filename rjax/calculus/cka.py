@@ -11,8 +11,9 @@ from jax import Array
 
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg, random
-from rjax.numerics.backend import compiled, nan_unless, xp
+from rjax.numerics.backend import compiled, xp
 from rjax.numerics.batches import map_batches
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.devices import (
     Tensor,
     as_floats,

@@ -15,7 +15,8 @@ from rjax.calculus.similarity import Similarity, represent, score_similarity
 from rjax.calculus.systems import as_system, pool_outputs, read_systems
 from rjax.inputs.arguments import checked_ranks
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import compiled, eager, nan_unless, stop_gradient, xp
+from rjax.numerics.backend import compiled, eager, xp
+from rjax.numerics.derivatives import nan_unless, stop_gradient
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, show
 from rjax.routing import advice

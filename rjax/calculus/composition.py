@@ -7,7 +7,8 @@ from jaxtyping import Bool, Float
 from rjax.inputs.arguments import require_count
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import checked_routing, fitted_scores, frozen_options

@@ -11,7 +11,8 @@ from rjax.inputs.arguments import require_scalar
 from rjax.inputs.rows import Rows
 from rjax.kernels.base import BaseKernel
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import compiled, nan_unless, xp
+from rjax.numerics.backend import compiled, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import frozen_options

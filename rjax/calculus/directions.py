@@ -12,7 +12,8 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.dot import Linear
 from rjax.kernels.wrappers import Wrapper
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, stop_gradient, xp
+from rjax.numerics.backend import compiled, eager, xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing, static
 from rjax.routing.covariates import regress_out

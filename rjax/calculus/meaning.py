@@ -16,7 +16,7 @@ from rjax.inputs.arguments import require_count
 from rjax.inputs.rows import Rows
 from rjax.inputs.views import NUMBERS, SHIFTABLE, checked_view
 from rjax.numerics import linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.covariates import covariate_basis, unexplained

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from rjax.calculus.overlaps import Scored, outer_overlaps
 from rjax.inputs.arguments import as_array, checked_ranks, require, require_scalar
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.cells import Choice
 from rjax.routing.fitted_rows import centered_scores

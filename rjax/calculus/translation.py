@@ -10,7 +10,8 @@ from rjax.calculus.systems import as_system
 from rjax.inputs.arguments import checked_ranks
 from rjax.kernels.dot import Linear
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.landmarks import Pairs, refined

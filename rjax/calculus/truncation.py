@@ -13,7 +13,8 @@ from jaxtyping import Float, Int
 
 from rjax.inputs.arguments import checked_ranks
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, nan_unless, xp
+from rjax.numerics.backend import compiled, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing, static
 from rjax.routing.definition import route_rows

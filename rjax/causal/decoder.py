@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from rjax.inputs.arguments import checked_ranks
 from rjax.kernels.dot import Linear
 from rjax.kernels.gradients import Gradients
-from rjax.numerics.backend import eager, nan_unless, xp
+from rjax.numerics.backend import eager, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.routing.definition import route_rows
 from rjax.routing.diagnostics import announced
 from rjax.routing.gradients import with_decoder

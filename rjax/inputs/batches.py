@@ -14,7 +14,8 @@ from rjax.inputs.arguments import as_numbers, namespace
 from rjax.inputs.sequences import flatten, layout_of
 from rjax.inputs.views import as_view
 from rjax.numerics import backend
-from rjax.numerics.backend import is_traced, nan_unless
+from rjax.numerics.backend import is_traced
+from rjax.numerics.derivatives import nan_unless
 
 # Aligned arrays: the views, and any of "weights", "covariates" and "groups". A view is "x", "h" or
 # "y", or one of a dict of them, such as "h['block5']". "gradients" go with each view of h.

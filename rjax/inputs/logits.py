@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from rjax.numerics.backend import evaluate_now, is_float, is_traced, xp
+from rjax.numerics.backend import evaluate_now, is_traced, xp
+from rjax.numerics.derivatives import is_float
 from rjax.numerics.sharding import find_split
 
 _MASKED_BELOW, _LARGEST_LOGIT = -9000.0, 900.0  # the mildest mask in use is −10,000

@@ -21,8 +21,8 @@ from rjax.inputs.views import (
     require_entries,
     require_finite,
 )
-from rjax.numerics import backend
 from rjax.numerics.backend import compiled, evaluate_now, is_traced, placed, take, xp
+from rjax.numerics.derivatives import nan_gradient_unless
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import (
     Axes,
@@ -110,7 +110,7 @@ class Rows:
 
     def guarded(self, valid: Valid = True) -> Self:
         """If a traced value was bad, the gradient of every view is NaN, and never a plausible 0."""
-        return self.but(views=backend.nan_gradient_unless(self.valid & valid, self.views))
+        return self.but(views=nan_gradient_unless(self.valid & valid, self.views))
 
     def on_devices(self, fit: Callable[..., T], *shared: Any, whole: bool = False) -> T:
         """`fit(rows, *shared)`, with each device passing over its own rows. Call it under `jit`.

@@ -11,15 +11,8 @@ from jax import Array
 from rjax.inputs.arguments import Valid, as_numbers, require
 from rjax.inputs.tables import plain
 from rjax.numerics import linalg
-from rjax.numerics.backend import (
-    compiled,
-    evaluate_now,
-    is_float,
-    is_traced,
-    scatter,
-    take,
-    xp,
-)
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, scatter, take, xp
+from rjax.numerics.derivatives import is_float
 from rjax.numerics.hashing import first_copies, joint_hashes, row_hashes
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import gathered

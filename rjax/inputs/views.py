@@ -14,8 +14,9 @@ from rjax.inputs.logits import unmasked
 from rjax.inputs.sequences import flatten
 from rjax.inputs.tables import Names
 from rjax.numerics import backend, linalg
-from rjax.numerics.backend import compiled, evaluate_now, is_float, is_traced, placed, xp
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, placed, xp
 from rjax.numerics.batches import Batch, fold_batches, light_batch_rows
+from rjax.numerics.derivatives import is_float
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import Axes, RowSplit, find_split, on_shards, take_rows
 

@@ -9,7 +9,8 @@ from jax import Array
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.sample import Sample
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import stop_gradient, xp
+from rjax.numerics.backend import xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.linalg import matmul, squared_norms
 from rjax.numerics.pytree import pytree
 

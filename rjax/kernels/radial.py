@@ -15,7 +15,8 @@ from rjax.kernels.base import MOST_LANDMARKS, BaseKernel
 from rjax.kernels.sample import Sample
 from rjax.kernels.wrappers import Affine
 from rjax.numerics import linalg, random
-from rjax.numerics.backend import stop_gradient, xp
+from rjax.numerics.backend import xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.distances import FAR, gaussian_less_one, median_distance, squared_distances
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static

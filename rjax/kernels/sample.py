@@ -10,8 +10,9 @@ from jax import Array
 
 from rjax.inputs.rows import Rows
 from rjax.numerics import linalg, random
-from rjax.numerics.backend import scatter, stop_gradient, widest, xp
+from rjax.numerics.backend import scatter, widest, xp
 from rjax.numerics.batches import Batch, any_batch, fold_batches, light_batch_rows
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.linalg import matmul
 from rjax.numerics.sharding import (
     Axes,

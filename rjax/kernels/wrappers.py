@@ -14,8 +14,9 @@ from rjax.inputs.views import Expected, checked_view, in_numbers
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.sample import Ranking, Sample, centered_rows
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, xp
 from rjax.numerics.batches import Batch
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.whitening import whitening

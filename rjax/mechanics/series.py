@@ -9,7 +9,8 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.radial import RBF
 from rjax.mechanics.integers import reading
 from rjax.mechanics.windows import window_kernel
-from rjax.numerics.backend import is_float, is_traced
+from rjax.numerics.backend import is_traced
+from rjax.numerics.derivatives import is_float
 
 
 class Series(NamedTuple):

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from rjax.numerics import backend
 from rjax.numerics.backend import on_host, xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.sharding import Axes, first_position, merge_across, part_count, sum_across
 
 T = TypeVar("T")
@@ -94,7 +95,7 @@ def shared_batch_rows(total: int) -> int:
 def any_batch(test: Callable[[Array, Array | None], Array], rows: Array, weights: Any) -> Array:
     """Whether `test(rows, weights)` holds for some batch. It stops at the first that passes."""
     count, size = _even_batches(len(rows), light_batch_rows(rows))
-    given = backend.stop_gradient((rows, weights))
+    given = stop_gradient((rows, weights))
     if count == 1:
         return test(*given)
 

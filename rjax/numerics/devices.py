@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from array_api_compat import array_namespace, is_torch_array
 
-from rjax.numerics import backend, memory
+from rjax.numerics import backend, derivatives, memory
 
 Tensor: TypeAlias = Any  # an array of any of the three libraries
 
@@ -54,7 +54,7 @@ def detached(array: Tensor) -> Tensor:
 
 
 def is_float(array: Tensor) -> bool:
-    return array.is_floating_point() if is_torch_array(array) else backend.is_float(array)
+    return array.is_floating_point() if is_torch_array(array) else derivatives.is_float(array)
 
 
 def widened(array: Tensor) -> Tensor:

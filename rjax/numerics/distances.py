@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics import backend
-from rjax.numerics.backend import CustomJVP, on_host, stop_gradient, xp
+from rjax.numerics.backend import on_host, xp
 from rjax.numerics.batches import pairwise
+from rjax.numerics.derivatives import CustomJVP, stop_gradient
 from rjax.numerics.linalg import matmul, squared_norms
 from rjax.numerics.median import MIDDLE, middle_distance
 

@@ -17,15 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from rjax.numerics.backend import (
-    CustomJVP,
-    blas_threads_for,
-    first_order_only,
-    nan_unless,
-    on_host,
-    stop_gradient,
-    xp,
-)
+from rjax.numerics.backend import blas_threads_for, on_host, xp
+from rjax.numerics.derivatives import CustomJVP, first_order_only, nan_unless, stop_gradient
 from rjax.numerics.linalg import (
     add_diagonal,
     matmul,

@@ -4,8 +4,9 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, is_float, scatter, stop_gradient, xp
+from rjax.numerics.backend import compiled, scatter, xp
 from rjax.numerics.batches import light_batch_rows, map_batches
+from rjax.numerics.derivatives import is_float, stop_gradient
 from rjax.numerics.sharding import RowSplit, find_split, gathered, on_shards
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from rjax.numerics.backend import blas_threads_for, on_host, stop_gradient, xp
+from rjax.numerics.backend import blas_threads_for, on_host, xp
+from rjax.numerics.derivatives import stop_gradient
 
 _NARROWEST_TILE, _MOST_TILES = 256, 4
 _SHORT_SUM = 32

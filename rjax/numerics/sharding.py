@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from rjax.numerics.backend import is_traced, stop_gradient, xp
+from rjax.numerics.backend import is_traced, xp
+from rjax.numerics.derivatives import stop_gradient
 
 T = TypeVar("T")
 Axes = tuple[str, ...]

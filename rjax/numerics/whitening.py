@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import run_if, stop_gradient, xp
+from rjax.numerics.backend import run_if, xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.linalg import matmul
 
 # In units of ε: an eigenvalue of the correlation matrix is null below the larger of these two.

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from rjax.inputs.arguments import Valid, checked_key, namespace, require_count
-from rjax.numerics.backend import is_traced, nan_unless
+from rjax.numerics.backend import is_traced
 from rjax.numerics.batches import map_batches
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.pytree import pytree, show
 from rjax.processes.checks import longest_word, require_words
 from rjax.processes.entropy import conditional_entropies, entropy

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.inputs.arguments import Valid, namespace, require_all
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.base import Process

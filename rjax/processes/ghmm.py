@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from rjax.inputs.arguments import Valid, require_all
 from rjax.numerics import linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import host_matmul, matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes.checks import as_parameters, longest_word

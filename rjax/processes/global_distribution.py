@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from rjax.inputs.arguments import require_count
-from rjax.numerics.backend import nan_unless
 from rjax.numerics.batches import map_batches
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.processes.base import Process, Trace

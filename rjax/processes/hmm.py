@@ -9,7 +9,8 @@ from jaxtyping import Int
 
 from rjax.inputs.arguments import Valid, as_array, checked_key, require_count
 from rjax.numerics import linalg
-from rjax.numerics.backend import is_traced, nan_unless, to_device, to_numpy
+from rjax.numerics.backend import is_traced, to_device, to_numpy
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import assign, checked_pytree
 from rjax.processes import information

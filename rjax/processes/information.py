@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from rjax.inputs.arguments import namespace
-from rjax.numerics.backend import is_traced, nan_gradient_unless
+from rjax.numerics.backend import is_traced
+from rjax.numerics.derivatives import nan_gradient_unless
 from rjax.processes.base import Estimate
 from rjax.processes.components import Component
 from rjax.processes.entropy import entropy

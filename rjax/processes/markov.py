@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from rjax.inputs.arguments import Valid, require_concrete, require_count
-from rjax.numerics.backend import is_traced, nan_unless
+from rjax.numerics.backend import is_traced
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import host_matmul
 from rjax.numerics.pytree import assign
 from rjax.processes import information

@@ -6,7 +6,8 @@ import jax
 from jax import Array
 
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, fori_loop, stop_gradient, xp
+from rjax.numerics.backend import compiled, fori_loop, xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.linalg import matmul
 from rjax.numerics.sharding import Axes, heaviest, sum_across, take_rows
 from rjax.numerics.whitening import whitening

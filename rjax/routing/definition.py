@@ -13,7 +13,8 @@ from rjax.inputs.arguments import Valid, checked_ranks, require_count
 from rjax.inputs.rows import Rows
 from rjax.kernels.sample import Sample
 from rjax.numerics import backend
-from rjax.numerics.backend import compiled, eager, in_parallel, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, in_parallel, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree
 from rjax.routing.diagnostics import ViewDiagnostics, announced

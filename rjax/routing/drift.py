@@ -5,7 +5,8 @@ from jax import Array
 
 from rjax.kernels.wrappers import Rescaling
 from rjax.numerics import linalg
-from rjax.numerics.backend import stop_gradient, xp
+from rjax.numerics.backend import xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.pytree import pytree
 from rjax.routing.diagnostics import Drift
 from rjax.routing.options import NoRidge, Options, role_of

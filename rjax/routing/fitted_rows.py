@@ -11,7 +11,8 @@ from rjax.inputs.arguments import require
 from rjax.inputs.rows import Rows
 from rjax.inputs.sequences import Layout
 from rjax.kernels.base import BaseKernel
-from rjax.numerics.backend import compiled, eager, evaluate_now, is_traced, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, evaluate_now, is_traced, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.sharding import find_split
 from rjax.routing.covariates import regress_out

@@ -12,7 +12,8 @@ from rjax.kernels.base import BaseKernel
 from rjax.kernels.sample import Sample
 from rjax.kernels.wrappers import FittedKernel
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, evaluate_now, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, evaluate_now, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.routing import definition
 from rjax.routing.diagnostics import announced
 from rjax.routing.options import (

@@ -5,8 +5,9 @@ from jax import Array
 from rjax.inputs.arguments import Valid
 from rjax.kernels.feature_maps import Basis
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, nan_unless, xp
+from rjax.numerics.backend import compiled, xp
 from rjax.numerics.batches import map_batches
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.pytree import pytree
 from rjax.numerics.sharding import RowSplit, find_split, on_shards
 

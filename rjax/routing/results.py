@@ -16,7 +16,8 @@ from rjax.inputs.rows import Rows, checked_rows
 from rjax.inputs.sequences import Layout
 from rjax.kernels.wrappers import FittedKernel
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import compiled, eager, is_traced, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, is_traced, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.pytree import pytree, show, static
 from rjax.routing import advice
 from rjax.routing.diagnostics import ViewDiagnostics, find_problems

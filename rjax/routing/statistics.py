@@ -19,8 +19,9 @@ from rjax.kernels.feature_maps import Explicit, FeatureMap, Landmarks, Sections
 from rjax.kernels.sample import Sample
 from rjax.kernels.wrappers import Affine, FittedKernel, Rescaling
 from rjax.numerics import linalg, random
-from rjax.numerics.backend import in_parallel, stop_gradient, xp
+from rjax.numerics.backend import in_parallel, xp
 from rjax.numerics.batches import Batch, fold_batches
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.large_matrices import LargeMatrix
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static

@@ -17,7 +17,8 @@ from rjax.inputs.tables import Names
 from rjax.inputs.views import SHIFTABLE, Expected, checked_view
 from rjax.kernels.sample import Sample
 from rjax.numerics import backend
-from rjax.numerics.backend import compiled, eager, is_traced, nan_unless, stop_gradient, xp
+from rjax.numerics.backend import compiled, eager, is_traced, xp
+from rjax.numerics.derivatives import nan_unless, stop_gradient
 from rjax.numerics.pytree import pytree
 from rjax.routing import definition, statistics
 from rjax.routing.diagnostics import announced

@@ -12,9 +12,9 @@ from rjax.inputs.arguments import Valid
 from rjax.inputs.batches import Arrays, pieces, views_of
 from rjax.inputs.rows import Rows, checked_rows
 from rjax.inputs.views import Expected, checked_view
-from rjax.numerics import backend
 from rjax.numerics.backend import compiled, eager, is_traced, xp
 from rjax.numerics.batches import Batch, fold_batches, shared_batch_rows
+from rjax.numerics.derivatives import nan_gradient_unless
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.sharding import sum_across
 from rjax.routing import definition, statistics
@@ -120,8 +120,8 @@ def stream_rows(
 def _tally(frame: Frame, rows: Rows, count: int) -> Tally:
     def sum_up(rows: Rows, frame: Frame) -> tuple[Totals, Array, dict[str, Array]]:
         assert rows.weights is not None
-        aligned = backend.nan_gradient_unless(rows.valid, (rows.views, rows.covariates))
-        weights, unit = in_units(backend.nan_gradient_unless(rows.valid, rows.weights), rows.axes)
+        aligned = nan_gradient_unless(rows.valid, (rows.views, rows.covariates))
+        weights, unit = in_units(nan_gradient_unless(rows.valid, rows.weights), rows.axes)
         summarize, size = functools.partial(_summarize, frame), shared_batch_rows(len(weights))
         sums, differs = fold_batches(
             summarize, _merge, aligned, weights, rows.dtype, rows.axes, limit=size

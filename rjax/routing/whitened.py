@@ -14,8 +14,9 @@ from rjax.inputs.views import checked_view
 from rjax.kernels.base import BaseKernel
 from rjax.kernels.wrappers import FittedKernel
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, evaluate_now, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, evaluate_now, xp
 from rjax.numerics.batches import map_batches
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing import definition

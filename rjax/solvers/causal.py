@@ -14,14 +14,8 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import (
-    CustomJVP,
-    first_order_only,
-    nan_unless,
-    stop_gradient,
-    while_loop,
-    xp,
-)
+from rjax.numerics.backend import while_loop, xp
+from rjax.numerics.derivatives import CustomJVP, first_order_only, nan_unless, stop_gradient
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.solvers import moments

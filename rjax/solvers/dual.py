@@ -15,15 +15,8 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import (
-    CustomJVP,
-    compiled,
-    first_order_only,
-    nan_unless,
-    stop_gradient,
-    while_loop,
-    xp,
-)
+from rjax.numerics.backend import compiled, while_loop, xp
+from rjax.numerics.derivatives import CustomJVP, first_order_only, nan_unless, stop_gradient
 from rjax.numerics.linalg import column_dots, matmul, without
 from rjax.numerics.pytree import pytree
 from rjax.solvers import chebyshev, krylov

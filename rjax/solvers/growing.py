@@ -17,7 +17,8 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics import backend, factorize, linalg
-from rjax.numerics.backend import nan_unless, while_loop, xp
+from rjax.numerics.backend import while_loop, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import column_dots, matmul, without
 from rjax.numerics.random import scrambled
 from rjax.solvers.interface import TIE_SHARE, pad_modes

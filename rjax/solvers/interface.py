@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from rjax.numerics import linalg
-from rjax.numerics.backend import stop_gradient, xp
+from rjax.numerics.backend import xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.pytree import pytree, static
 
 TIE_SHARE = 0.01

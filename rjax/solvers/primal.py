@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import nan_unless, stop_gradient, xp
+from rjax.numerics.backend import xp
+from rjax.numerics.derivatives import nan_unless, stop_gradient
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, static
 from rjax.numerics.whitening import whitening

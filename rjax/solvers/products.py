@@ -11,7 +11,8 @@ import jax
 from jax import Array
 
 from rjax.numerics import backend, factorize, linalg
-from rjax.numerics.backend import CustomJVP, compiled, nan_unless, stop_gradient, xp
+from rjax.numerics.backend import compiled, xp
+from rjax.numerics.derivatives import CustomJVP, nan_unless, stop_gradient
 from rjax.numerics.large_matrices import LargeMatrix, has_room_for
 from rjax.numerics.linalg import matmul, without
 from rjax.numerics.pytree import pytree

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import CustomJVP, first_order_only, xp
+from rjax.numerics.backend import xp
+from rjax.numerics.derivatives import CustomJVP, first_order_only
 from rjax.numerics.linalg import matmul
 
 

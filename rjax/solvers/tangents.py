@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import first_order_only, nan_unless
+from rjax.numerics.derivatives import first_order_only, nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.solvers.growing import Solution, Views, outside
 

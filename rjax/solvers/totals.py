@@ -6,7 +6,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from rjax.numerics import linalg
-from rjax.numerics.backend import stop_gradient, xp
+from rjax.numerics.backend import xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.pytree import pytree
 from rjax.numerics.sharding import Axes, max_across
 from rjax.solvers import moments

@@ -3,7 +3,8 @@
 from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import nan_unless, scatter, stop_gradient, xp
+from rjax.numerics.backend import scatter, xp
+from rjax.numerics.derivatives import nan_unless, stop_gradient
 from rjax.numerics.linalg import cheapest_pairs, matmul
 
 

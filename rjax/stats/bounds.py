@@ -12,7 +12,7 @@ from jaxtyping import Float
 from rjax.inputs.arguments import require_scalar
 from rjax.inputs.rows import row_shares
 from rjax.numerics import linalg
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.fitted_rows import checked_routing, fitted_provenance
 from rjax.routing.results import Routing, require_observed

@@ -18,7 +18,7 @@ from rjax.inputs.arguments import (
     require_concrete,
     require_count,
 )
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, show, static
 from rjax.stats import regression

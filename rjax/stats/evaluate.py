@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from rjax.inputs.arguments import Valid, checked_ranks, require_count, seed_from
 from rjax.inputs.rows import Rows
 from rjax.numerics import linalg, random
-from rjax.numerics.backend import compiled, eager, nan_unless, opaque, stop_gradient, xp
+from rjax.numerics.backend import compiled, eager, opaque, xp
+from rjax.numerics.derivatives import nan_unless, stop_gradient
 from rjax.numerics.linalg import column_dots, matmul
 from rjax.numerics.sharding import gathered
 from rjax.routing.covariates import covariate_basis

@@ -17,12 +17,12 @@ from rjax.numerics.backend import (
     eager,
     evaluate_now,
     is_traced,
-    nan_unless,
     scatter,
     to_numpy,
     workers,
     xp,
 )
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.grids import map_grid
 from rjax.numerics.pytree import pytree, showing, static
 from rjax.numerics.sharding import gathered

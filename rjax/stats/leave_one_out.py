@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from rjax.inputs.rows import Rows
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import compiled, scatter, stop_gradient, xp
+from rjax.numerics.backend import compiled, scatter, xp
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.grids import map_grid
 from rjax.numerics.hashing import first_copies
 from rjax.numerics.linalg import matmul

@@ -17,15 +17,8 @@ from rjax.inputs.arguments import (
 )
 from rjax.inputs.sequences import checked_mask
 from rjax.numerics import random
-from rjax.numerics.backend import (
-    compiled,
-    evaluate_now,
-    is_traced,
-    nan_unless,
-    scatter,
-    to_device,
-    xp,
-)
+from rjax.numerics.backend import compiled, evaluate_now, is_traced, scatter, to_device, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.hashing import row_hashes
 from rjax.stats.dependence import FIRST_ROWS, ViewSample, find_dependence
 

@@ -9,7 +9,8 @@ from rjax.inputs.rows import checked_rows, row_shares
 from rjax.inputs.tables import Names
 from rjax.inputs.views import NUMBERS, Expected
 from rjax.numerics import linalg
-from rjax.numerics.backend import compiled, eager, nan_unless, xp
+from rjax.numerics.backend import compiled, eager, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.solvers.svd import top_triplets

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import compiled, fori_loop, stop_gradient, xp
+from rjax.numerics.backend import compiled, fori_loop, xp
 from rjax.numerics.batches import map_batches
+from rjax.numerics.derivatives import stop_gradient
 from rjax.numerics.linalg import matmul
 from rjax.stats.regression import center, standardize
 

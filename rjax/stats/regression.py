@@ -12,7 +12,8 @@ from jaxtyping import Float
 
 from rjax.inputs.arguments import Valid, require_scalar
 from rjax.numerics import factorize, linalg
-from rjax.numerics.backend import nan_unless, stop_gradient, xp
+from rjax.numerics.backend import xp
+from rjax.numerics.derivatives import nan_unless, stop_gradient
 from rjax.numerics.linalg import matmul
 from rjax.numerics.pytree import pytree, showing
 from rjax.stats.prefixes import (

@@ -13,7 +13,8 @@ from rjax.inputs.arguments import checked_ranks, require_concrete, require_count
 from rjax.inputs.rows import Rows
 from rjax.kernels.dot import Linear
 from rjax.numerics import linalg, random
-from rjax.numerics.backend import eager, evaluate_now, nan_unless, xp
+from rjax.numerics.backend import eager, evaluate_now, xp
+from rjax.numerics.derivatives import nan_unless
 from rjax.numerics.pytree import pytree, showing
 from rjax.routing.cells import Choice
 from rjax.routing.fitted_rows import centered_scores

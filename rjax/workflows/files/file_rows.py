@@ -15,7 +15,8 @@ from rjax.inputs.sequences import checked_mask, padding_signs, real_rows, withou
 from rjax.inputs.tables import plain
 from rjax.inputs.views import as_view, require_finite
 from rjax.io.arrays import ArraySource, Loaded
-from rjax.numerics.backend import evaluate_now, host, is_float
+from rjax.numerics.backend import evaluate_now, host
+from rjax.numerics.derivatives import is_float
 from rjax.numerics.hashing import row_hashes
 from rjax.stats.dependence import (
     FIRST_ROWS,

@@ -11,7 +11,7 @@ from jax import Array
 
 from rjax import models
 from rjax.inputs.arguments import as_array, checked_symbols, require, require_all, require_count
-from rjax.numerics.backend import nan_unless
+from rjax.numerics.derivatives import nan_unless
 from rjax.processes import EHMM, Process
 from rjax.processes.base import Trace
 
