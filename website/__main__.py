@@ -45,7 +45,7 @@ def gather(source: Path) -> None:
 
 
 def navigation(readme: str) -> str:
-    listed = re.findall(r"^\| \[.*?\]\((docs/\w+)\.md\)", readme, re.MULTILINE)
+    listed = re.findall(r"\((docs/\w+)\.md\)", readme.partition("## Documentation")[2])
     present = sorted(f"docs/{path.stem}" for path in (ROOT / "docs").glob("*.md"))
     placed = [*RESEARCH, *REFERENCE]
     parts = {
